@@ -1,0 +1,134 @@
+"""The four fused operations, as users call them."""
+
+from collections.abc import Sequence
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+from tilewave.distributed import _ops
+
+
+def _options(
+    name: str, group: ProcessGroup | DeviceMesh | None, bands: int | None
+) -> tuple[str, int, int | None]:
+    """The operators' `group`, `ranks` and `bands`. Values are judged later, by all ranks."""
+    if bands is not None and (isinstance(bands, bool) or not isinstance(bands, int)):
+        raise TypeError(f"{name}: bands ({bands!r}) must be None or an int from 1")
+    if group is None:
+        group = dist.group.WORLD
+        if group is None:
+            raise ValueError(
+                f"{name}: group is None, and there is no default process group: call "
+                "torch.distributed.init_process_group first"
+            )
+    elif isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(
+                f"{name}: group (a DeviceMesh of {group.ndim} dims) must have one dim, as "
+                'mesh["tp"] has'
+            )
+        group = group.get_group()
+    elif not isinstance(group, ProcessGroup):
+        # To the ranks outside a group, new_group returns an int.
+        raise TypeError(
+            f"{name}: group ({group!r}) must be a ProcessGroup that this rank belongs to, a 1-D "
+            "DeviceMesh or None"
+        )
+    return group.group_name, group.size(), bands
+
+
+def matmul_all_reduce(
+    a: Tensor,
+    b: Tensor,
+    group: ProcessGroup | DeviceMesh | None = None,
+    *,
+    bias: Tensor | None = None,
+    bands: int | None = None,
+) -> Tensor:
+    """Return the sum of every rank's `a @ b`, plus `bias`, as a contiguous [..., n].
+
+    The result is replicated, and its gradient is taken to be: the backward pass communicates
+    nothing. All ranks must make the same calls in the same order, and need the same gradients.
+
+    Args:
+        a: [..., k], with at least two dims.
+        b: [k, n]; `weight.T` for a linear layer.
+        group: a process group, a 1-D device mesh, or None for the default group.
+        bias: [n], the same on every rank. It is added once, and every rank gets its full gradient.
+        bands: overlap in this many bands of rows, or fewer if the rows allow no more. None leaves
+            the choice to the planner.
+
+    Raises:
+        ValueError: on every rank, if arguments that the ranks have not met before are invalid on
+            any of them or differ between them. The group stays usable.
+    """
+    return _ops.matmul_all_reduce(a, b, bias, *_options("matmul_all_reduce", group, bands))
+
+
+def matmul_reduce_scatter(
+    a: Tensor,
+    b: Tensor,
+    group: ProcessGroup | DeviceMesh | None = None,
+    *,
+    bias: Tensor | None = None,
+    dim: int = 0,
+    bands: int | None = None,
+) -> Tensor:
+    """Return this rank's part, along `dim`, of the sum of every rank's `a @ b`, plus `bias`.
+
+    `dim` is any dim of `a` but the last, and its size must be a multiple of the number of ranks.
+    The other arguments and the errors are those of `matmul_all_reduce`.
+    """
+    options = _options("matmul_reduce_scatter", group, bands)
+    return _ops.matmul_reduce_scatter(a, b, bias, *options, dim)
+
+
+def all_gather_matmul(
+    a: Tensor,
+    b: Tensor,
+    group: ProcessGroup | DeviceMesh | None = None,
+    *,
+    bias: Tensor | None = None,
+    dim: int = 0,
+    bands: int | None = None,
+) -> Tensor:
+    """Concatenate every rank's `a` along `dim`, and return that `@ b`, plus `bias`.
+
+    `dim` is any dim of `a` but the last. `bias` is this rank's own, as `b` is. Only this rank's `a`
+    is saved for the backward pass, which gathers it again. The other arguments and the errors are
+    those of `matmul_all_reduce`.
+    """
+    return _ops.all_gather_matmul(a, b, bias, *_options("all_gather_matmul", group, bands), dim)
+
+
+def matmul_all_to_all(
+    a: Tensor,
+    b: Tensor,
+    group: ProcessGroup | DeviceMesh | None = None,
+    *,
+    output_split_sizes: Sequence[int] | None = None,
+    input_split_sizes: Sequence[int] | None = None,
+    bias: Tensor | None = None,
+    bands: int | None = None,
+) -> Tensor:
+    """Split `a @ b + bias` along dim 0, send each rank its part, and return the parts received.
+
+    `bias` is this rank's own, as `b` is. The other arguments and the errors are those of
+    `matmul_all_reduce`.
+
+    Args:
+        output_split_sizes: how much of dim 0 comes from each rank. Zeros are allowed.
+        input_split_sizes: how much goes to each rank. Give both, or neither for equal parts. They
+            and the size of dim 0 may change at every call, and only the first call checks that the
+            ranks' sizes match each other.
+    """
+    for name, sizes in (("output", output_split_sizes), ("input", input_split_sizes)):
+        if sizes is not None and not isinstance(sizes, (list, tuple)):
+            raise TypeError(
+                f"matmul_all_to_all: {name}_split_sizes (a {type(sizes).__name__}) must be a list "
+                "or a tuple of ints, or None"
+            )
+    options = _options("matmul_all_to_all", group, bands)
+    return _ops.matmul_all_to_all(a, b, bias, *options, output_split_sizes, input_split_sizes)

@@ -1,0 +1,102 @@
+"""The backward passes. They call operators only, so that torch.compile can trace them."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewave._library import ops
+from tilewave.distributed._call import Collective
+
+_collectives = torch.ops._c10d_functional
+
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+
+class Saved(NamedTuple):
+    a: Tensor | None  # Only if b needs a gradient.
+    b: Tensor | None  # Only if a needs one.
+    needs_bias: bool
+    b_is_transposed: bool
+    group: str
+    ranks: int
+    bands: int | None
+
+
+def _start_gather(shard: Tensor, saved: Saved) -> Tensor:
+    started: Tensor = _collectives.all_gather_into_tensor(
+        shard.contiguous(), saved.ranks, saved.group
+    )
+    return started
+
+
+def _finish_gather(started: Tensor, saved: Saved, dim: int) -> Tensor:
+    by_rank: Tensor = _collectives.wait_tensor(started)
+    shards = torch.unflatten(by_rank, 0, (saved.ranks, by_rank.shape[0] // saved.ranks))
+    dim %= by_rank.ndim
+    return shards.movedim(0, dim).flatten(dim, dim + 1)
+
+
+def _of_a(grad: Tensor, b: Tensor | None) -> Tensor | None:
+    if b is None:
+        return None
+    return torch.mm(grad.flatten(0, -2), b.T).view(*grad.shape[:-1], b.shape[0])
+
+
+def _of_b_and_bias(
+    grad: Tensor, a: Tensor | None, saved: Saved
+) -> tuple[Tensor | None, Tensor | None]:
+    """From all rows of the local product's gradient, and the same rows of `a`."""
+    grad = grad.flatten(0, -2)
+    grad_bias = grad.sum(0) if saved.needs_bias else None
+    if a is None:
+        return None, grad_bias
+    a = a.flatten(0, -2)
+    # In the weight's own layout, or autograd would copy it.
+    return torch.mm(grad.T, a).T if saved.b_is_transposed else torch.mm(a.T, grad), grad_bias
+
+
+def _local(grad: Tensor, saved: Saved) -> Gradients:
+    return _of_a(grad, saved.b), *_of_b_and_bias(grad, saved.a, saved)
+
+
+def _reduce_scatter(grad: Tensor, saved: Saved, dim: int) -> Gradients:
+    if saved.b is None:
+        return _local(_finish_gather(_start_gather(grad, saved), saved, dim), saved)
+    arguments = (grad, saved.b.T, None, saved.group, saved.ranks, saved.bands, dim)
+    if saved.a is None and not saved.needs_bias:
+        return ops.all_gather_matmul.default(*arguments), None, None
+    grad_a, gathered = ops._all_gather_matmul_and_keep.default(*arguments)
+    return grad_a, *_of_b_and_bias(gathered, saved.a, saved)
+
+
+def _all_gather(grad: Tensor, saved: Saved, dim: int) -> Gradients:
+    # Only the shard was saved, which is the point of sequence parallelism. It is gathered again
+    # under the other product.
+    started = None if saved.a is None else _start_gather(saved.a, saved)
+    grad_a = None
+    if saved.b is not None:
+        grad_a = ops.matmul_reduce_scatter.default(
+            grad, saved.b.T, None, saved.group, saved.ranks, saved.bands, dim
+        )
+    a = None if started is None else _finish_gather(started, saved, dim)
+    return grad_a, *_of_b_and_bias(grad, a, saved)
+
+
+def _all_to_all(
+    grad: Tensor, saved: Saved, received: Sequence[int] | None, sent: Sequence[int] | None
+) -> Gradients:
+    if sent is None:
+        received = sent = [grad.shape[0] // saved.ranks] * saved.ranks
+    returned = _collectives.all_to_all_single(grad.contiguous(), sent, received, saved.group)
+    return _local(_collectives.wait_tensor(returned), saved)
+
+
+# Each takes the result's gradient, what was saved, and its operator's arguments after `bands`.
+BACKWARD: dict[Collective, Callable[..., Gradients]] = {
+    "all_reduce": _local,  # The result is replicated, and so its gradient is.
+    "reduce_scatter": _reduce_scatter,
+    "all_to_all": _all_to_all,
+    "all_gather": _all_gather,
+}

@@ -1,0 +1,111 @@
+"""What tilewave keeps for each process group, and how the ranks talk without a GPU."""
+
+import json
+import weakref
+from collections.abc import Hashable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import Store, _resolve_process_group
+from torch.distributed import ProcessGroup
+from torch.distributed.constants import default_pg_timeout
+
+
+def name_ranks(ranks: list[int]) -> str:
+    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
+
+
+class Group:
+    """Lives as long as its process group, which nothing stored here may refer to."""
+
+    def __init__(self, name: str, process_group: ProcessGroup) -> None:
+        def forget(reference: object) -> None:
+            if (group := _groups.get(name)) is not None and group._reference is reference:
+                del _groups[name]
+
+        self._name = name
+        self._reference = weakref.ref(process_group, forget)
+        self._exchanges = 0
+        self.rank = process_group.rank()
+        self.size = process_group.size()
+        self.is_fake = dist.get_backend(process_group) == "fake"
+        self.agreed: set[Hashable] = set()
+        self.overlaps: dict[Any, Any] = {}
+
+    @property
+    def process_group(self) -> ProcessGroup:
+        if (process_group := self._reference()) is None:
+            raise RuntimeError(f"tilewave: process group {self._name!r} has been destroyed")
+        return process_group
+
+    @property
+    def timeout_seconds(self) -> float:
+        """The process group's own; that of its CUDA backend where it has several."""
+        process_group = self.process_group
+        for device in sorted(process_group._device_types, key=lambda d: d.type != "cuda"):
+            with suppress(AttributeError, RuntimeError):  # Not every backend has options.
+                return process_group._get_backend(device).options._timeout.total_seconds()
+        return default_pg_timeout.total_seconds()
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's `value`, as JSON gives it back. All ranks must call this in one order."""
+        text = json.dumps(value)
+        if self.size == 1 or self.is_fake:
+            return [json.loads(text) for _ in range(self.size)]
+
+        store = self.process_group.get_group_store()
+        values = {r: f"tilewave/{self._exchanges}/value/{r}" for r in range(self.size)}
+        receipts = {r: f"tilewave/{self._exchanges}/receipt/{r}" for r in range(1, self.size)}
+        store.set(values[self.rank], text)
+        try:
+            self._wait(store, values)
+        except BaseException:
+            # Withdrawn, so that a late rank does not go on alone, and all can try again.
+            with suppress(RuntimeError):
+                store.delete_key(values[self.rank])
+            raise
+        texts = store.multi_get(list(values.values()))
+        self._exchanges += 1
+
+        # Rank 0 leaves last, since it may host the store and be about to exit with an error. It
+        # leaves no key behind: a later group of the same name may use the same store.
+        if self.rank == 0:
+            self._wait(store, receipts)
+            for key in (*values.values(), *receipts.values()):
+                store.delete_key(key)
+        else:
+            store.set(receipts[self.rank], "")
+        return [json.loads(text) for text in texts]
+
+    def _wait(self, store: Store, keys: dict[int, str]) -> None:
+        seconds = self.timeout_seconds
+        try:
+            store.wait(list(keys.values()), timedelta(seconds=seconds))
+        except RuntimeError as error:
+            who = f"tilewave: rank {self.rank} of process group {self._name!r}"
+            try:
+                missing = [rank for rank, key in keys.items() if not store.check([key])]
+            except RuntimeError:
+                raise RuntimeError(
+                    f"{who} lost the group's store. Its host, usually rank 0, has probably died."
+                ) from error
+            if missing:
+                raise RuntimeError(
+                    f"{who} waited {seconds:g} s for {name_ranks(missing)}. A missing rank has "
+                    "died, is stuck, or is not making the same call: all ranks must call the same "
+                    "operations in the same order, with the same sizes, dtypes and options."
+                ) from error
+
+
+_groups: dict[str, Group] = {}
+
+
+def group_named(name: str) -> Group:
+    # Resolved at every call, because names are used again after destroy_process_group.
+    process_group = _resolve_process_group(name)  # type: ignore[arg-type]
+    group = _groups.get(name)
+    if group is None or group._reference() is not process_group:
+        group = _groups[name] = Group(name, process_group)
+    return group

@@ -1,0 +1,189 @@
+"""The fused operations as operators: their kernels, shapes, autograd and autocast.
+
+The kernels are registered by hand: torch.library's wrappers cost more than a small GEMM's launch.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+
+from tilewave._library import ops
+from tilewave.distributed import _paths
+from tilewave.distributed._agreement import agree
+from tilewave.distributed._arguments import NAMES, Arguments, find_problem
+from tilewave.distributed._call import Call, Collective, Result
+from tilewave.distributed._gradients import BACKWARD, Saved
+from tilewave.distributed._group import group_named
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The name gives `ranks` too, but the compiler's caches know a graph only by its arguments.
+_COMMON = "Tensor a, Tensor b, Tensor? bias, str group, int ranks, int? bands"
+_OWN: dict[Collective, str] = {
+    "all_reduce": "",
+    "reduce_scatter": ", int dim",
+    "all_to_all": ", SymInt[]? output_split_sizes, SymInt[]? input_split_sizes",
+    "all_gather": ", int dim",
+}
+
+_library: Any = torch.library.Library("tilewave", "FRAGMENT")  # type: ignore[no-untyped-call]
+# Autograd would not let the caller change an ordinary view in place.
+_unsafe_view = torch.ops.aten._unsafe_view.default
+
+
+def _outside_dynamo(function: F) -> F:
+    """Dynamo skips `function` and all that it calls, as it must when one runs at a graph break."""
+    skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+    set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
+def _parse(collective: Collective, inputs: tuple[Any, ...]) -> tuple[str, Arguments]:
+    a, b, bias, group, ranks, bands, *own = inputs
+    if collective == "all_to_all":
+        return group, Arguments(collective, a, b, bias, ranks, bands, 0, *own)
+    return group, Arguments(collective, a, b, bias, ranks, bands, *own)
+
+
+def _in_rows(sizes: Sequence[int] | None, a: Tensor) -> tuple[int, ...] | None:
+    if sizes is None:
+        return None
+    rows_each = math.prod(a.shape[1:-1])
+    return tuple([size * rows_each for size in sizes])
+
+
+def _run(group_name: str, arguments: Arguments, keep_gathered: bool) -> Result:
+    group = group_named(group_name)
+    agree(group, arguments)
+    collective, a, b, bias, _, bands, dim, received, sent = arguments
+    call = Call(
+        collective,
+        a if a.ndim == 2 else a.flatten(0, -2),
+        b,
+        bias,
+        math.prod(a.shape[:dim]) if dim else 1,
+        _in_rows(sent, a),
+        _in_rows(received, a),
+        bands,
+        keep_gathered,
+    )
+    return _paths.run(group, call)
+
+
+def _shaped(matrix: Tensor, arguments: Arguments) -> Tensor:
+    if arguments.a.ndim == 2 and not matrix._is_view():
+        return matrix
+    shaped: Tensor = _unsafe_view(matrix, arguments.out_shape())
+    return shaped
+
+
+@_outside_dynamo
+def _kernel(collective: Collective, *inputs: Any) -> Tensor:
+    group, arguments = _parse(collective, inputs)
+    return _shaped(_run(group, arguments, False).out, arguments)
+
+
+@_outside_dynamo
+def _kernel_that_keeps(*inputs: Any) -> tuple[Tensor, Tensor | None]:
+    group, arguments = _parse("all_gather", inputs)
+    out, gathered = _run(group, arguments, True)
+    return _shaped(out, arguments), gathered
+
+
+def _fake(collective: Collective, *inputs: Any) -> Tensor:
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import.
+
+    _, arguments = _parse(collective, inputs)
+    if (problem := find_problem(arguments, guard_or_false)) is not None:
+        raise ValueError(f"{NAMES[collective]}: {problem}")
+    return arguments.a.new_empty(arguments.out_shape())
+
+
+def _fake_that_keeps(a: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    out = _fake("all_gather", a, *others)
+    return out, a.new_empty((math.prod(out.shape[:-1]), a.shape[-1]))
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, rest: Any) -> Any:
+        op, ctx.collective, ctx.options = rest
+        with torch._C._AutoDispatchBelowAutograd():
+            out = op(a, b, bias, *ctx.options)
+        needs_a, needs_b = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
+        ctx.b_is_transposed = b.stride(0) == 1 and b.stride(1) != 1
+        return out
+
+    @staticmethod
+    @_outside_dynamo
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{NAMES[ctx.collective]} has no second derivative: create_graph must be False"
+            )
+        a, b = ctx.saved_tensors
+        group, ranks, bands, *own = ctx.options
+        saved = Saved(a, b, ctx.needs_input_grad[2], ctx.b_is_transposed, group, ranks, bands)
+        return *BACKWARD[ctx.collective](grad, saved, *own), None
+
+
+@_outside_dynamo
+def _autograd(
+    op: Any, collective: Collective, a: Tensor, b: Tensor, bias: Tensor | None, *options: Any
+) -> Any:
+    if torch.is_grad_enabled() and (
+        a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
+    ):
+        return _Fused.apply(a, b, bias, (op, collective, options))  # type: ignore[no-untyped-call]
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(a, b, bias, *options)
+
+
+@_outside_dynamo
+def _autocast(op: Any, device_type: str, key: DispatchKeySet, *inputs: Any) -> Any:
+    """As for torch.mm. torch.library's own rule casts to one fixed dtype."""
+    dtype = torch.get_autocast_dtype(device_type)
+    operands = [
+        t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t
+        for t in inputs[:3]
+    ]
+    with torch._C._ExcludeDispatchKeyGuard(key):
+        return op(*operands, *inputs[3:])
+
+
+def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tilewave::{name}", fake, lib=_library)
+    return getattr(ops, name).default
+
+
+def _define_fused(collective: Collective) -> Callable[..., Tensor]:
+    name, schema = NAMES[collective], f"({_COMMON}{_OWN[collective]}) -> Tensor"
+    op: Callable[..., Tensor] = _define(
+        name, schema, partial(_kernel, collective), partial(_fake, collective)
+    )
+    _library.impl(name, partial(_autograd, op, collective), "Autograd")
+    for device_type, key in (("cpu", DispatchKey.AutocastCPU), ("cuda", DispatchKey.AutocastCUDA)):
+        _library.impl(name, partial(_autocast, op, device_type, DispatchKeySet(key)), key.name)
+    return op
+
+
+matmul_all_reduce = _define_fused("all_reduce")
+matmul_reduce_scatter = _define_fused("reduce_scatter")
+matmul_all_to_all = _define_fused("all_to_all")
+all_gather_matmul = _define_fused("all_gather")
+# For reduce-scatter's backward pass: also returns all of a, as [rows, k].
+_define(
+    "_all_gather_matmul_and_keep",
+    f"({_COMMON}, int dim) -> (Tensor, Tensor)",
+    _kernel_that_keeps,
+    _fake_that_keeps,
+)

@@ -1,0 +1,54 @@
+"""PyTorch's GEMM and the process group's collective in turn: the fallback, and the baseline."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from tilewave.distributed._call import Call, Result
+
+
+def _swap_blocks(matrix: Tensor, first: int, second: int) -> Tensor:
+    """Reorder rows from [first, second, inner] to [second, first, inner]. Contiguous."""
+    if first == 1 or second == 1 or matrix.numel() == 0:
+        return matrix.contiguous()
+    swapped = matrix.new_empty(matrix.shape)
+    blocks = torch.unflatten(matrix, 0, (first, second, -1))
+    torch.unflatten(swapped, 0, (second, first, -1)).copy_(blocks.transpose(0, 1))
+    return swapped
+
+
+def communicate(process_group: ProcessGroup, call: Call, tensor: Tensor) -> Tensor:
+    """The collective alone, on a product or, to gather, on `a`. An all-reduce is in place."""
+    if call.collective == "all_reduce":
+        dist.all_reduce(tensor, group=process_group)
+        return tensor
+    ranks = process_group.size()
+    rows, columns = tensor.shape
+    if call.collective == "reduce_scatter":
+        out = tensor.new_empty((rows // ranks, columns))
+        by_rank = _swap_blocks(tensor, call.outer, ranks)
+        dist.reduce_scatter_tensor(out, by_rank, group=process_group)
+        return out
+    if call.collective == "all_gather":
+        by_rank = tensor.new_empty((rows * ranks, columns))
+        dist.all_gather_into_tensor(by_rank, tensor.contiguous(), group=process_group)
+        return _swap_blocks(by_rank, ranks, call.outer)
+    out = tensor.new_empty((rows if call.receive_rows is None else sum(call.receive_rows), columns))
+    dist.all_to_all_single(out, tensor, call.receive_rows, call.send_rows, group=process_group)
+    return out
+
+
+def _multiply(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
+
+
+def run(process_group: ProcessGroup, call: Call) -> Result:
+    bias = call.bias
+    if call.collective == "all_gather":
+        gathered = communicate(process_group, call, call.a)
+        return Result(_multiply(gathered, call.b, bias), gathered if call.keep_gathered else None)
+    # One rank adds it in its GEMM, which saves every rank a pass over the sum.
+    if bias is not None and call.collective != "all_to_all" and process_group.rank() != 0:
+        bias = None
+    return Result(communicate(process_group, call, _multiply(call.a, call.b, bias)), None)
