@@ -17,6 +17,11 @@ def name_ranks(ranks: list[int]) -> str:
     return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
 
 
+def _gave_up(rank: int) -> str:
+    """The key that tells a rank which stopped waiting from one that never came."""
+    return f"tilewave/gave_up/{rank}"
+
+
 class Group:
     """Lives as long as its process group, which nothing stored here may refer to."""
 
@@ -28,6 +33,7 @@ class Group:
         self._name = name
         self._reference = weakref.ref(process_group, forget)
         self._exchanges = 0
+        self._has_given_up = False
         self.rank = process_group.rank()
         self.size = process_group.size()
         self.is_fake = dist.get_backend(process_group) == "fake"
@@ -59,11 +65,16 @@ class Group:
         values = {r: f"tilewave/{self._exchanges}/value/{r}" for r in range(self.size)}
         receipts = {r: f"tilewave/{self._exchanges}/receipt/{r}" for r in range(1, self.size)}
         store.set(values[self.rank], text)
+        if self._has_given_up:
+            store.delete_key(_gave_up(self.rank))
+            self._has_given_up = False
         try:
             self._wait(store, values)
         except BaseException:
             # Withdrawn, so that a late rank does not go on alone, and all can try again.
             with suppress(RuntimeError):
+                self._has_given_up = True
+                store.set(_gave_up(self.rank), "")
                 store.delete_key(values[self.rank])
             raise
         texts = store.multi_get(list(values.values()))
@@ -87,13 +98,18 @@ class Group:
             who = f"tilewave: rank {self.rank} of process group {self._name!r}"
             try:
                 missing = [rank for rank, key in keys.items() if not store.check([key])]
+                absent = [rank for rank in missing if not store.check([_gave_up(rank)])]
             except RuntimeError:
                 raise RuntimeError(
                     f"{who} lost the group's store. Its host, usually rank 0, has probably died."
                 ) from error
-            if missing:
+            if missing and not absent:
                 raise RuntimeError(
-                    f"{who} waited {seconds:g} s for {name_ranks(missing)}. A missing rank has "
+                    f"{who} came too late: {name_ranks(missing)} had given up after {seconds:g} s."
+                ) from error
+            if absent:
+                raise RuntimeError(
+                    f"{who} waited {seconds:g} s for {name_ranks(absent)}. A missing rank has "
                     "died, is stuck, or is not making the same call: all ranks must call the same "
                     "operations in the same order, with the same sizes, dtypes and options."
                 ) from error
