@@ -14,6 +14,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
 from tilewave._library import ops
+from tilewave._meter.formulas import register_flop_formula
 from tilewave.distributed import _paths
 from tilewave.distributed._agreement import agree
 from tilewave.distributed._arguments import NAMES, Arguments, find_problem
@@ -158,6 +159,12 @@ def _autocast(op: Any, device_type: str, key: DispatchKeySet, *inputs: Any) -> A
         return op(*operands, *inputs[3:])
 
 
+def _flops(collective: Collective, a: Tensor, b: Tensor, *others: Any) -> int:
+    """Of this rank's product. The meter would also count the products that the planner times."""
+    _, arguments = _parse(collective, (a, b, *others))
+    return 2 * a.numel() * b.shape[-1] * (arguments.ranks if collective == "all_gather" else 1)
+
+
 def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, kernel, "CompositeExplicitAutograd")
@@ -170,6 +177,7 @@ def _define_fused(collective: Collective) -> Callable[..., Tensor]:
     op: Callable[..., Tensor] = _define(
         name, schema, partial(_kernel, collective), partial(_fake, collective)
     )
+    register_flop_formula(op, partial(_flops, collective))
     _library.impl(name, partial(_autograd, op, collective), "Autograd")
     for device_type, key in (("cpu", DispatchKey.AutocastCPU), ("cuda", DispatchKey.AutocastCUDA)):
         _library.impl(name, partial(_autocast, op, device_type, DispatchKeySet(key)), key.name)
@@ -181,9 +189,10 @@ matmul_reduce_scatter = _define_fused("reduce_scatter")
 matmul_all_to_all = _define_fused("all_to_all")
 all_gather_matmul = _define_fused("all_gather")
 # For reduce-scatter's backward pass: also returns all of a, as [rows, k].
-_define(
+_keeping = _define(
     "_all_gather_matmul_and_keep",
     f"({_COMMON}, int dim) -> (Tensor, Tensor)",
     _kernel_that_keeps,
     _fake_that_keeps,
 )
+register_flop_formula(_keeping, partial(_flops, "all_gather"))
