@@ -6,8 +6,11 @@ from tilewave.distributed._functions import (
     matmul_all_to_all,
     matmul_reduce_scatter,
 )
+from tilewave.distributed._styles import ColwiseParallel, RowwiseParallel
 
 __all__ = [
+    "ColwiseParallel",
+    "RowwiseParallel",
     "all_gather_matmul",
     "matmul_all_reduce",
     "matmul_all_to_all",

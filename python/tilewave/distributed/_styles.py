@@ -1,0 +1,177 @@
+"""PyTorch's tensor-parallel styles, with a linear layer's product and collective fused.
+
+Parameters and the hooks around the layer stay PyTorch's. The layer's forward is replaced by one
+that chooses at each call, from facts that are the same on every rank.
+"""
+
+# PyTorch's styles have few annotations.
+# mypy: allow-untyped-calls
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_module
+from torch.distributed.tensor.parallel import style
+
+from tilewave.distributed._arguments import bands_problem
+from tilewave.distributed._functions import (
+    all_gather_matmul,
+    matmul_all_reduce,
+    matmul_reduce_scatter,
+)
+
+
+def _checked(name: str, bands: int | None) -> int | None:
+    if (problem := bands_problem(bands)) is not None:
+        raise ValueError(f"{name}: {problem}")
+    return bands
+
+
+def _is_plain_linear(module: nn.Module, mesh: DeviceMesh) -> bool:
+    """A forward or a tensor type of someone else's, as for quantisation, must not be bypassed."""
+    return (
+        type(module).forward is nn.Linear.forward
+        and "forward" not in vars(module)
+        and type(module.weight) is nn.Parameter
+        and mesh.ndim == 1
+    )
+
+
+def _even_dim(placement: Placement, tensor: Tensor, mesh: DeviceMesh) -> int | None:
+    """The dim of `tensor` that `placement` cuts into equal shards, if it does."""
+    if not isinstance(placement, Shard) or not -tensor.ndim <= placement.dim < tensor.ndim:
+        return None
+    dim = placement.dim % tensor.ndim
+    return dim if tensor.shape[dim] % mesh.size() == 0 else None
+
+
+def _sharded_dim(tensor: Tensor, mesh: DeviceMesh) -> int | None:
+    if not isinstance(tensor, DTensor) or tensor.device_mesh != mesh:
+        return None
+    return _even_dim(tensor.placements[0], tensor, mesh)
+
+
+def _local(tensor: Any) -> Any:
+    return None if tensor is None else tensor.to_local()
+
+
+def _gathered_dim(layer: nn.Linear, x: Tensor, mesh: DeviceMesh) -> int | None:
+    """The dim along which a column-wise layer gathers `x`; None if PyTorch is to do the work."""
+    dim = _sharded_dim(x, mesh)
+    if dim is None or dim == x.ndim - 1 or _sharded_dim(layer.weight, mesh) != 0:
+        return None
+    return dim
+
+
+def _colwise_input(
+    layouts: tuple[Placement], layer: nn.Linear, inputs: tuple[Tensor, ...], mesh: DeviceMesh
+) -> Any:
+    x = inputs[0]
+    if not isinstance(x, DTensor):
+        x = DTensor.from_local(x, mesh, layouts, run_check=False)
+    if _gathered_dim(layer, x, mesh) is not None:
+        return x
+    return style.ColwiseParallel._prepare_input_fn(layouts, (Replicate(),), layer, (x,), mesh)
+
+
+def _colwise_forward(layer: nn.Linear, mesh: DeviceMesh, bands: int | None, x: Tensor) -> Tensor:
+    dim = _gathered_dim(layer, x, mesh)
+    if dim is None:
+        return nn.functional.linear(x, layer.weight, layer.bias)
+    a, b, bias = _local(x), _local(layer.weight).T, _local(layer.bias)
+    out = all_gather_matmul(a, b, mesh, bias=bias, dim=dim, bands=bands)
+    return DTensor.from_local(out, mesh, (Shard(x.ndim - 1),), run_check=False)
+
+
+def _rowwise_forward(
+    layer: nn.Linear, mesh: DeviceMesh, layout: Placement, bands: int | None, x: Tensor
+) -> Tensor:
+    last = x.ndim - 1
+    dim = _even_dim(layout, x, mesh)  # The output has x's sizes in all dims but the last.
+    if not (
+        last > 0
+        and (layout.is_replicate() or (dim is not None and dim != last))
+        and _sharded_dim(x, mesh) == last
+        and _sharded_dim(layer.weight, mesh) == 1
+    ):
+        return nn.functional.linear(x, layer.weight, layer.bias)
+    a, b, bias = _local(x), _local(layer.weight).T, _local(layer.bias)
+    if dim is None:
+        out = matmul_all_reduce(a, b, mesh, bias=bias, bands=bands)
+    else:
+        out = matmul_reduce_scatter(a, b, mesh, bias=bias, dim=dim, bands=bands)
+    return DTensor.from_local(out, mesh, (layout,), run_check=False)
+
+
+class ColwiseParallel(style.ColwiseParallel):
+    """PyTorch's style, in which a linear layer with sharded rows runs `all_gather_matmul`.
+
+    That is sequence parallelism: `input_layouts` shards any dim but the last. Embeddings, uneven
+    shards and other placements behave as in PyTorch. `bands` is as for `all_gather_matmul`.
+    """
+
+    def __init__(
+        self,
+        *,
+        input_layouts: Placement | None = None,
+        output_layouts: Placement | None = None,
+        use_local_output: bool = True,
+        bands: int | None = None,
+    ) -> None:
+        super().__init__(
+            input_layouts=input_layouts,
+            output_layouts=output_layouts,
+            use_local_output=use_local_output,
+        )
+        self.bands = _checked("ColwiseParallel", bands)
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        if not _is_plain_linear(module, device_mesh):
+            return super()._apply(module, device_mesh)
+        assert isinstance(module, nn.Linear)
+        distribute_module(
+            module,
+            device_mesh,
+            self._partition_linear_fn,
+            partial(_colwise_input, self.input_layouts),
+            partial(self._prepare_output_fn, self.output_layouts, self.use_local_output),
+        )
+        forward = partial(_colwise_forward, module, device_mesh, self.bands)
+        module.forward = forward  # type: ignore[method-assign]
+        return module
+
+
+class RowwiseParallel(style.RowwiseParallel):
+    """PyTorch's style, in which a linear layer's product overlaps the sum that follows it.
+
+    A replicated output runs `matmul_all_reduce`, and one that is sharded in any dim but the last
+    `matmul_reduce_scatter`. Embeddings, uneven shards and other placements behave as in PyTorch.
+    `bands` is as for those functions.
+    """
+
+    def __init__(
+        self,
+        *,
+        input_layouts: Placement | None = None,
+        output_layouts: Placement | None = None,
+        use_local_output: bool = True,
+        bands: int | None = None,
+    ) -> None:
+        super().__init__(
+            input_layouts=input_layouts,
+            output_layouts=output_layouts,
+            use_local_output=use_local_output,
+        )
+        self.bands = _checked("RowwiseParallel", bands)
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        is_fused = _is_plain_linear(module, device_mesh)
+        super()._apply(module, device_mesh)
+        if is_fused:
+            assert isinstance(module, nn.Linear)
+            layout = self.output_layouts[0]
+            forward = partial(_rowwise_forward, module, device_mesh, layout, self.bands)
+            module.forward = forward  # type: ignore[method-assign]
+        return module
