@@ -1,5 +1,6 @@
 # The core: no torch, and nothing but the CUDA runtime to link.
 find_package(CUDAToolkit 13.0 REQUIRED)
+find_package(Threads REQUIRED)
 
 option(TILEWAVE_BOUNDED_WAITS "End a kernel that deadlocks with an error (slower)" OFF)
 
@@ -21,7 +22,19 @@ add_library(
   attention/mask_plan.cpp
   attention/mask_summary.cu
   attention/plan.cpp
+  gemm/arguments.cpp
+  gemm/gemm.cpp
+  gemm/kernel.cu
   meter/flops.cpp
+  overlap/bands.cpp
+  overlap/communicators.cpp
+  overlap/end_call.cu
+  overlap/model.cpp
+  overlap/nccl.cpp
+  overlap/overlap.cpp
+  overlap/search.cpp
+  overlap/side_stream.cpp
+  overlap/transfer.cpp
   runtime/device.cpp
   runtime/tensor.cpp
   runtime/ticket_counter.cu
@@ -31,7 +44,7 @@ add_library(tilewave::core ALIAS tilewave_core)
 target_compile_features(tilewave_core PUBLIC cxx_std_20 PRIVATE cuda_std_20)
 target_include_directories(tilewave_core PUBLIC ${PROJECT_SOURCE_DIR}/include
                            PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(tilewave_core PUBLIC CUDA::cudart)
+target_link_libraries(tilewave_core PUBLIC CUDA::cudart PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(
   tilewave_core
   PROPERTIES POSITION_INDEPENDENT_CODE ON

@@ -1,8 +1,9 @@
-"""For PyTorch on Hopper GPUs: a faster `scaled_dot_product_attention`, and a FLOP meter."""
+"""For PyTorch on Hopper GPUs: faster attention, products that overlap NCCL, and a FLOP meter."""
 
 from importlib.metadata import version as _version
 
 from tilewave._attention import scaled_dot_product_attention
+from tilewave._gemm import gemm
 from tilewave._meter.formulas import register_flop_formula
 from tilewave._meter.meter import FlopMeter
 from tilewave._stats import stats
@@ -13,6 +14,7 @@ __all__ = [
     "__version__",
     "disable",
     "enable",
+    "gemm",
     "register_flop_formula",
     "scaled_dot_product_attention",
     "stats",

@@ -1,4 +1,4 @@
-"""What became of the attention calls that reached tilewave."""
+"""What became of the calls that reached tilewave."""
 
 from typing import TypedDict
 
@@ -11,23 +11,53 @@ class Passes(TypedDict):
     backward: int
 
 
+class GemmCalls(TypedDict):
+    served: int
+    handed_back: int
+
+
+class OverlapCalls(TypedDict):
+    signalled: int
+    baseline: int
+    plain: int
+
+
+# The positions of the library's counters.
+SIGNALLED, BASELINE, PLAIN = 2, 3, 4
+
+
 class Stats(TypedDict):
     served: Passes
     handed_back: Passes
     reasons: dict[str, int]
     copies: int
+    gemm: GemmCalls
+    overlap: OverlapCalls
 
 
 @untraced
 def stats(reset: bool = False) -> Stats:
     """Return a snapshot of the process-wide counters, as a plain dict.
 
-    "served" counts the calls that ran on tilewave's kernels and "handed_back" those left to
+    "served" counts the attention calls that ran on our kernels and "handed_back" those left to
     PyTorch, each as {"forward": int, "backward": int}. "reasons" splits the latter by reason.
     "copies" counts tensors that were copied because the kernels cannot address them in place.
+    "gemm" counts the products of `gemm()`, as {"served", "handed_back"}, and "overlap" the calls of
+    `tilewave.distributed` by path, as {"signalled", "baseline", "plain"}.
 
     Args:
         reset: also set every counter to zero.
     """
-    served, handed_back, reasons, copies = ops._stats(reset)
-    return {"served": served, "handed_back": handed_back, "reasons": reasons, "copies": copies}
+    served, handed_back, reasons, copies, paths = ops._stats(reset)
+    return {
+        "served": served,
+        "handed_back": handed_back,
+        "reasons": reasons,
+        "copies": copies,
+        "gemm": {"served": paths[0], "handed_back": paths[1]},
+        "overlap": {
+            "signalled": paths[SIGNALLED],
+            "baseline": paths[BASELINE],
+            "plain": paths[PLAIN],
+        },
+    }

@@ -1,6 +1,7 @@
 """The line about `stats()` that `TILEWAVE=1` and `tilewave run` print when a process ends."""
 
 import os
+from collections.abc import Mapping
 
 from tilewave._at_exit import ExitReport, is_the_users_script
 from tilewave._stats import Passes, Stats, stats
@@ -17,7 +18,14 @@ def summary_line(counts: Stats, rank: str | None) -> str:
     return (
         f"{label}: served {passes(counts['served'])}; handed back {passes(counts['handed_back'])}"
         f"{f' ({reasons})' if reasons else ''}; copies {counts['copies']}"
+        + _by_path("gemm", counts["gemm"])
+        + _by_path("overlap", counts["overlap"])
     )
+
+
+def _by_path(name: str, calls: Mapping[str, object]) -> str:
+    used = [f"{count} {path.replace('_', ' ')}" for path, count in calls.items() if count]
+    return f"; {name} {', '.join(used)}" if used else ""
 
 
 def print_at_exit() -> None:
@@ -27,7 +35,10 @@ def print_at_exit() -> None:
 
 def _line() -> str | None:
     counts = stats()
-    made_calls = any(counts["served"].values()) or any(counts["handed_back"].values())
+    made_calls = any(
+        any(calls.values())
+        for calls in (counts["served"], counts["handed_back"], counts["gemm"], counts["overlap"])
+    )
     if not (made_calls or is_the_users_script()):
         return None
     return summary_line(counts, os.environ.get("RANK"))

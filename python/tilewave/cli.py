@@ -9,6 +9,8 @@ from tilewave import __version__, _run
 from tilewave._terminal import CommandError
 from tilewave.bench import command as bench
 from tilewave.bench.meter import command as bench_meter
+from tilewave.bench.products import gemm as bench_gemm
+from tilewave.bench.products import overlap as bench_overlap
 from tilewave.demo import command as demo
 
 _INTERRUPTED = 130
@@ -27,7 +29,7 @@ def build_parser() -> argparse.ArgumentParser:
     """Each command sets `run`, which takes the parsed arguments and returns the exit status."""
     parser = _Parser(
         prog="tilewave",
-        description="Attention kernels and a FLOP meter for PyTorch on Hopper GPUs.",
+        description="Attention, overlapped GEMMs and a FLOP meter for PyTorch on Hopper GPUs.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", required=True)
@@ -42,6 +44,10 @@ def build_parser() -> argparse.ArgumentParser:
     )
     bench.add_arguments(
         benchmarks.add_parser("attention", help="time attention, forward and backward")
+    )
+    bench_gemm.add_arguments(benchmarks.add_parser("gemm", help="time the GEMM beside cuBLAS"))
+    bench_overlap.add_arguments(
+        benchmarks.add_parser("overlap", help="time the GEMM with its collective")
     )
     bench_meter.add_arguments(
         benchmarks.add_parser("meter", help="time what the FLOP meter costs a training step")

@@ -31,12 +31,16 @@ std::optional<std::size_t> slot_of(cudaStream_t stream) {
 
 }  // namespace
 
+unsigned* stream_ticket_counter(cudaStream_t stream) {
+  const std::optional<std::size_t> slot = slot_of(stream);
+  if (!slot) return nullptr;
+  void* counters = nullptr;
+  check_cuda(cudaGetSymbolAddress(&counters, stream_counters), "cudaGetSymbolAddress");
+  return static_cast<unsigned*>(counters) + *slot;
+}
+
 unsigned* zeroed_ticket_counter(cudaStream_t stream, unsigned* spare) {
-  if (const std::optional<std::size_t> slot = slot_of(stream)) {
-    void* counters = nullptr;
-    check_cuda(cudaGetSymbolAddress(&counters, stream_counters), "cudaGetSymbolAddress");
-    return static_cast<unsigned*>(counters) + *slot;
-  }
+  if (unsigned* counter = stream_ticket_counter(stream)) return counter;
   check_cuda(cudaMemsetAsync(spare, 0, sizeof(unsigned), stream), "cudaMemsetAsync");
   return spare;
 }

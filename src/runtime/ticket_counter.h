@@ -13,4 +13,7 @@ namespace tilewave {
 // out, this clears and returns `spare`: four bytes of the call's workspace.
 unsigned* zeroed_ticket_counter(cudaStream_t stream, unsigned* spare);
 
+// The same for a kernel that can do without: null in place of `spare`.
+unsigned* stream_ticket_counter(cudaStream_t stream);
+
 }  // namespace tilewave

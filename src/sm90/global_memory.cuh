@@ -17,9 +17,10 @@ struct TileOrigin {
   int row;
 };
 
-__device__ __forceinline__ void prefetch(const TensorMap& source) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&source.map) : "memory");
+__device__ __forceinline__ void prefetch(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
+__device__ __forceinline__ void prefetch(const TensorMap& source) { prefetch(source.map); }
 
 __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));

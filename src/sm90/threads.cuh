@@ -48,8 +48,9 @@ __device__ __forceinline__ void named_barrier_arrive(int id) {
 
 // launch() lets a kernel start while the one before it on the stream drains. Every thread calls
 // this before it touches global memory, and none uses __ldg, which may be moved above it.
-__device__ __forceinline__ void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+__device__ __forceinline__ void wait_for_previous_kernel(bool next_may_start = true) {
+  if (next_may_start) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 // The kernel's dynamic shared memory, as one struct.

@@ -59,11 +59,17 @@ set(meter_sources
   meter/recurrent_formulas.cpp
   meter/tally.cpp
   meter/wrappers.cpp)
+set(product_sources
+  products/gemm_op.cpp
+  products/matrices.cpp
+  products/overlap_ops.cpp
+  products/plan_ops.cpp)
 # Nearly all the compile time goes to torch's headers, so they are read once for each group.
 get_target_property(attention_sources tilewave_torch SOURCES)
-target_sources(tilewave_torch PRIVATE ${meter_sources})
+target_sources(tilewave_torch PRIVATE ${meter_sources} ${product_sources})
 set_source_files_properties(${attention_sources} PROPERTIES UNITY_GROUP attention)
 set_source_files_properties(${meter_sources} PROPERTIES UNITY_GROUP meter)
+set_source_files_properties(${product_sources} PROPERTIES UNITY_GROUP products)
 set_target_properties(tilewave_torch PROPERTIES
   UNITY_BUILD ON
   UNITY_BUILD_MODE GROUP

@@ -1,4 +1,4 @@
-// Under autocast our operators run in the low-precision dtype, as PyTorch's attention does.
+// Under autocast our operators run in the low-precision dtype, as PyTorch's own do.
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
@@ -22,7 +22,7 @@ void cast_and_call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 template <c10::DeviceType kDevice>
 void register_autocast(torch::Library& library) {
-  for (const char* name : {"attention", "scaled_dot_product_attention"}) {
+  for (const char* name : {"attention", "gemm", "scaled_dot_product_attention"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&cast_and_call<kDevice>>());
   }
 }

@@ -2,12 +2,14 @@
 
 #include <torch/library.h>
 
+#include <array>
 #include <atomic>
 #include <cstdlib>
 #include <map>
 #include <mutex>
 #include <string_view>
 #include <tuple>
+#include <vector>
 
 namespace tilewave::binding {
 namespace {
@@ -25,6 +27,7 @@ struct PassCounters {
 struct Counters {
   PassCounters served;
   Counter copies = 0;
+  std::array<Counter, static_cast<std::size_t>(Path::kPlain) + 1> paths{};
 
   std::mutex mutex;  // Keeps the next two in step.
   PassCounters handed_back;
@@ -47,14 +50,18 @@ Counts read(PassCounters& passes, bool reset) {
   return counts;
 }
 
-// Served calls, handed-back calls, reasons and copies.
-std::tuple<Counts, Counts, Counts, std::int64_t> read_stats(bool reset) {
+// Served calls, handed-back calls, reasons, copies and paths.
+std::tuple<Counts, Counts, Counts, std::int64_t, std::vector<std::int64_t>> read_stats(bool reset) {
   Counters& all = counters();
   const std::scoped_lock lock(all.mutex);
   Counts reasons;
   for (const auto& [reason, count] : all.reasons) reasons.insert(reason, count);
   if (reset) all.reasons.clear();
-  return {read(all.served, reset), read(all.handed_back, reset), reasons, read(all.copies, reset)};
+  std::vector<std::int64_t> paths;
+  paths.reserve(all.paths.size());
+  for (Counter& path : all.paths) paths.push_back(read(path, reset));
+  return {read(all.served, reset), read(all.handed_back, reset), reasons, read(all.copies, reset),
+          paths};
 }
 
 bool is_strict() {
@@ -68,10 +75,15 @@ void count_served(Pass pass) { counters().served.add(pass); }
 
 void count_copy() { ++counters().copies; }
 
-void refuse_if_strict(Pass pass, const std::string& reason) {
-  TORCH_CHECK(!is_strict(), "tilewave: TILEWAVE_STRICT is set, and this attention ",
-              pass == Pass::kForward ? "forward" : "backward",
+void count_path(Path path) { ++counters().paths.at(static_cast<std::size_t>(path)); }
+
+void refuse_if_strict(const char* call, const std::string& reason) {
+  TORCH_CHECK(!is_strict(), "tilewave: TILEWAVE_STRICT is set, and this ", call,
               " would be handed back to PyTorch. Reason: ", reason);
+}
+
+void refuse_if_strict(Pass pass, const std::string& reason) {
+  refuse_if_strict(pass == Pass::kForward ? "attention forward" : "attention backward", reason);
 }
 
 void count_handed_back(Pass pass, const std::string& reason, bool on_cuda) {
@@ -82,6 +94,9 @@ void count_handed_back(Pass pass, const std::string& reason, bool on_cuda) {
   ++all.reasons[reason];
 }
 
-TORCH_LIBRARY_FRAGMENT(tilewave, library) { library.def("_stats", &read_stats); }
+TORCH_LIBRARY_FRAGMENT(tilewave, library) {
+  library.def("_stats", &read_stats);
+  library.def("_count_path", [](std::int64_t path) { count_path(static_cast<Path>(path)); });
+}
 
 }  // namespace tilewave::binding

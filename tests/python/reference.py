@@ -205,6 +205,12 @@ def assert_accurate(results, q, k, v, grad_out, **options):
     assert not lines, "\n".join(lines)
 
 
+NO_PRODUCTS = {
+    "gemm": {"served": 0, "handed_back": 0},
+    "overlap": {"signalled": 0, "baseline": 0, "plain": 0},
+}
+
+
 def assert_served(forward, backward, copies=0):
     """Exactly these calls have been served, and none handed back. None allows any copies."""
     __tracebackhide__ = True
@@ -213,5 +219,6 @@ def assert_served(forward, backward, copies=0):
         "handed_back": {"forward": 0, "backward": 0},
         "reasons": {},
         "copies": tilewave.stats()["copies"] if copies is None else copies,
+        **NO_PRODUCTS,
     }
     assert tilewave.stats() == expected, f"{tilewave.stats()} != {expected}"

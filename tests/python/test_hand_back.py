@@ -13,7 +13,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tilewave
 from inputs import Case
-from reference import assert_accurate, assert_served, forward_and_backward, plain_attention
+from reference import (
+    NO_PRODUCTS,
+    assert_accurate,
+    assert_served,
+    forward_and_backward,
+    plain_attention,
+)
 
 SHAPE = (2, 4, 48, 64)
 
@@ -113,6 +119,7 @@ def test_cuda_call_raises_if_strict_and_is_counted_once_if_not(attention, reason
         "handed_back": {"forward": 1, "backward": 0},
         "reasons": {reason: 1},
         "copies": 0,
+        **NO_PRODUCTS,
     }
 
 

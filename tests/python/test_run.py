@@ -170,10 +170,13 @@ def test_the_summary_holds_every_counter():
         "handed_back": {"forward": 3, "backward": 1},
         "reasons": {"float64": 3, "nested": 1},
         "copies": 5,
+        "gemm": {"served": 0, "handed_back": 0},
+        "overlap": {"signalled": 6, "baseline": 7, "plain": 0},
     }
     assert summary_line(counts, "2") == (
         "tilewave (rank 2): served 9 forward, 8 backward; "
-        "handed back 3 forward, 1 backward (float64: 3, nested: 1); copies 5"
+        "handed back 3 forward, 1 backward (float64: 3, nested: 1); copies 5; "
+        "overlap 6 signalled, 7 baseline"
     )
 
 

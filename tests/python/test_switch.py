@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as pytorch_attentio
 from torch.utils.checkpoint import checkpoint
 
 import tilewave
+from reference import NO_PRODUCTS
 
 
 def attend(x):
@@ -319,6 +320,7 @@ def test_stats_is_a_plain_snapshot_and_reset_clears_it():
         "handed_back": {"forward": 1, "backward": 0},
         "reasons": {"device cpu": 1},
         "copies": 0,
+        **NO_PRODUCTS,
     }
     assert tilewave.stats() == counted
     assert tilewave.stats(reset=True) == counted

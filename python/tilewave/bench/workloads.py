@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from importlib import resources
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -54,9 +54,14 @@ def feature_workloads() -> dict[str, Workload]:
     return _read("attention_features")
 
 
-def _read(section: str) -> dict[str, Workload]:
+def read_section(section: str) -> list[dict[str, Any]]:
+    """The rows of one section of workloads.json."""
     text = resources.files("tilewave.bench").joinpath("workloads.json").read_text(encoding="utf-8")
-    return {row["name"]: Workload(**row) for row in json.loads(text)[section]}
+    return list(json.loads(text)[section])
+
+
+def _read(section: str) -> dict[str, Workload]:
+    return {row["name"]: Workload(**row) for row in read_section(section)}
 
 
 class Inputs(NamedTuple):

@@ -1,9 +1,62 @@
-"""Chooses the path that serves a call."""
+"""Chooses the path that serves a call, from facts that are the same on every rank."""
 
+import torch
+import torch.distributed as dist
+
+from tilewave import _stats
+from tilewave._library import ops
 from tilewave.distributed import _plain
 from tilewave.distributed._call import Call, Result
 from tilewave.distributed._group import Group
+from tilewave.distributed._link import MOST_RUNS, Link
+from tilewave.distributed._planner import Planner
+
+_DTYPES = (torch.bfloat16, torch.float16)
+_count = ops._count_path.default
+
+
+def planner_for(group: Group, device: torch.device) -> Planner | None:
+    """None unless every rank has NCCL and a Hopper GPU. A first call is collective."""
+    if device not in group.overlaps:
+        is_able = (
+            "nccl" in dist.get_backend(group.process_group)
+            and group.size <= MOST_RUNS
+            and torch.cuda.get_device_capability(device) == (9, 0)
+            and ops._nccl_version() > 0
+        )
+        all_are = all(group.exchange(is_able))
+        group.overlaps[device] = Planner(Link(group, device)) if all_are else None
+    planner: Planner | None = group.overlaps[device]
+    return planner
+
+
+def _may_overlap(group: Group, call: Call) -> bool:
+    if call.b.numel() == 0 or (call.send_rows is None and len(call.a) == 0):
+        return False
+    if torch.cuda.is_current_stream_capturing():
+        return False
+    # The planner's timings differ between runs, and with its plan the order of a sum.
+    return call.bands is not None or (
+        group.size > 1 and not torch.are_deterministic_algorithms_enabled()
+    )
+
+
+def run_planned(planner: Planner, call: Call) -> Result:
+    plan = planner.decide(call).plan
+    if plan is None:
+        planner.link.check()
+        result = planner.link.baseline(call)
+    else:
+        result = planner.link.signalled(call, plan)
+    _count(_stats.BASELINE if plan is None else _stats.SIGNALLED)
+    return result
 
 
 def run(group: Group, call: Call) -> Result:
-    return _plain.run(group.process_group, call)
+    a = call.a
+    planner = planner_for(group, a.device) if a.is_cuda and a.dtype in _DTYPES else None
+    if planner is not None and _may_overlap(group, call):
+        return run_planned(planner, call)
+    result = _plain.run(group.process_group, call)
+    _count(_stats.PLAIN if planner is None else _stats.BASELINE)
+    return result

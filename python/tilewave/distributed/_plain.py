@@ -8,7 +8,7 @@ from torch.distributed import ProcessGroup
 from tilewave.distributed._call import Call, Result
 
 
-def _swap_blocks(matrix: Tensor, first: int, second: int) -> Tensor:
+def swap_blocks(matrix: Tensor, first: int, second: int) -> Tensor:
     """Reorder rows from [first, second, inner] to [second, first, inner]. Contiguous."""
     if first == 1 or second == 1 or matrix.numel() == 0:
         return matrix.contiguous()
@@ -27,13 +27,13 @@ def communicate(process_group: ProcessGroup, call: Call, tensor: Tensor) -> Tens
     rows, columns = tensor.shape
     if call.collective == "reduce_scatter":
         out = tensor.new_empty((rows // ranks, columns))
-        by_rank = _swap_blocks(tensor, call.outer, ranks)
+        by_rank = swap_blocks(tensor, call.outer, ranks)
         dist.reduce_scatter_tensor(out, by_rank, group=process_group)
         return out
     if call.collective == "all_gather":
         by_rank = tensor.new_empty((rows * ranks, columns))
         dist.all_gather_into_tensor(by_rank, tensor.contiguous(), group=process_group)
-        return _swap_blocks(by_rank, ranks, call.outer)
+        return swap_blocks(by_rank, ranks, call.outer)
     out = tensor.new_empty((rows if call.receive_rows is None else sum(call.receive_rows), columns))
     dist.all_to_all_single(out, tensor, call.receive_rows, call.send_rows, group=process_group)
     return out

@@ -77,6 +77,7 @@ constexpr auto kProductFormulas = std::to_array<NamedFormula>({
     {"aten::_grouped_mm", grouped_product},
     {"aten::_scaled_grouped_mm", grouped_product},
     {"aten::_scaled_grouped_mm_v2", grouped_product},
+    {"tilewave::gemm", matrix_product<0>},
 });
 
 }  // namespace

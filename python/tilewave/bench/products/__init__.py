@@ -1,0 +1,1 @@
+"""`tilewave bench gemm` and `tilewave bench overlap`."""

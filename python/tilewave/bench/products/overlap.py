@@ -1,0 +1,150 @@
+"""`tilewave bench overlap`: its flags and its course, alone or under torchrun."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
+
+from tilewave._terminal import CommandError, progress_bar
+from tilewave.bench import output
+from tilewave.bench.gpu import Gpu
+from tilewave.bench.products import overlap_report, shapes
+from tilewave.bench.products.host_link import HostLink
+from tilewave.bench.products.overlap_case import measure_case
+from tilewave.bench.products.shapes import Sizes
+from tilewave.distributed import _paths
+from tilewave.distributed._call import Collective
+from tilewave.distributed._group import group_named
+from tilewave.distributed._model import COLLECTIVES
+from tilewave.distributed._planner import Planner
+
+_FORMAT_VERSION = 1
+# On the host link, its product and its transfer take about as long as each other.
+_BALANCED = Sizes(4096, 8192, 14336)
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Make `parser` the overlap benchmark's."""
+    parser.description = (
+        "Time products that overlap their collective, beside cuBLAS and NCCL in turn. Start it as "
+        "`torchrun --nproc-per-node 8 -m tilewave bench overlap`. A single process sends its "
+        "product to pinned host memory instead."
+    )
+    shapes.add_flags(parser)
+    parser.add_argument(
+        "--collective",
+        choices=COLLECTIVES,
+        nargs="+",
+        action="extend",
+        help="only these (default: all four); it needs several ranks",
+    )
+    parser.add_argument(
+        "--exhaustive", action="store_true", help="also check the model by timing every cut"
+    )
+    parser.add_argument(
+        "--plot", type=_plot_path, metavar="FILE", help="draw the bandwidth curves: png, svg or pdf"
+    )
+    output.add_json_flag(parser)
+    parser.set_defaults(run=run)
+
+
+def _plot_path(text: str) -> Path:
+    if Path(text).suffix.lower() not in _PLOT_FORMATS:
+        raise argparse.ArgumentTypeError(f"must end in one of {_PLOT_FORMATS}, got {text!r}")
+    return Path(text)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Measure on every rank, and report on the first."""
+    ranks, leads = int(os.environ.get("WORLD_SIZE", "1")), os.environ.get("RANK", "0") == "0"
+    all_sizes = arguments.shape or [_BALANCED, *shapes.standard_sizes()]
+    collectives = _collectives(arguments.collective, ranks, all_sizes)
+    if leads:
+        output.check_writable(arguments.json)
+        output.check_writable(arguments.plot)
+        if arguments.plot is not None:
+            overlap_report.figure_class()
+    shapes.need_hopper()
+
+    with _connected(ranks) as planner:
+        try:
+            report = _measure(planner, collectives, all_sizes, arguments, shows_progress=leads)
+        except torch.OutOfMemoryError as error:
+            raise CommandError("the GPU ran out of memory; try a smaller --shape") from error
+    if leads:
+        overlap_report.print_report(report, output.console_beside(arguments.json))
+        output.write_json(report, arguments.json)
+        if arguments.plot is not None:
+            overlap_report.plot_curves(report, arguments.plot)
+    return 0
+
+
+def _collectives(
+    chosen: list[Collective] | None, ranks: int, all_sizes: list[Sizes]
+) -> list[Collective]:
+    if ranks == 1 and chosen:
+        raise CommandError("--collective needs several ranks: start the benchmark with torchrun")
+    collectives = list(dict.fromkeys(chosen or COLLECTIVES)) if ranks > 1 else [HostLink.collective]
+    for sizes in all_sizes:
+        if sizes.n % 8 or sizes.k % 8:
+            raise CommandError(f"n and k must be multiples of 8, got {sizes}")
+        if sizes.m % ranks and collectives != ["all_reduce"]:
+            raise CommandError(f"m must be a multiple of the {ranks} ranks, got {sizes}")
+    return collectives
+
+
+@contextmanager
+def _connected(ranks: int) -> Iterator[Planner]:
+    index, gpus = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    # With that variable, ranks can share a GPU. That tests the code, and its times mean nothing.
+    if index >= gpus and "NCCL_HOSTID" not in os.environ:
+        raise CommandError(f"local rank {index} has no GPU of its own: there are only {gpus}")
+    device = torch.device("cuda", index % gpus)
+    torch.cuda.set_device(device)
+    if ranks == 1:
+        dist.init_process_group("nccl", store=HashStore(), rank=0, world_size=1)
+    else:
+        dist.init_process_group("nccl")
+    assert dist.group.WORLD is not None
+    group = group_named(dist.group.WORLD.group_name)
+    if (planner := _paths.planner_for(group, device)) is None:
+        raise CommandError("every rank needs a Hopper GPU, and NCCL 2.18 or later")
+    yield planner if ranks > 1 else Planner(HostLink(group, device))
+    dist.destroy_process_group()  # After an error it could wait for the other ranks.
+
+
+def _measure(
+    planner: Planner,
+    collectives: list[Collective],
+    all_sizes: list[Sizes],
+    arguments: argparse.Namespace,
+    *,
+    shows_progress: bool,
+) -> dict[str, Any]:
+    dtype, cases = shapes.DTYPES[arguments.dtype], []
+    with progress_bar() as progress:
+        task = progress.add_task(
+            "", total=len(collectives) * len(all_sizes), visible=shows_progress
+        )
+        for collective in collectives:
+            for sizes in all_sizes:
+                progress.update(task, description=f"{collective} {sizes}", refresh=True)
+                cases.append(measure_case(planner, collective, sizes, dtype, arguments.exhaustive))
+                progress.advance(task)
+    return {
+        "format_version": _FORMAT_VERSION,
+        "benchmark": "overlap",
+        "environment": Gpu().describe(),
+        "dtype": arguments.dtype,
+        "link": planner.link.name,
+        "ranks": planner.link.group.size,
+        "cases": cases,
+        "curves": {collective: planner.curves(collective) for collective in collectives},
+    }

@@ -1,0 +1,97 @@
+"""The table and the plot of `tilewave bench overlap`."""
+
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from tilewave._terminal import CommandError, figures_table
+from tilewave.bench.products.shapes import Sizes
+from tilewave.distributed._model import Plan
+
+_TIMES = {
+    "cuBLAS": "cublas_us",
+    "GEMM": "gemm_us",
+    "link": "collective_us",
+    "baseline": "baseline_us",
+    "tilewave": "overlapped_us",
+}
+
+
+def _place(report: dict[str, Any]) -> str:
+    gpu = report["environment"]["gpu"]
+    if report["link"] == "host":
+        return f"One {gpu}, sending to pinned host memory"
+    return f"{report['ranks']} x {gpu}"
+
+
+def _sizes(case: dict[str, Any]) -> str:
+    return str(Sizes(case["m"], case["n"], case["k"]))
+
+
+def _plan_lines(case: dict[str, Any]) -> list[str]:
+    plan = "the baseline" if case["plan"] is None else Plan(**case["plan"])
+    lines = [f"{_sizes(case)}: {plan} ({case['why']})"]
+    if (search := case.get("exhaustive")) is not None:
+        loss = search["predicted_plan_us"] / search["best_us"] - 1
+        lines += [
+            f"  The model's choice, {Plan(**search['predicted_plan'])}: predicted "
+            f"{search['model_us']:.0f} us, took {search['predicted_plan_us']:.0f} us, {loss:.1%} "
+            "over the best.",
+            f"  The best beside {search['plans']} others, {Plan(**search['best_plan'])}: "
+            f"{search['best_us']:.0f} us.",
+        ]
+    return lines
+
+
+def print_report(report: dict[str, Any], console: Console) -> None:
+    """A table for each collective, and under it each shape's plan."""
+    console.print(f"{_place(report)}; {report['dtype']}; times in microseconds")
+    for collective in dict.fromkeys(case["collective"] for case in report["cases"]):
+        cases = [case for case in report["cases"] if case["collective"] == collective]
+        label = "send" if report["link"] == "host" else collective
+        table = figures_table(label, *_TIMES, "speed-up", "ceiling")
+        for case in cases:
+            times = (f"{case[key]:.0f}" for key in _TIMES.values())
+            table.add_row(
+                _sizes(case), *times, f"{case['speed_up']:.3f}x", f"{case['ceiling']:.2f}x"
+            )
+        console.print("", table, "")
+        for case in cases:
+            console.print("\n".join(_plan_lines(case)))
+
+
+def figure_class() -> Any:
+    """matplotlib is optional. A bare Figure needs no display."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise CommandError("--plot needs matplotlib: pip install matplotlib") from error
+    return Figure
+
+
+def plot_curves(report: dict[str, Any], path: Path) -> None:
+    """Bandwidth by size, for each collective and each cap on NCCL's SMs."""
+    curves = report["curves"]
+    figure = figure_class()(figsize=(2 + 4 * len(curves), 4), layout="constrained")
+    panels = figure.subplots(1, len(curves), sharey=True, squeeze=False)[0]
+    for axes, (collective, by_cap) in zip(panels, curves.items(), strict=True):
+        for cap, points in by_cap.items():
+            axes.plot(
+                [size / 2**20 for size, _ in points],
+                [size / ns for size, ns in points],
+                marker=".",
+                label=f"{cap} SMs" if int(cap) else "NCCL's own choice",
+            )
+        axes.set_xscale("log", base=2)
+        axes.set_xlabel("MiB on each rank")
+        axes.set_title("" if report["link"] == "host" else collective)
+        axes.grid(alpha=0.3)
+    panels[0].set_ylim(bottom=0)
+    panels[0].set_ylabel("GB/s (a rank's buffer over the time)")
+    panels[0].legend()
+    figure.suptitle(_place(report), parse_math=False)
+    try:
+        figure.savefig(path, dpi=150)
+    except OSError as error:
+        raise CommandError(f"cannot write {str(path)!r}: {error.strerror}") from error

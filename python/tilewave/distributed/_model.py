@@ -1,0 +1,73 @@
+"""Plans, and the library's model of how long they take."""
+
+from typing import NamedTuple, get_args
+
+from tilewave._library import ops
+from tilewave.distributed._call import Collective
+
+# The library's numbers for them.
+COLLECTIVES: dict[Collective, int] = {name: at for at, name in enumerate(get_args(Collective))}
+
+# For each cap on NCCL's SMs, and 0 for none: (bytes, ns) by rising size.
+Curves = dict[int, list[tuple[int, int]]]
+
+
+class Shape(NamedTuple):
+    """One rank's product. For an all-gather, m counts the gathered rows."""
+
+    collective: Collective
+    ranks: int
+    m: int
+    n: int
+    k: int
+
+    def numbers(self) -> list[int]:
+        return [COLLECTIVES[self.collective], *self[1:]]
+
+
+class Plan(NamedTuple):
+    """The ends count the product's rows for an all-reduce, and otherwise a rank's share's."""
+
+    comm_sms: int
+    band_ends: tuple[int, ...]
+
+    @classmethod
+    def from_numbers(cls, numbers: list[int]) -> "Plan":
+        return cls(numbers[0], tuple(numbers[1:]))
+
+    def numbers(self) -> list[int]:
+        return [self.comm_sms, *self.band_ends]
+
+    def __str__(self) -> str:
+        sizes = [end - begin for begin, end in zip((0, *self.band_ends), self.band_ends)]  # noqa: B905
+        return f"bands of {', '.join(map(str, sizes))} rows, {self.comm_sms} SMs for NCCL"
+
+
+def even_plan(shape: Shape, bands: int, comm_sms: int) -> Plan:
+    """Bands of about equal size: `bands` of them, or as many as the rows allow."""
+    return Plan.from_numbers(ops._even_plan(shape.numbers(), bands, comm_sms))
+
+
+def wave_ns(shape: Shape, sms: int, gemm_ns: int) -> int:
+    """The model's figure for a product of `shape` that took `gemm_ns` on all SMs."""
+    return int(ops._wave_ns(shape.numbers(), sms, gemm_ns))
+
+
+class Model:
+    """For one collective, n and k. Times are in ns."""
+
+    def __init__(self, sms: int, wave_ns: int, curves: Curves) -> None:
+        self._table = [[sms, wave_ns]] + [
+            [cap, *(number for point in points for number in point)]
+            for cap, points in sorted(curves.items())
+        ]
+
+    def collective(self, shape: Shape) -> int:
+        return int(ops._predict_collective(shape.numbers(), self._table))
+
+    def predict(self, shape: Shape, plan: Plan) -> int:
+        return int(ops._predict(shape.numbers(), self._table, plan.numbers()))
+
+    def best_plans(self, shape: Shape) -> list[Plan]:
+        """One for each cap, fastest first."""
+        return [Plan.from_numbers(row) for row in ops._best_plans(shape.numbers(), self._table)]

@@ -1,0 +1,97 @@
+// The order in which a product's tiles are handed out.
+//
+// A cluster of two blocks takes a pair of tiles that lie in the same columns. Bands come one after
+// another. Within a band, tickets walk down a group of rows, column by column, so that the pairs in
+// flight form a block whose operands meet in L2.
+#pragma once
+
+#include <span>
+
+#include "runtime/integers.h"
+#include "tilewave/gemm.h"
+
+namespace tilewave {
+
+inline constexpr int kGemmTileRows = 128;
+inline constexpr int kGemmClusterBlocks = 2;
+
+struct GemmTile {
+  int a_row;
+  int out_row;
+  int rows;  // 0 in the idle half of a band's last pair.
+  int column_tile;
+  int band;
+};
+
+struct TileOrder {
+  struct Run {
+    int a_row;
+    int out_row;
+    int rows;
+    int first_tile_row;  // Each band starts at an even one.
+  };
+
+  int column_tiles = 0;
+  int group_pairs = 0;  // The height of a group.
+  int band_count = 0;
+  int run_count = 0;
+  int first_pair_row[kMaxBands + 1] = {};
+  Run runs[kMaxRowRuns] = {};
+
+  TileOrder() = default;
+  TileOrder(std::span<const RowRun> row_runs, int column_tiles, int group_pairs)
+      : column_tiles(column_tiles), group_pairs(group_pairs) {
+    int tile_row = 0;
+    for (const RowRun& run : row_runs) {
+      if (run.band == band_count) tile_row = kGemmClusterBlocks * first_pair_row[band_count++];
+      const int rows = static_cast<int>(run.rows);
+      runs[run_count++] = {static_cast<int>(run.a_row), static_cast<int>(run.out_row), rows,
+                           tile_row};
+      tile_row += ceil_div(rows, kGemmTileRows);
+      first_pair_row[band_count] = ceil_div(tile_row, kGemmClusterBlocks);
+    }
+  }
+
+  TILEWAVE_HOST_DEVICE int tickets() const { return first_pair_row[band_count] * column_tiles; }
+  TILEWAVE_HOST_DEVICE int tickets_in(int band) const {
+    return (first_pair_row[band + 1] - first_pair_row[band]) * column_tiles;
+  }
+
+  TILEWAVE_HOST_DEVICE GemmTile tile(int ticket, int block_in_cluster) const {
+    int band = 0;
+    while (ticket >= first_pair_row[band + 1] * column_tiles) ++band;
+    const int in_band = ticket - (first_pair_row[band] * column_tiles);
+    const int group = in_band / (group_pairs * column_tiles);
+    const int in_group = in_band % (group_pairs * column_tiles);
+    const int top = first_pair_row[band] + (group * group_pairs);
+    const int height = smaller(group_pairs, first_pair_row[band + 1] - top);
+    // Each group starts at the columns where the one before it ended.
+    const int column = in_group / height;
+    const int column_tile = (band + group) % 2 == 0 ? column : column_tiles - 1 - column;
+
+    const int tile_row = (kGemmClusterBlocks * (top + (in_group % height))) + block_in_cluster;
+    const Run& run = run_of(tile_row);
+    const int offset = (tile_row - run.first_tile_row) * kGemmTileRows;
+    return {.a_row = run.a_row + offset,
+            .out_row = run.out_row + offset,
+            .rows = larger(smaller(run.rows - offset, kGemmTileRows), 0),
+            .column_tile = column_tile,
+            .band = band};
+  }
+
+ private:
+  TILEWAVE_HOST_DEVICE const Run& run_of(int tile_row) const {
+    int low = 0;
+    for (int high = run_count; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      if (runs[middle].first_tile_row <= tile_row) {
+        low = middle;
+      } else {
+        high = middle;
+      }
+    }
+    return runs[low];
+  }
+};
+
+}  // namespace tilewave

@@ -1,0 +1,34 @@
+// The choice of tile for a product.
+#pragma once
+
+#include <cstdint>
+
+#include "gemm/tile_order.h"
+
+namespace tilewave {
+
+inline constexpr int kWideTileColumns = 256;
+inline constexpr int kNarrowTileColumns = 128;
+
+// With 66 pairs of wide tiles in flight, groups of this height make them a square.
+inline constexpr int kGroupPairs = 8;
+
+constexpr int gemm_clusters(int sms, int free_sms) { return (sms - free_sms) / kGemmClusterBlocks; }
+
+// The rounds that the clusters need for so many rows of pairs.
+constexpr std::int64_t gemm_waves(std::int64_t pair_rows, std::int64_t n, int tile_columns,
+                                  int clusters) {
+  return ceil_div(pair_rows * ceil_div(n, tile_columns), clusters);
+}
+
+// In percent of a wave of wide tiles. A narrow tile reads more shared memory for each product.
+constexpr int wave_cost(int tile_columns) { return tile_columns == kWideTileColumns ? 100 : 60; }
+
+constexpr int choose_tile_columns(std::int64_t pair_rows, std::int64_t n, int clusters) {
+  const auto cost = [&](int columns) {
+    return gemm_waves(pair_rows, n, columns, clusters) * wave_cost(columns);
+  };
+  return cost(kNarrowTileColumns) < cost(kWideTileColumns) ? kNarrowTileColumns : kWideTileColumns;
+}
+
+}  // namespace tilewave

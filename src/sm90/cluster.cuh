@@ -1,0 +1,55 @@
+// What the blocks of a cluster do to each other's shared memory.
+//
+// A block must not end while another may still write to it.
+#pragma once
+
+#include <cstdint>
+
+#include "sm90/pipe.cuh"
+
+namespace tilewave::sm90 {
+
+__device__ __forceinline__ int block_in_cluster() {
+  int rank = 0;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// Where the same variable lies in another block.
+__device__ __forceinline__ std::uint32_t address_in_block(const void* variable, int block) {
+  std::uint32_t address = 0;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(variable)), "r"(block));
+  return address;
+}
+
+// publish_barriers(), for barriers that other blocks use too.
+__device__ __forceinline__ void publish_barriers_to_cluster() {
+  cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
+  __syncthreads();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                   : "memory");
+}
+
+// A converged warp arrives once on this barrier in each block.
+template <int kBlocks>
+__device__ __forceinline__ void arrive_in_every_block(Barrier& barrier) {
+  const int lane = lane_index();
+  asm volatile(
+      "{ .reg .pred p; setp.lt.s32 p, %1, %2; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
+          "r"(address_in_block(&barrier, lane % kBlocks)),
+      "r"(lane), "n"(kBlocks)
+      : "memory");
+}
+
+// One thread writes another block's `slot`, as four of the bytes that its `filled` expects.
+__device__ __forceinline__ void send_to_block(int block, int& slot, int value, Barrier& filled) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+          address_in_block(&slot, block)),
+      "r"(value), "r"(address_in_block(&filled, block))
+      : "memory");
+}
+
+}  // namespace tilewave::sm90
