@@ -1,15 +1,19 @@
 add_executable(
   tilewave_tests
   arguments_test.cpp
+  bands_test.cpp
   cases.cpp
   cases_test.cpp
   device_call.cpp
   flops_test.cpp
+  gemm_arguments_test.cpp
+  gemm_order_test.cpp
   inputs.cpp
   kernels_test.cpp
   mask_blocks_test.cpp
   philox_test.cpp
   plan_test.cpp
+  planner_test.cpp
   problem.cpp
   reference.cpp
   requests.cpp

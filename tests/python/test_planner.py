@@ -1,0 +1,314 @@
+"""The planner on gloo ranks, with a simulated GPU and link whose times differ by rank."""
+
+import os
+import warnings
+from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from ranks import GLOO_2, GLOO_4, on
+from tilewave.distributed import _cache, _calibration
+from tilewave.distributed._call import Call
+from tilewave.distributed._group import group_named
+from tilewave.distributed._link import Link
+from tilewave.distributed._model import COLLECTIVES
+from tilewave.distributed._planner import Planner
+
+on_gloo = on(GLOO_2, GLOO_4)
+WAVE_ELEMENTS = 128 * 128 * 256
+
+
+class Product(NamedTuple):
+    collective: str = "all_reduce"
+    m: int | tuple[int, ...] = 8192  # Or each rank's rows, for uneven shares.
+    n: int = 8192
+    k: int = 4096
+    outer: int = 1
+    bands: int | None = None
+
+    def call(self):
+        ranks, rows, shares = dist.get_world_size(), self.m, None
+        if isinstance(rows, tuple):
+            rows = rows[dist.get_rank()]
+            shares = (rows, *[0] * (ranks - 1))
+        elif self.collective == "all_gather":
+            rows //= ranks
+        a = torch.empty(rows, self.k, dtype=torch.bfloat16, device="meta")
+        b = a.new_empty(self.k, self.n)
+        return Call(self.collective, a, b, None, self.outer, shares, shares, self.bands, False)
+
+
+class SimulatedLink(Link):
+    """Its calls only advance a clock. The best plan is `gain` times as fast as the baseline."""
+
+    def __init__(self, gain, cap, bytes_per_ns):
+        super().__init__(group_named(dist.group.WORLD.group_name), torch.device("meta"))
+        self.now = 0.0
+        self._gain, self._cap, self._bytes_per_ns = gain, cap, bytes_per_ns
+        self._is_last = self.group.rank == self.group.size - 1
+
+    def _spend(self, ns):
+        self.now += ns * (1 + self.group.rank / 10)
+
+    def _gemm_ns(self, m, n, k):
+        return 5000 + -(-m * n // WAVE_ELEMENTS) * k * 12
+
+    def _serial_ns(self, call):
+        (m, k), n = call.a.shape, call.b.shape[1]
+        gathers = call.collective == "all_gather"
+        m *= self.group.size if gathers else 1
+        return self._gemm_ns(m, n, k) + 2 * m * (k if gathers else n) / self._bytes_per_ns
+
+    def multiply(self, a, b, *_):
+        self._spend(self._gemm_ns(len(a), b.shape[1], len(b)))
+
+    def baseline(self, call):
+        self._spend(self._serial_ns(call))
+
+    def signalled(self, call, plan):
+        """Only the last rank, the slowest, has the true figures. The others like another cap."""
+        ns = self._serial_ns(call)
+        if self._is_last:
+            self._spend(ns / self._gain * (1 if plan.comm_sms == self._cap else 1.1))
+        else:
+            self._spend(ns / (2 if plan.comm_sms == self._cap else 3))
+
+    def transfer(self, collective, rows, comm_sms):
+        return lambda: self._spend(5000 + rows.nbytes / self._bytes_per_ns)
+
+    def event(self, enable_timing):
+        event = SimpleNamespace(synchronize=lambda: None)
+        event.record = lambda stream: setattr(event, "ns", self.now)
+        event.elapsed_time = lambda end: (end.ns - event.ns) / 1e6
+        return event
+
+
+class Outcome(NamedTuple):
+    decisions: list
+    timed: list[bool]  # For each decision: whether it used the GPU.
+    exchanges: list[int]
+    cache_calls: int
+    warnings: list[str]
+
+    @property
+    def plans(self):
+        return [decision.plan for decision in self.decisions]
+
+
+def plan_on_rank(folder, products, gain, cap, bytes_per_ns, gpu):
+    link = SimulatedLink(gain, cap, bytes_per_ns)
+    rank = link.group.rank
+    properties = SimpleNamespace(name=gpu, multi_processor_count=132 - 2 * rank, pci_bus_id=rank)
+    load, store = mock.Mock(wraps=_cache.load), mock.Mock(wraps=_cache.store)
+    exchange = mock.Mock(wraps=link.group.exchange)
+    patches = [
+        mock.patch.dict(os.environ, TILEWAVE_CACHE_DIR=str(folder)),
+        mock.patch.multiple(_cache, load=load, store=store, _warned=set()),
+        mock.patch.object(link.group, "exchange", exchange),
+        mock.patch.object(_calibration, "ops", SimpleNamespace(_signalling_gemm=link.multiply)),
+        mock.patch.multiple(
+            torch,
+            mm=link.multiply,
+            Generator=lambda device: SimpleNamespace(manual_seed=lambda seed: None),
+        ),
+        mock.patch.multiple(
+            torch.cuda,
+            Event=link.event,
+            _sleep=mock.Mock(),
+            current_stream=mock.Mock(),
+            get_device_properties=lambda device: properties,
+        ),
+    ]
+    decisions, timed, exchanges = [], [], []
+    with ExitStack() as stack, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        for patch in patches:
+            stack.enter_context(patch)
+        planner = Planner(link)
+        for product in products:
+            link.now = 0
+            exchange.reset_mock()
+            decisions.append(planner.decide(product.call()))
+            timed.append(link.now > 0)
+            exchanges.append(exchange.call_count)
+    messages = [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
+    return Outcome(decisions, timed, exchanges, load.call_count + store.call_count, messages)
+
+
+@pytest.fixture
+def plan(pool, tmp_path):
+    """Rank 0's outcome from a new Planner. The others must agree, and leave the cache alone."""
+
+    def run(*products, gain=1.4, cap=8, bytes_per_ns=200, gpu="H100", folder=tmp_path):
+        first, *others = pool.run(plan_on_rank, folder, products, gain, cap, bytes_per_ns, gpu)
+        assert others == [first._replace(cache_calls=0, warnings=[])] * (pool.size - 1)
+        return first
+
+    return run
+
+
+def uneven(pool, rows, **options):
+    """An all-to-all in which the last rank has so many rows, and rank 0 has none."""
+    return Product("all_to_all", (0, *[min(rows, 100)] * (pool.size - 2), rows), **options)
+
+
+@on_gloo
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_all_ranks_hold_the_plan_that_is_fastest_on_the_slowest(pool, plan, collective, tmp_path):
+    for cap in (4, 16):
+        outcome = plan(Product(collective), cap=cap, folder=tmp_path / str(cap))
+        ((chosen, why),) = outcome.decisions
+        assert (chosen.comm_sms, why) == (cap, "timed at 1.40x")
+        assert chosen.band_ends[-1] == (8192 if collective == "all_reduce" else 8192 // pool.size)
+        assert outcome.warnings == []
+
+
+@on_gloo
+@pytest.mark.parametrize(("gain", "wins"), [(0.8, False), (1.029, False), (1.031, True)])
+def test_the_baseline_stays_unless_a_plan_wins_by_the_margin(plan, gain, wins):
+    for _ in ("timed", "cached"):
+        ((chosen, why),) = plan(Product(), gain=gain).decisions
+        assert (chosen is not None) == wins
+        assert ("under the margin of 3%" in why) != wins
+
+
+@on_gloo
+def test_a_decision_is_made_once(plan):
+    outcome = plan(Product(), Product())
+    assert outcome.decisions[0] == outcome.decisions[1]
+    assert (outcome.timed, outcome.exchanges[1]) == ([True, False], 0)
+
+
+@on_gloo
+def test_products_that_cannot_gain_are_not_timed(plan):
+    reasons = {
+        Product(m=512, n=4096): "single wave",
+        Product(n=8191): "multiple of 8",
+        Product(k=4095): "multiple of 8",
+        Product(m=256, n=32768): "too few",
+        Product("reduce_scatter", m=12000, outer=3): "not whole tiles",
+    }
+    outcome = plan(*reasons)
+    for (chosen, why), reason in zip(outcome.decisions, reasons.values(), strict=True):
+        assert chosen is None
+        assert reason in why
+    assert (any(outcome.timed), sum(outcome.exchanges), outcome.cache_calls) == (False, 0, 0)
+
+
+@on_gloo
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_a_new_m_is_planned_with_no_timing_and_no_talk(pool, plan, collective):
+    outcome = plan(*(Product(collective, m) for m in (8192, 16384, 12004)))
+    assert (outcome.timed, outcome.exchanges[1:]) == ([True, False, False], [0, 0])
+    parts = 1 if collective == "all_reduce" else pool.size
+    assert [chosen.band_ends[-1] * parts for chosen in outcome.plans] == [8192, 16384, 12004]
+    assert all("from m = 8192" in why for _, why in outcome.decisions[1:])
+
+
+@on_gloo
+def test_a_new_m_needs_a_wider_margin_and_learns_of_the_models_error(plan):
+    timed, predicted = plan(Product(), Product(m=8704), gain=1.05).decisions
+    assert timed.plan is not None
+    assert predicted.plan is None
+    assert "under the margin of 10%" in predicted.why
+
+
+@on_gloo
+def test_other_weights_and_collectives_are_timed_anew(plan):
+    outcome = plan(Product(), Product(n=4096), Product(k=2048), Product("reduce_scatter"))
+    assert outcome.timed == [True] * 4
+    assert outcome.exchanges[1] < outcome.exchanges[3]  # Only a new collective needs curves.
+
+
+@on_gloo
+def test_no_plan_has_more_runs_than_the_kernel_takes(pool, plan):
+    outer = 128 // pool.size - 1
+    product = Product("reduce_scatter", m=pool.size * outer * 128)
+    whole, in_pieces = plan(product, product._replace(outer=outer)).plans
+    assert len(whole.band_ends) > 2
+    assert in_pieces is None or len(in_pieces.band_ends) <= 2
+
+
+@on_gloo
+def test_a_second_planner_reads_the_cache_and_times_nothing(plan):
+    products = Product(), Product(m=16384), Product("all_gather")
+    first, second = plan(*products), plan(*products, gain=0.5, bytes_per_ns=5)
+    assert None not in first.plans
+    assert second.plans == first.plans
+    assert (second.timed, second.warnings) == ([False] * 3, [])
+    assert second.decisions[0].why == "cached at 1.40x"
+    assert second.cache_calls > 0
+
+
+@on_gloo
+def test_other_gpus_do_not_share_entries(plan):
+    plan(Product())
+    outcome = plan(Product(), gain=0.5, gpu="H200")
+    assert (outcome.plans, outcome.timed, outcome.warnings) == ([None], [True], [])
+
+
+@on_gloo
+@pytest.mark.parametrize("word", ["curves", "best_plan"])
+def test_a_damaged_entry_costs_a_warning_and_a_measurement(plan, tmp_path, word):
+    products = Product(), Product(m=16384)
+    first = plan(*products)
+    (entry,) = (path for path in tmp_path.rglob("*.json") if word in path.read_text())
+    entry.write_text(entry.read_text()[:-20])
+
+    second = plan(*products)
+    (message,) = second.warnings
+    assert f"{entry} is damaged" in message
+    assert any(second.timed)
+    assert second.plans == first.plans
+
+    third = plan(*products)
+    assert (third.plans, any(third.timed), third.warnings) == (first.plans, False, [])
+
+
+@on_gloo
+def test_a_cache_that_cannot_be_written_costs_a_warning(plan, tmp_path):
+    folder = tmp_path / "file"
+    folder.touch()
+    outcome = plan(Product(), folder=folder)
+    (message,) = outcome.warnings
+    assert "cannot write" in message
+    assert outcome.plans != [None]
+
+
+@on_gloo
+def test_uneven_shares_are_planned_for_the_rank_with_most_rows(pool, plan):
+    outcome = plan(uneven(pool, 8191), uneven(pool, 20000), uneven(pool, 9000))
+    assert outcome.plans[0].band_ends[-1] == 8192 // pool.size
+    assert outcome.plans == outcome.plans[:1] * 3
+    assert (outcome.timed, outcome.exchanges[1:]) == ([True, False, False], [0, 0])
+
+
+@on_gloo
+def test_small_uneven_calls_compare_their_rows_ever_more_rarely(pool, plan):
+    outcome = plan(*[uneven(pool, rows) for rows in (0, 64, 64, 64, 8192, 8192, 8192, 8192, 8192)])
+    assert [count > 0 for count in outcome.exchanges] == [i in (1, 2, 4, 8) for i in range(1, 10)]
+    assert [chosen is not None for chosen in outcome.plans] == [False] * 7 + [True] * 2
+
+
+@on_gloo
+def test_pinned_bands_are_lowered_to_what_the_rows_allow(pool, plan):
+    expected = {
+        Product(m=1024, bands=4): (256, 512, 768, 1024),
+        Product(m=1024, bands=1): (1024,),
+        Product(m=600, bands=4): (256, 512, 600),
+        Product(m=1, n=3, k=5, bands=4): (1,),
+        Product(m=8192, bands=2**40): tuple(range(512, 8193, 512)),
+        Product("reduce_scatter", m=300 * pool.size, bands=4): (128, 256, 300),
+        Product("all_gather", m=129 * pool.size, bands=4): (128, 129),
+        uneven(pool, 1000, bands=3): (1, 2, 3),
+        uneven(pool, 1000, bands=99): tuple(range(1, 17)),
+    }
+    outcome = plan(*expected)
+    assert [chosen.band_ends for chosen in outcome.plans] == list(expected.values())
+    assert {why for _, why in outcome.decisions} == {"pinned"}
+    assert (any(outcome.timed), sum(outcome.exchanges), outcome.cache_calls) == (False, 0, 0)
