@@ -59,7 +59,8 @@ struct Prediction {
 // Timings::wave_ns, from the time that the product alone took on so many SMs.
 std::int64_t wave_ns_from(const FusedShape& shape, int sms, std::int64_t gemm_ns);
 
-// The time of the collective alone, in one piece.
+// The times of the product alone, on all SMs, and of the collective alone, in one piece.
+std::int64_t predict_gemm(const FusedShape& shape, const Timings& timings);
 std::int64_t predict_collective(const FusedShape& shape, const Timings& timings);
 
 std::int64_t predict(const FusedShape& shape, const Timings& timings, const Plan& plan);

@@ -52,9 +52,9 @@ struct Slab {
 
   __device__ __forceinline__ auto from(int first) const {
     if constexpr (kAlongK) {
-      return sm90::rows_of(tile, first);
+      return sm90::rows_of</*kInCluster=*/true>(tile, first);
     } else {
-      return sm90::columns_of(tile, first);
+      return sm90::columns_of</*kInCluster=*/true>(tile, first);
     }
   }
 };

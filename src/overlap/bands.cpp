@@ -38,7 +38,10 @@ void check_plan(const Plan& plan, std::int64_t length) {
 }
 
 Rows band_of_share(BandEnds ends, int band, std::int64_t length) {
-  const auto scaled = [&](std::int64_t row) { return row * length / ends.back(); };
+  const auto scaled = [&](std::int64_t row) {
+    const std::int64_t cut = row * length / ends.back();
+    return cut == length || length == ends.back() ? cut : cut / kGemmTileRows * kGemmTileRows;
+  };
   return {band == 0 ? 0 : scaled(ends[band - 1]), scaled(ends[band])};
 }
 

@@ -23,7 +23,8 @@ struct Rows {
 // bands end there.
 void check_plan(const Plan& plan, std::int64_t length);
 
-// A band's part of a share of `length` rows. Sender and receiver both know that length.
+// A band's part of a share of `length` rows. Sender and receiver both know that length. If it
+// is not the plan's, it is cut in proportion at whole tiles, so a small share is a single message.
 Rows band_of_share(BandEnds ends, int band, std::int64_t length);
 
 // Rows laid out as [outer, ranks, inner], of which a rank's share is [outer, inner].

@@ -1,5 +1,6 @@
 #include "overlap/communicators.h"
 
+#include <algorithm>
 #include <future>
 #include <optional>
 #include <stdexcept>
@@ -17,6 +18,7 @@ using Clock = std::chrono::steady_clock;
 using std::chrono::milliseconds;
 
 constexpr milliseconds kPollInterval{50};
+constexpr milliseconds kLongestTimeout = std::chrono::years(10);  // Clocks count ns in 64 bits.
 constexpr milliseconds kGraceForCall{500};
 constexpr milliseconds kGraceForPeers{5000};
 
@@ -49,7 +51,7 @@ std::string lost_peer(milliseconds timeout) {
 }  // namespace
 
 Communicators::Communicators(const Maker& make_first, milliseconds timeout)
-    : timeout_(timeout), health_(new_health(), cudaFreeHost) {
+    : timeout_(std::min(timeout, kLongestTimeout)), health_(new_health(), cudaFreeHost) {
   require(timeout.count() > 0, "overlap: the timeout is ", timeout.count(),
           " ms, but must be positive");
   check_cuda(cudaGetDevice(&device_), "cudaGetDevice");
@@ -102,6 +104,11 @@ nccl::Comm Communicators::capped_at(int blocks) {
     return comm;
   };
   lock.unlock();
+  // NCCL may deadlock if the parent is split while it has work. The watchdog bounds this wait.
+  while (std::atomic_ref(health_->ended_calls) + 1 != started_calls_) {
+    check();
+    std::this_thread::sleep_for(milliseconds(1));
+  }
   nccl::Comm comm = make(split, blocks);
   lock.lock();
   return by_cap_[blocks] = comm;

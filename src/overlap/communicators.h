@@ -42,7 +42,8 @@ class Communicators {
   void watch_call(const std::function<void(std::uint32_t)>& enqueue);
 
   // Within a call: the one that is held to so many blocks, or to none by 0. NCCL fixes the cap when
-  // a communicator is made, so a first use makes one. Throws after a failure.
+  // a communicator is made, so a first use makes one, after the earlier calls have ended and before
+  // this one enqueues any work. Throws after a failure.
   nccl::Comm capped_at(int blocks);
 
   void check() const;

@@ -27,10 +27,12 @@ class Model {
   // Sending a band of so many rows, beside the product or after it.
   std::int64_t send(std::int64_t rows, bool is_last) const;
 
+  // One launch of the product, for so many runs of `rows` each.
+  std::int64_t launch(std::int64_t rows, int parts, int free_sms) const;
+
   std::int64_t predict(const Plan& plan) const;
 
  private:
-  std::int64_t launch(std::int64_t rows, int parts, int free_sms) const;
   std::int64_t predict_gather(const Plan& plan) const;
 
   FusedShape shape_;

@@ -53,13 +53,18 @@ class Overlap::State {
     const Transfer transfer(collective, product.out, result, comms_.ranks(), fused.outer,
                             fused.send_rows, fused.receive_rows);
     check_plan(plan, transfer.length());
+    // The runs of uneven shares differ by rank, but all ranks must refuse a plan or none.
+    require(collective != Collective::kAllToAll ||
+                comms_.ranks() * std::ssize(plan.band_ends) <= kMaxRowRuns,
+            "overlap: there are ", comms_.ranks(), " ranks and ", plan.band_ends.size(),
+            " bands, but their product must be at most ", kMaxRowRuns);
     const BandedProduct banded = banded_product(collective, transfer, plan.band_ends);
     const int last = static_cast<int>(plan.band_ends.size()) - 1;
     GemmOptions options{
         .free_sms = last > 0 ? plan.comm_sms : 0, .runs = banded.runs, .signals = {}};
     if (!banded.runs.empty()) check_gemm(product, options);
 
-    enqueue(result, stream, [&] {
+    enqueue({result}, stream, [&] {
       if (last > 0) {
         comms_.capped_at(plan.comm_sms);
         options.signals = side_.new_signals(banded.needed[last - 1]);
@@ -95,7 +100,7 @@ class Overlap::State {
       check_gemm(others, {.runs = theirs.back(), .signals = {}});
     }
 
-    enqueue(others.out, stream, [&] {
+    enqueue({others.out, others.a}, stream, [&] {
       const auto gather = [&](int band) {
         transfer.enqueue(plan.band_ends, band, comms_.capped_at(plan.comm_sms), side_.get());
         gathered_[band % 2].record(side_.get());
@@ -120,13 +125,13 @@ class Overlap::State {
                    cudaStream_t stream) {
     const Plan whole{.comm_sms = comm_sms, .band_ends = {transfer.length()}};
     if (comm_sms != 0) check_plan(whole, transfer.length());
-    enqueue(target, stream,
+    enqueue({target}, stream,
             [&] { transfer.enqueue(whole.band_ends, 0, comms_.capped_at(comm_sms), stream); });
   }
 
  private:
   template <class Work>
-  void enqueue(const MatrixView& result, cudaStream_t stream, Work work) {
+  void enqueue(const Results& results, cudaStream_t stream, Work work) {
     int device = 0;
     check_cuda(cudaGetDevice(&device), "cudaGetDevice");
     require(device == comms_.device(), "overlap: the current device is ", device,
@@ -140,8 +145,13 @@ class Overlap::State {
 
     comms_.watch_call([&](std::uint32_t call) {
       previous_call_.make_wait(stream);  // It may be on another stream, and owns the flags.
-      work();
-      end_call(comms_.health(), call, result, stream);
+      try {
+        work();
+      } catch (const std::exception&) {
+        side_.hold_back(stream);  // The caller may free the buffers that earlier bands still use.
+        throw;
+      }
+      end_call(comms_.health(), call, results, stream);
       previous_call_.record(stream);
     });
   }

@@ -84,6 +84,10 @@ std::optional<Prediction> best_gathering(const FusedShape& shape, const Cuttable
 
 }  // namespace
 
+std::int64_t predict_gemm(const FusedShape& shape, const Timings& timings) {
+  return Model(shape, timings, 0).launch(shape.m, 1, 0);
+}
+
 std::int64_t predict_collective(const FusedShape& shape, const Timings& timings) {
   return link_time(shape, curve_for(timings, 0), cuttable(shape).length);
 }

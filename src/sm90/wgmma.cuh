@@ -30,19 +30,26 @@ struct Operand {
   }
 };
 
+// In a cluster, the upper bits of a shared address name the block, and a descriptor has no room for
+// them.
+template <bool kInCluster, class Tile>
+__device__ __forceinline__ std::uint32_t address_in_own_block(const Tile& tile) {
+  return kInCluster ? tile.address(0, 0) & 0x3FFFF : tile.address(0, 0);
+}
+
 // The tile's rows from `first_row`, a multiple of 8, on. The product sums along each.
-template <class T, int kRows, int kColumns>
+template <bool kInCluster = false, class T, int kRows, int kColumns>
 __device__ __forceinline__ Operand<T, Sum::kOverColumns, kRows, kColumns> rows_of(
     const SharedTile<T, kRows, kColumns>& tile, int first_row = 0) {
-  return {descriptor_low(Sum::kOverColumns, kRows, tile.address(0, 0)) +
+  return {descriptor_low(Sum::kOverColumns, kRows, address_in_own_block<kInCluster>(tile)) +
           (first_row * (kPanelRowBytes >> 4))};
 }
 
 // The tile's columns from `first_column`, a multiple of 64, on. The product sums down each.
-template <class T, int kRows, int kColumns>
+template <bool kInCluster = false, class T, int kRows, int kColumns>
 __device__ __forceinline__ Operand<T, Sum::kOverRows, kRows, kRows> columns_of(
     const SharedTile<T, kRows, kColumns>& tile, int first_column = 0) {
-  return {descriptor_low(Sum::kOverRows, kRows, tile.address(0, 0)) +
+  return {descriptor_low(Sum::kOverRows, kRows, address_in_own_block<kInCluster>(tile)) +
           (first_column * (kRows * static_cast<int>(sizeof(T)) >> 4))};
 }
 

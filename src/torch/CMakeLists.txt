@@ -21,6 +21,7 @@ if(NOT torch_cuda_major EQUAL CUDAToolkit_VERSION_MAJOR)
                       "${CUDAToolkit_VERSION}. Their major versions must be the same.")
 endif()
 message(STATUS "Building for torch ${torch_version} in ${torch_dir}")
+set(TILEWAVE_TORCH_DIR "${torch_dir}" PARENT_SCOPE)
 
 add_library(tilewave_torch MODULE
   allocation.cpp

@@ -15,6 +15,7 @@ add_executable(
   plan_test.cpp
   planner_test.cpp
   problem.cpp
+  products_test.cpp
   reference.cpp
   requests.cpp
   shape_test.cpp
@@ -23,7 +24,9 @@ add_executable(
   tuning_test.cpp
   workspace_test.cpp)
 target_include_directories(tilewave_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(tilewave_tests PRIVATE tilewave::core GTest::gtest_main)
+target_link_libraries(tilewave_tests PRIVATE tilewave::core GTest::gtest_main ${CMAKE_DL_LIBS})
+find_library(TILEWAVE_NCCL NAMES libnccl.so.2 HINTS "${TILEWAVE_TORCH_DIR}/../nvidia/nccl/lib")
+target_compile_definitions(tilewave_tests PRIVATE TILEWAVE_NCCL_LIBRARY="${TILEWAVE_NCCL}")
 target_compile_options(tilewave_tests PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 
 add_test(NAME cpu COMMAND tilewave_tests --gtest_filter=-*Gpu*)

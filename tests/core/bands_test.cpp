@@ -173,7 +173,9 @@ TEST(Bands, SlicesCoverAShareOfAnyLengthInThePlansProportions) {
         ASSERT_EQ(part.begin, end);
         ASSERT_GE(part.count(), 0);
         end = part.end;
-        ASSERT_NEAR(end, static_cast<double>(c.ends[band]) * length / c.length(), 0.9999);
+        const std::int64_t exact = c.ends[band] * length / c.length();
+        const bool is_kept = exact == length || length == c.length();
+        ASSERT_EQ(end, is_kept ? exact : exact - (exact % kGemmTileRows));
       }
       ASSERT_EQ(end, length);
     }

@@ -47,7 +47,9 @@ def _serve(pipe, backend, rank, size, port, folder):
         torch.cuda.set_device(0)
     timeout = timedelta(seconds=_TIMEOUT_SECONDS)
     store = dist.TCPStore(LOOPBACK, port, timeout=timeout)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    # With no backend named, as init_device_mesh leaves it, a GPU gets NCCL.
+    named = None if (backend, size) == ("nccl", 2) else backend
+    dist.init_process_group(named, store=store, rank=rank, world_size=size, timeout=timeout)
     while True:
         try:
             function, arguments = pipe.recv()
@@ -153,13 +155,13 @@ everywhere = on(GLOO_2, GLOO_4, NCCL_2, NCCL_4)
 
 
 def device():
-    return "cuda" if dist.get_backend() == "nccl" else "cpu"
+    return "cuda" if "nccl" in dist.get_backend_config() else "cpu"
 
 
 @contextmanager
 def signalling(is_expected=True):
     """On NCCL, the block's fused calls must all take the signalling path."""
-    if not is_expected or dist.get_backend() != "nccl":
+    if not is_expected or device() != "cuda":
         yield
         return
     before = tilewave.stats()["overlap"]

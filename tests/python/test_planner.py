@@ -78,8 +78,8 @@ class SimulatedLink(Link):
         else:
             self._spend(ns / (2 if plan.comm_sms == self._cap else 3))
 
-    def transfer(self, collective, rows, comm_sms):
-        return lambda: self._spend(5000 + rows.nbytes / self._bytes_per_ns)
+    def transfer(self, collective, rows):
+        return lambda comm_sms: self._spend(5000 + rows.nbytes / self._bytes_per_ns)
 
     def event(self, enable_timing):
         event = SimpleNamespace(synchronize=lambda: None)
@@ -219,6 +219,18 @@ def test_a_new_m_needs_a_wider_margin_and_learns_of_the_models_error(plan):
 
 
 @on_gloo
+def test_a_timed_m_that_leaves_sms_idle_does_not_flatter_later_plans(plan):
+    products = (Product(m=m, n=4096, k=49152) for m in (1280, 16384))
+    assert plan(*products, gain=1.0).plans == [None, None]
+
+
+@on_gloo
+def test_a_first_call_with_few_rows_does_not_speak_for_later_ones(pool, plan):
+    products = (Product("all_gather", m=m, n=65536) for m in (64 * pool.size, 8192))
+    assert [chosen is None for chosen in plan(*products).plans] == [True, False]
+
+
+@on_gloo
 def test_other_weights_and_collectives_are_timed_anew(plan):
     outcome = plan(Product(), Product(n=4096), Product(k=2048), Product("reduce_scatter"))
     assert outcome.timed == [True] * 4
@@ -231,7 +243,7 @@ def test_no_plan_has_more_runs_than_the_kernel_takes(pool, plan):
     product = Product("reduce_scatter", m=pool.size * outer * 128)
     whole, in_pieces = plan(product, product._replace(outer=outer)).plans
     assert len(whole.band_ends) > 2
-    assert in_pieces is None or len(in_pieces.band_ends) <= 2
+    assert len(in_pieces.band_ends) == 2
 
 
 @on_gloo

@@ -1,5 +1,7 @@
 """What the planner's model is fed: the link's curves, and the times of the two GEMMs."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -30,17 +32,22 @@ def measure_curves(link: Link, collective: Collective) -> Curves:
     rows = ranks * max(1, _SMALLEST_BYTES // (2 * _COLUMNS * ranks))
     slowest = _LONGEST_NS // 10
     while len(curves[0]) < 2 or (rows * _COLUMNS * 2 <= _LARGEST_BYTES and slowest < _LONGEST_NS):
-        buffer = torch.zeros(rows, _COLUMNS, dtype=torch.bfloat16, device=link.device)
-        transfers = [link.transfer(collective, buffer, cap) for cap in _CAPS]
-        times = race(link, transfers, rounds=3, calls=calls_per_turn(2 * slowest), is_queued=True)
+        times = _time_transfers(link, collective, rows, calls_per_turn(2 * slowest))
         for cap, ns in zip(_CAPS, times, strict=True):
-            curves[cap].append((buffer.nbytes, ns))
+            curves[cap].append((rows * _COLUMNS * 2, ns))
         slowest = max(times)
         rows *= 2
     return curves
 
 
-def whole_operand(call: Call, shape: Shape) -> Tensor:
+def _time_transfers(link: Link, collective: Collective, rows: int, calls: int) -> list[int]:
+    buffer = torch.zeros(rows, _COLUMNS, dtype=torch.bfloat16, device=link.device)
+    transfer = link.transfer(collective, buffer)
+    transfers = [partial(transfer, cap) for cap in _CAPS]
+    return race(link, transfers, rounds=3, calls=calls, is_queued=True)
+
+
+def _whole_operand(call: Call, shape: Shape) -> Tensor:
     """The call's `a`, or if it has other rows than `shape`, random ones: zeros run faster."""
     a = call.a
     if len(a) == shape.m:
@@ -51,7 +58,7 @@ def whole_operand(call: Call, shape: Shape) -> Tensor:
 
 def measure_gemms(link: Link, call: Call, shape: Shape, rounds: int = 3) -> tuple[int, int]:
     """The times of cuBLAS and of our kernel."""
-    a, b = whole_operand(call, shape), call.b
+    a, b = _whole_operand(call, shape), call.b
     words = torch.zeros(32, dtype=torch.int32, device=a.device)
     cublas, ours = race(
         link,

@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -55,37 +55,39 @@ class Link:
     def baseline(self, call: Call) -> Result:
         return _plain.run(self.group.process_group, call)
 
-    def runs_in_place(self, call: Call, plan: Plan) -> bool:
-        """Whether the kernel can address the ranks' shares where they lie."""
-        return self.group.size * (call.outer + len(plan.band_ends) - 1) <= MOST_RUNS
+    def most_bands(self, call: Call) -> int:
+        """With which the kernel can still address the ranks' shares where they lie."""
+        return MOST_RUNS // self.group.size - call.outer + 1
 
     def signalled(self, call: Call, plan: Plan) -> Result:
-        if call.outer == 1 or self.runs_in_place(call, plan):
-            return self._run(call, plan, None)
+        if call.outer == 1 or len(plan.band_ends) <= self.most_bands(call):
+            return self._run(call, plan)
         ranks, outer = self.group.size, call.outer
         if call.collective == "reduce_scatter":
             by_rank = _plain.swap_blocks(call.a, outer, ranks)
-            return self._run(call._replace(a=by_rank, outer=1), plan, None)
-        out, gathered = self._run(call._replace(outer=1), plan, None)
+            return self._run(call._replace(a=by_rank, outer=1), plan)
+        out, gathered = self._run(call._replace(outer=1), plan)
         if gathered is not None:
             gathered = _plain.swap_blocks(gathered, ranks, outer)
         return Result(_plain.swap_blocks(out, ranks, outer), gathered)
 
-    def transfer(self, collective: Collective, rows: Tensor, comm_sms: int) -> Callable[[], None]:
-        """A call of the collective alone, for which `rows` is a rank's whole buffer."""
+    def transfer(self, collective: Collective, rows: Tensor) -> Callable[[int], None]:
+        """The collective alone, given a cap on its SMs. `rows` is a rank's whole buffer."""
         share = rows[: len(rows) // self.group.size]
         source = share.clone() if collective == "all_gather" else rows
         target = rows
         if collective in ("reduce_scatter", "all_to_all"):
             target = torch.empty_like(share if collective == "reduce_scatter" else rows)
-        return lambda: self._communicate(collective, source, target, comm_sms)
+        return partial(self._communicate, collective, source, target)
 
     def _communicate(
         self, collective: Collective, source: Tensor, target: Tensor, comm_sms: int
     ) -> None:
         ops._communicate(source, target, self._handle, COLLECTIVES[collective], comm_sms)
 
-    def _run(self, call: Call, plan: Plan, sink: Tensor | None) -> Result:
+    def _run(
+        self, call: Call, plan: Plan, sink: Tensor | None = None, stage: Tensor | None = None
+    ) -> Result:
         out, gathered = _fused(
             call.a,
             call.b,
@@ -99,5 +101,6 @@ class Link:
             plan.comm_sms,
             plan.band_ends,
             sink,
+            stage,
         )
         return Result(out, gathered if call.keep_gathered else None)

@@ -62,6 +62,9 @@ class Model:
             for cap, points in sorted(curves.items())
         ]
 
+    def gemm(self, shape: Shape) -> int:
+        return int(ops._predict_gemm(shape.numbers(), self._table))
+
     def collective(self, shape: Shape) -> int:
         return int(ops._predict_collective(shape.numbers(), self._table))
 

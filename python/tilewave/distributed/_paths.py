@@ -19,7 +19,7 @@ def planner_for(group: Group, device: torch.device) -> Planner | None:
     """None unless every rank has NCCL and a Hopper GPU. A first call is collective."""
     if device not in group.overlaps:
         is_able = (
-            "nccl" in dist.get_backend(group.process_group)
+            "nccl" in dist.get_backend_config(group.process_group)
             and group.size <= MOST_RUNS
             and torch.cuda.get_device_capability(device) == (9, 0)
             and ops._nccl_version() > 0

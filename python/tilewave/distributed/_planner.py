@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tilewave.distributed import _calibration
 from tilewave.distributed._call import Call, Collective
-from tilewave.distributed._link import MOST_RUNS, Link
+from tilewave.distributed._link import Link
 from tilewave.distributed._model import Curves, Model, Plan, Shape, even_plan, wave_ns
 from tilewave.distributed._records import Records
 from tilewave.distributed._timing import calls_per_turn, race
@@ -43,7 +43,7 @@ class Trial(NamedTuple):
     wave: int
     baseline: int
     best_time: int
-    best_plan: list[int]  # Empty if there was none to time.
+    best_plan: list[int]
 
 
 def shape_of(call: Call, ranks: int) -> Shape:
@@ -95,7 +95,7 @@ class Planner:
         ranks, bands = self.link.group.size, min(bands, _MOST_BANDS)
         if call.send_rows is None:
             return even_plan(shape_of(call, ranks), bands, _PINNED_COMM_SMS)
-        return Plan(_PINNED_COMM_SMS, tuple(range(1, min(bands, MOST_RUNS // ranks) + 1)))
+        return Plan(_PINNED_COMM_SMS, tuple(range(1, min(bands, self.link.most_bands(call)) + 1)))
 
     def _decide_uneven(self, call: Call, key: Hashable) -> Decision:
         """No rank knows the others' rows, so the first call that is large enough decides for all.
@@ -119,7 +119,9 @@ class Planner:
             return "n or k is no multiple of 8, which would take copies"
         if call.outer > 1 and shape.m % (shape.ranks * call.outer * _TILE_ROWS):
             return "a rank's rows lie in pieces that are not whole tiles"
-        if shape.collective != "all_gather" and len(even_plan(shape, 2, 2).band_ends) < 2:
+        if self.link.most_bands(call) < 2:
+            return "the ranks' rows lie in too many pieces"
+        if len(even_plan(shape, 2, 2).band_ends) < 2:
             return "the rows are too few for two bands"
         return None
 
@@ -127,8 +129,6 @@ class Planner:
         if (obstacle := self._obstacle(call, shape)) is not None:
             return Decision(None, obstacle)
         trial, was_cached = self._trial(call, shape)
-        if not trial.best_plan:
-            return Decision(None, "the rows allow no plan")
         if (trial.m, trial.outer) != (shape.m, call.outer):
             return self._extrapolate(call, shape, trial)
         wins = trial.baseline * 100 >= trial.best_time * (100 + _TIMED_MARGIN)
@@ -140,11 +140,13 @@ class Planner:
     def _extrapolate(self, call: Call, shape: Shape, trial: Trial) -> Decision:
         """Where the model erred at the timed m, it is corrected only in the baseline's favour."""
         model = self.model(call, shape)
-        plans = self._candidates(call, shape, model)
-        if not plans:
-            return Decision(None, "the rows allow no plan")
         timed_shape = shape._replace(m=trial.m)
-        baseline = trial.cublas * shape.m // trial.m + model.collective(shape)
+        # cuBLAS's time may follow the rows or, if the timed m left SMs idle, the waves.
+        cublas = min(
+            trial.cublas * shape.m // trial.m,
+            trial.cublas * model.gemm(shape) // model.gemm(timed_shape),
+        )
+        baseline = cublas + model.collective(shape)
         expected = trial.cublas + model.collective(timed_shape)
         baseline = min(baseline, baseline * trial.baseline // expected)
         expected = model.predict(timed_shape, Plan.from_numbers(trial.best_plan))
@@ -154,15 +156,18 @@ class Planner:
             host = _HOST_NS + _HOST_NS_PER_BAND * len(plan.band_ends)
             return max(ns, ns * trial.best_time // expected, host)
 
-        plan = min(plans, key=time_of)
+        plan = min(self._candidates(call, shape, model), key=time_of)
         why = f"predicted at {baseline / time_of(plan):.2f}x from m = {trial.m}"
         if baseline * 100 >= time_of(plan) * (100 + _PREDICTED_MARGIN):
             return Decision(plan, why)
         return Decision(None, f"the best plan is {why}, under the margin of {_PREDICTED_MARGIN}%")
 
     def _candidates(self, call: Call, shape: Shape, model: Model) -> list[Plan]:
-        plans = model.best_plans(shape)
-        return [plan for plan in plans if call.outer == 1 or self.link.runs_in_place(call, plan)]
+        most = self.link.most_bands(call)
+        return [
+            plan if len(plan.band_ends) <= most else even_plan(shape, most, plan.comm_sms)
+            for plan in model.best_plans(shape)
+        ]
 
     def _trial(self, call: Call, shape: Shape) -> tuple[Trial, bool]:
         topic = {
@@ -196,4 +201,4 @@ class Planner:
             calls=calls_per_turn(cublas + model.collective(shape)),
         )
         timed = zip(times, (plan.numbers() for plan in plans), strict=True)
-        return Trial(shape.m, call.outer, cublas, wave, baseline, *min(timed, default=(0, [])))
+        return Trial(shape.m, call.outer, cublas, wave, baseline, *min(timed))

@@ -53,6 +53,9 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   library.def("_predict", [](const Numbers& shape, const Table& timings, const Numbers& plan) {
     return predict(shape_from(shape), timings_from(timings), plan_from(plan));
   });
+  library.def("_predict_gemm", [](const Numbers& shape, const Table& timings) {
+    return predict_gemm(shape_from(shape), timings_from(timings));
+  });
   library.def("_predict_collective", [](const Numbers& shape, const Table& timings) {
     return predict_collective(shape_from(shape), timings_from(timings));
   });

@@ -1,6 +1,7 @@
 """A real, slow link for one GPU: NCCL's own kernels send the product to pinned host memory."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ class HostLink(Link):
 
     def baseline(self, call: Call) -> Result:
         product = torch.mm(call.a, call.b)
-        self.transfer(call.collective, product, 0)()
+        self.transfer(call.collective, product)(0)
         return Result(self.sink(len(product), product.shape[1], product.dtype), None)
 
     def signalled(self, call: Call, plan: Plan) -> Result:
@@ -38,6 +39,6 @@ class HostLink(Link):
         self._run(call, plan, sink)
         return Result(sink, None)
 
-    def transfer(self, collective: Collective, rows: Tensor, comm_sms: int) -> Callable[[], None]:
+    def transfer(self, collective: Collective, rows: Tensor) -> Callable[[int], None]:
         sink = self.sink(len(rows), rows.shape[1], rows.dtype)
-        return lambda: self._communicate(collective, rows, sink, comm_sms)
+        return partial(self._communicate, collective, rows, sink)

@@ -40,7 +40,7 @@ def measure_case(
     send: Callable[[], object] = partial(_plain.communicate, group.process_group, call, sent)
     if group.size == 1:
         planned = lambda: _paths.run_planned(planner, call).out  # noqa: E731
-        send = link.transfer(collective, sent, 0)
+        send = partial(link.transfer(collective, sent), 0)
     _check(planner, call, planned, sizes)
 
     decision = planner.decide(call)
