@@ -39,6 +39,9 @@ struct CurvePoint {
 struct LinkCurve {
   int comm_sms = 0;  // 0 for NCCL's own choice.
   std::vector<CurvePoint> points;
+  // The time that a product loses beside the collective, in percent of the collective's: 0 to 90.
+  // Writes that wait for a full link hold up the product's loads, the more so the more SMs send.
+  int drag_percent = 0;
 };
 
 struct Timings {

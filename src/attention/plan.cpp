@@ -25,10 +25,6 @@ constexpr double kStepOfThreeWarpgroups = 1.3;
 // What adding grad_k and grad_v to sums, rather than storing them, costs an item, in steps.
 constexpr double kStepsToSumKeys = 6;
 
-// Items of one head that take turns run a step or two apart, and idle that long for each one that
-// they start behind. So few of them should run at once.
-constexpr int kOrderedCohort = 32;
-
 // When the last SM ends. Unequal items go longest first, which evens the SMs out.
 double makespan(double items, double mean, double longest) {
   if (mean == longest) return std::ceil(items / kSms) * mean;
@@ -98,16 +94,24 @@ Schedule schedule_by_query(const Request& request, int tile_queries) {
                      has_unequal_items(request), shape.group(), kv_bytes);
 }
 
-Schedule schedule_by_key(const Request& request, int tile_keys, int heads_per_item, bool ordered) {
+// Items of one head that take turns run a step or two apart, and idle that long for each one that
+// they start behind, so short items want many heads in flight. But each head in flight streams its
+// sums through DRAM. On an H100, deterministic d256-full-4k keeps 86% of the usual speed with 8
+// heads and 65% with 32; nanogpt-2k keeps 52% and 79%.
+int ordered_cohort(const Request& request, const Schedule& schedule, int steps) {
+  const int least = steps < 32 ? 32 : (has_unequal_items(request) ? 16 : 8);
+  const int wanted = std::max(schedule.cohort, least);
+  // Of about equal size, since a small remainder would run almost one item at a time.
+  return ceil_div(schedule.heads, std::max((schedule.heads + ((wanted - 1) / 2)) / wanted, 1));
+}
+
+Schedule schedule_by_key(const Request& request, int tile_keys, int heads_per_item,
+                         bool mix_heads) {
   const Shape& shape = request.shape;
   // q, grad_out and the fp32 sums of grad_q, of the one query head that an item is at.
   const std::int64_t streamed_bytes = std::int64_t{8} * shape.q_len * shape.widest_dim();
-  Schedule schedule =
-      schedule_of(shape.batch * shape.heads / heads_per_item, ceil_div(shape.kv_len, tile_keys),
-                  ordered || has_unequal_items(request), 1, streamed_bytes);
-  if (ordered)
-    schedule.cohort = std::min(std::max(schedule.cohort, kOrderedCohort), schedule.heads);
-  return schedule;
+  return schedule_of(shape.batch * shape.heads / heads_per_item, ceil_div(shape.kv_len, tile_keys),
+                     mix_heads || has_unequal_items(request), 1, streamed_bytes);
 }
 
 // A whole group, unless that leaves too few items to keep the SMs busy. A group of two is never
@@ -199,6 +203,10 @@ BackwardPlan plan_tiled_backward(const Request& request) {
       rows_of(shape, shape.heads, ceil_div(shape.q_len, tuning.tile_queries));
   const int summed_kv_heads = walked < shape.group() ? shape.kv_heads : 0;
   const bool wide = is_wide(tuning.head_dim);
+  Schedule schedule = schedule_by_key(request, tuning.tile_keys, walked, ordered);
+  if (ordered) {
+    schedule.cohort = ordered_cohort(request, schedule, ceil_div(shape.q_len, tuning.tile_queries));
+  }
 
   Divider workspace;
   const auto sums = [&](int heads, int length, int columns) {
@@ -206,7 +214,7 @@ BackwardPlan plan_tiled_backward(const Request& request) {
   };
   return {.tuning = row,
           .wide = wide,
-          .schedule = schedule_by_key(request, tuning.tile_keys, walked, ordered),
+          .schedule = schedule,
           .heads_per_item = walked,
           .q_sums = sums(shape.heads, shape.q_len, shape.head_dim),
           .k_sums = sums(summed_kv_heads, shape.kv_len, shape.head_dim),

@@ -1,6 +1,7 @@
 #include "tilewave/gemm.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "gemm/arguments.h"
 #include "gemm/kernel.h"
@@ -9,6 +10,12 @@
 #include "runtime/require.h"
 
 namespace tilewave {
+namespace {
+
+// For tests. A store ends sooner than NCCL can start, which would hide a signal that came first.
+unsigned store_delay_ns() { return std::getenv("TILEWAVE_LATE_STORES") != nullptr ? 100'000 : 0; }
+
+}  // namespace
 
 void gemm(const Product& product, const GemmOptions& options, cudaStream_t stream) {
   check_gemm(product, options);
@@ -22,6 +29,7 @@ void gemm(const Product& product, const GemmOptions& options, cudaStream_t strea
               .signals = options.signals,
               .order = {options.runs.empty() ? std::span(&all, 1) : options.runs, 1, kGroupPairs},
               .leaves_sms = options.free_sms > 0,
+              .store_delay_ns = options.signals.bands > 0 ? store_delay_ns() : 0,
               .stream = stream};
   const int pair_rows = job.order.tickets();
   const int clusters = gemm_clusters(sms, options.free_sms);

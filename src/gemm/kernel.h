@@ -15,6 +15,7 @@ struct GemmJob {
   int tile_columns = 0;
   int clusters = 0;  // No more than there are tickets.
   bool leaves_sms = false;
+  unsigned store_delay_ns = 0;
   cudaStream_t stream = nullptr;
 };
 

@@ -28,6 +28,7 @@ struct Output {
   int rows;
   int columns;
   BandSignals signals;
+  unsigned delay_ns;
 };
 
 struct Piece {
@@ -96,6 +97,7 @@ __device__ __forceinline__ void store_pieces(const Output& out, const TileOrder&
     const Piece piece = outbox.piece;
     if (piece.band < 0) return;
 
+    if (out.delay_ns > 0) __nanosleep(out.delay_ns);
     if (piece.rows < kPieceRows && piece.row + piece.rows < out.rows) {
       store_by_lanes(out, piece, tile);
     } else if (leads && piece.rows > 0) {

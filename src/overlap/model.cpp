@@ -45,6 +45,8 @@ const LinkCurve& curve_for(const Timings& timings, int comm_sms) {
   const auto curve = std::ranges::find(timings.curves, comm_sms, &LinkCurve::comm_sms);
   require(curve != timings.curves.end() && curve->points.size() >= 2,
           "plan: there is no curve of two points or more for comm_sms ", comm_sms);
+  require(curve->drag_percent >= 0 && curve->drag_percent <= 90, "plan: drag_percent is ",
+          curve->drag_percent, ", but must be from 0 to 90");
   std::int64_t bytes = 0;
   for (const CurvePoint& point : curve->points) {
     require(point.bytes > bytes && point.ns > 0 && point.ns <= kMaxNs, "plan: a curve has ",
@@ -92,6 +94,15 @@ std::int64_t Model::ready_at(std::int64_t rows) const {
   return kLaunchNs + (waves * (wave_ns_ * wave_cost(tile) / 100));
 }
 
+std::int64_t Model::drag(std::int64_t work, std::int64_t sending) const {
+  const int percent = capped_->drag_percent;
+  return std::min(sending / 100, work / (100 - percent)) * percent;
+}
+
+std::int64_t Model::dragged(std::int64_t ready, std::int64_t sending) const {
+  return ready + drag(std::max<std::int64_t>(ready - kLaunchNs - wave_ns_, 0), sending);
+}
+
 std::int64_t Model::send(std::int64_t rows, bool is_last) const {
   return kSignalNs + link_time(shape_, is_last ? *uncapped_ : *capped_, rows);
 }
@@ -105,13 +116,16 @@ std::int64_t Model::launch(std::int64_t rows, int parts, int free_sms) const {
 }
 
 std::int64_t Model::predict_gather(const Plan& plan) const {
-  std::int64_t computed = launch(rows_.length, 1, comm_sms_);
+  std::int64_t work = launch(rows_.length, 1, comm_sms_);
+  std::int64_t computed = work;
   std::int64_t gathered = 0;
   std::int64_t begin = 0;
   for (const std::int64_t end : plan.band_ends) {
-    gathered += send(end - begin, /*is_last=*/false);
-    computed = std::max(computed, gathered) +
-               launch(end - begin, rows_.parts - 1, end == rows_.length ? 0 : comm_sms_);
+    const std::int64_t sending = send(end - begin, /*is_last=*/false);
+    gathered += sending;
+    computed = std::max(computed + drag(work, sending), gathered);
+    work = launch(end - begin, rows_.parts - 1, end == rows_.length ? 0 : comm_sms_);
+    computed += work;
     begin = end;
   }
   return computed;
@@ -126,7 +140,8 @@ std::int64_t Model::predict(const Plan& plan) const {
   std::int64_t sent = 0;
   std::int64_t begin = 0;
   for (const std::int64_t end : plan.band_ends) {
-    sent = std::max(sent, ready_at(end)) + send(end - begin, end == rows_.length);
+    const std::int64_t earlier = begin > 0 ? send(begin, /*is_last=*/false) : 0;
+    sent = std::max(sent, dragged(ready_at(end), earlier)) + send(end - begin, end == rows_.length);
     begin = end;
   }
   return sent;

@@ -21,8 +21,11 @@ class Model {
  public:
   Model(const FusedShape& shape, const Timings& timings, int comm_sms);
 
-  // When the signalling product has finished the first so many of the cuttable rows.
+  // When the signalling product would have finished the first so many of the cuttable rows, alone.
   std::int64_t ready_at(std::int64_t rows) const;
+
+  // The same time, beside sends that take `sending` in all. None starts before a wave has ended.
+  std::int64_t dragged(std::int64_t ready, std::int64_t sending) const;
 
   // Sending a band of so many rows, beside the product or after it.
   std::int64_t send(std::int64_t rows, bool is_last) const;
@@ -33,6 +36,7 @@ class Model {
   std::int64_t predict(const Plan& plan) const;
 
  private:
+  std::int64_t drag(std::int64_t work, std::int64_t sending) const;
   std::int64_t predict_gather(const Plan& plan) const;
 
   FusedShape shape_;

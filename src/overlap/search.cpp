@@ -44,7 +44,7 @@ std::optional<Prediction> best_signalled(const Cuttable& rows, const Model& mode
     for (int end = last; end >= bands - 1; --end) {
       const std::int64_t ready = model.ready_at(points[end]);
       const auto time_from = [&](int cut) {
-        return std::max(prefixes[cut].ns, ready) +
+        return std::max(prefixes[cut].ns, model.dragged(ready, sends[cut])) +
                (end == last ? model.send(rows.length - points[cut], /*is_last=*/true)
                             : sends[end - cut - 1]);
       };

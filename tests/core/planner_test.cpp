@@ -36,6 +36,7 @@ Timings random_timings(test::Random& random) {
   Timings timings{.sms = random.one_of({114, 132}), .wave_ns = random.between(1000, 300'000)};
   for (const int comm_sms : {8, 0, 4, 16}) {
     LinkCurve& curve = timings.curves.emplace_back(comm_sms);
+    curve.drag_percent = random.one_of({0, 15, 90});
     const int latency = random.between(1, 30'000);
     const int bytes_per_ns = random.between(10, 300);
     for (std::int64_t bytes = kMiB / 4; bytes <= 32 * kMiB; bytes *= 2) {
@@ -265,6 +266,20 @@ TEST(Planner, RefusesPlansAndFiguresThatDoNotFit) {
   EXPECT_TRUE(is_refused([&] { even_plan(shape, 0, 8); }, {"bands is 0"}));
   EXPECT_TRUE(is_refused([&] { wave_ns_from(shape, 132, 0); }, {"0 ns on 132 SMs"}));
   EXPECT_TRUE(is_refused([&] { wave_ns_from(shape, 1, 1000); }, {"1000 ns on 1 SMs"}));
+}
+
+TEST(Planner, PrefersTheCapThatDragsLess) {
+  Timings timings = steady_timings();
+  timings.curves.push_back({2, timings.curves[0].points});
+  for (const Collective collective : kCollectives) {
+    for (const int dragging : {1, 2}) {
+      Timings dragged = timings;
+      dragged.curves[dragging].drag_percent = 50;
+      const std::vector<Prediction> plans = best_plans({collective, 2, 4096, 8192, 8192}, dragged);
+      EXPECT_EQ(plans.back().plan.comm_sms, timings.curves[dragging].comm_sms);
+      EXPECT_GT(plans.back().ns, plans.front().ns);
+    }
+  }
 }
 
 }  // namespace

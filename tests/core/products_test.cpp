@@ -114,6 +114,7 @@ TEST_F(ProductsGpu, RunsLandWhereTheyAreSentAndEachBandIsSignalled) {
 // One rank shows only that the calls fit together. The Python tests have several.
 TEST_F(ProductsGpu, OverlapTakesTheCallersCommunicator) {
   void* nccl = dlopen(TILEWAVE_NCCL_LIBRARY, RTLD_NOW);
+  if (nccl == nullptr) nccl = dlopen("libnccl.so.2", RTLD_NOW);
   if (nccl == nullptr) GTEST_SKIP() << "needs NCCL";
   const auto init_all =
       reinterpret_cast<int (*)(ncclComm**, int, const int*)>(dlsym(nccl, "ncclCommInitAll"));

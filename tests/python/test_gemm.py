@@ -100,7 +100,7 @@ def test_empty_sizes(shape):
 def test_signals_every_band_but_the_last_and_leaves_the_counters_at_zero():
     a, b = matrix(3000, 200), matrix(200, 4104, True)
     words = torch.zeros(32, dtype=torch.int32, device="cuda")
-    out = torch.ops.tilewave._signalling_gemm(a, b, [1, 130, 1000, 2999, 3000], words)
+    out = torch.ops.tilewave._banded_gemm(a, b, [1, 130, 1000, 2999, 3000], words)
     assert torch.equal(out, exact(a, b))
     assert words.tolist() == [1] * 4 + [0] * 28
 

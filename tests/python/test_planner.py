@@ -81,6 +81,9 @@ class SimulatedLink(Link):
     def transfer(self, collective, rows):
         return lambda comm_sms: self._spend(5000 + rows.nbytes / self._bytes_per_ns)
 
+    def side_by_side(self, first, second):
+        first()
+
     def event(self, enable_timing):
         event = SimpleNamespace(synchronize=lambda: None)
         event.record = lambda stream: setattr(event, "ns", self.now)
@@ -110,7 +113,7 @@ def plan_on_rank(folder, products, gain, cap, bytes_per_ns, gpu):
         mock.patch.dict(os.environ, TILEWAVE_CACHE_DIR=str(folder)),
         mock.patch.multiple(_cache, load=load, store=store, _warned=set()),
         mock.patch.object(link.group, "exchange", exchange),
-        mock.patch.object(_calibration, "ops", SimpleNamespace(_signalling_gemm=link.multiply)),
+        mock.patch.object(_calibration, "ops", SimpleNamespace(_banded_gemm=link.multiply)),
         mock.patch.multiple(
             torch,
             mm=link.multiply,

@@ -38,27 +38,27 @@ def fresh_call(m, n, k):
     return Call("all_to_all", a, b.T, None, 1, None, None, None, False)
 
 
-def wrong_calls(link, count, disturb=lambda: None, stage=None):
+def wrong_calls(link, count, disturb=lambda: None):
     """Bands are small and a tile is slow, so NCCL is waiting whenever a band ends."""
     plan = Plan(4, (128, 384, 400, 1024, 1536, 2048))
-    sink = link.sink(2048, 1024, torch.bfloat16)
     arrived = torch.empty(2048, 1024, dtype=torch.bfloat16, device="cuda")
     wrong = torch.zeros((), dtype=torch.int64, device="cuda")
     for _ in range(count):
         call = fresh_call(2048, 1024, 8192)
         disturb()
-        link._run(call, plan, sink, stage)
-        arrived.copy_(sink, non_blocking=True)
+        arrived.copy_(link.signalled(call, plan).out, non_blocking=True)
         wrong += (arrived != tilewave.gemm(call.a, call.b)).any()
-    assert torch.equal(arrived, (call.a.double() @ call.b.double()).bfloat16())
+    assert torch.equal(
+        tilewave.gemm(call.a, call.b), (call.a.double() @ call.b.double()).bfloat16()
+    )
     return wrong.item()
 
 
-@pytest.mark.parametrize("has_slow_stores", [False, True])
-def test_a_thousand_calls_on_fresh_data(link, has_slow_stores):
-    """Stores to the GPU's memory end before NCCL has started. Those to the host's do not."""
-    stage = torch.empty(2048, 1024, dtype=torch.bfloat16, pin_memory=True)
-    assert wrong_calls(link, 1000, stage=stage if has_slow_stores else None) == 0
+@pytest.mark.parametrize("has_late_stores", [False, True])
+def test_a_thousand_calls_on_fresh_data(link, monkeypatch, has_late_stores):
+    if has_late_stores:
+        monkeypatch.setenv("TILEWAVE_LATE_STORES", "1")
+    assert wrong_calls(link, 1000) == 0
 
 
 def test_beside_foreign_kernels_that_hold_sms(link):

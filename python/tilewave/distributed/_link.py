@@ -80,14 +80,25 @@ class Link:
             target = torch.empty_like(share if collective == "reduce_scatter" else rows)
         return partial(self._communicate, collective, source, target)
 
+    def side_by_side(self, first: Callable[[], object], second: Callable[[], object]) -> None:
+        """Enqueue both, the second on another stream, and join them."""
+        stream = torch.cuda.current_stream(self.device)
+        self._side_stream.wait_stream(stream)
+        first()
+        with torch.cuda.stream(self._side_stream):
+            second()
+        stream.wait_stream(self._side_stream)
+
+    @cached_property
+    def _side_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+
     def _communicate(
         self, collective: Collective, source: Tensor, target: Tensor, comm_sms: int
     ) -> None:
         ops._communicate(source, target, self._handle, COLLECTIVES[collective], comm_sms)
 
-    def _run(
-        self, call: Call, plan: Plan, sink: Tensor | None = None, stage: Tensor | None = None
-    ) -> Result:
+    def _run(self, call: Call, plan: Plan, sink: Tensor | None = None) -> Result:
         out, gathered = _fused(
             call.a,
             call.b,
@@ -101,6 +112,5 @@ class Link:
             plan.comm_sms,
             plan.band_ends,
             sink,
-            stage,
         )
         return Result(out, gathered if call.keep_gathered else None)

@@ -8,8 +8,16 @@ from tilewave.distributed._call import Collective
 # The library's numbers for them.
 COLLECTIVES: dict[Collective, int] = {name: at for at, name in enumerate(get_args(Collective))}
 
-# For each cap on NCCL's SMs, and 0 for none: (bytes, ns) by rising size.
-Curves = dict[int, list[tuple[int, int]]]
+
+class Curve(NamedTuple):
+    """One collective, under one cap on NCCL's SMs."""
+
+    points: list[list[int]]  # [bytes, ns], by rising size.
+    drag_percent: int  # Of the collective's time: what a product loses beside it.
+
+
+# By cap, and 0 for none.
+Curves = dict[int, Curve]
 
 
 class Shape(NamedTuple):
@@ -58,8 +66,8 @@ class Model:
 
     def __init__(self, sms: int, wave_ns: int, curves: Curves) -> None:
         self._table = [[sms, wave_ns]] + [
-            [cap, *(number for point in points for number in point)]
-            for cap, points in sorted(curves.items())
+            [cap, drag, *(number for point in points for number in point)]
+            for cap, (points, drag) in sorted(curves.items())
         ]
 
     def gemm(self, shape: Shape) -> int:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tilewave.distributed import _calibration
 from tilewave.distributed._call import Call, Collective
 from tilewave.distributed._link import Link
-from tilewave.distributed._model import Curves, Model, Plan, Shape, even_plan, wave_ns
+from tilewave.distributed._model import Curve, Curves, Model, Plan, Shape, even_plan, wave_ns
 from tilewave.distributed._records import Records
 from tilewave.distributed._timing import calls_per_turn, race
 
@@ -82,9 +82,7 @@ class Planner:
             stored, _ = self._records.recall(
                 {"curves": collective}, lambda: _calibration.measure_curves(self.link, collective)
             )
-            self._curves[collective] = {
-                int(cap): [(size, ns) for size, ns in points] for cap, points in stored.items()
-            }
+            self._curves[collective] = {int(cap): Curve(*fields) for cap, fields in stored.items()}
         return self._curves[collective]
 
     def model(self, call: Call, shape: Shape) -> Model:
@@ -138,9 +136,11 @@ class Planner:
         return Decision(None, f"the best plan was {why}, under the margin of {_TIMED_MARGIN}%")
 
     def _extrapolate(self, call: Call, shape: Shape, trial: Trial) -> Decision:
-        """Where the model erred at the timed m, it is corrected only in the baseline's favour."""
+        """The timed plan's SMs with new cuts. The model's error at the timed m is corrected, but
+        only in the baseline's favour.
+        """
         model = self.model(call, shape)
-        timed_shape = shape._replace(m=trial.m)
+        timed_shape, timed_plan = shape._replace(m=trial.m), Plan.from_numbers(trial.best_plan)
         # cuBLAS's time may follow the rows or, if the timed m left SMs idle, the waves.
         cublas = min(
             trial.cublas * shape.m // trial.m,
@@ -149,16 +149,18 @@ class Planner:
         baseline = cublas + model.collective(shape)
         expected = trial.cublas + model.collective(timed_shape)
         baseline = min(baseline, baseline * trial.baseline // expected)
-        expected = model.predict(timed_shape, Plan.from_numbers(trial.best_plan))
 
-        def time_of(plan: Plan) -> int:
-            ns = model.predict(shape, plan)
-            host = _HOST_NS + _HOST_NS_PER_BAND * len(plan.band_ends)
-            return max(ns, ns * trial.best_time // expected, host)
-
-        plan = min(self._candidates(call, shape, model), key=time_of)
-        why = f"predicted at {baseline / time_of(plan):.2f}x from m = {trial.m}"
-        if baseline * 100 >= time_of(plan) * (100 + _PREDICTED_MARGIN):
+        (plan,) = (
+            p for p in self._candidates(call, shape, model) if p.comm_sms == timed_plan.comm_sms
+        )
+        ns = model.predict(shape, plan)
+        ns = max(
+            ns,
+            ns * trial.best_time // model.predict(timed_shape, timed_plan),
+            _HOST_NS + _HOST_NS_PER_BAND * len(plan.band_ends),
+        )
+        why = f"predicted at {baseline / ns:.2f}x from m = {trial.m}"
+        if baseline * 100 >= ns * (100 + _PREDICTED_MARGIN):
             return Decision(plan, why)
         return Decision(None, f"the best plan is {why}, under the margin of {_PREDICTED_MARGIN}%")
 

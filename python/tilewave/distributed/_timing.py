@@ -13,7 +13,7 @@ from tilewave.distributed._link import Link
 # Long enough for the events' own cost not to matter.
 _TURN_NS = 2_000_000
 _MOST_CALLS = 16
-_CYCLES_TO_QUEUE_A_CALL = 100_000
+_CYCLES_TO_QUEUE_A_CALL = 200_000
 
 
 def calls_per_turn(ns: float) -> int:

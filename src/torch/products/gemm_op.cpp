@@ -134,23 +134,27 @@ at::Tensor gemm_with_gradient(const at::Tensor& a, const at::Tensor& b, const Bi
   return Gemm::apply(a, b, bias, free_sms);
 }
 
-// For the benchmark and tests: signals all bands but the last, as an overlapped call does, with
-// nothing waiting. `words` holds the flags, which are set to 1, and then the counters.
-at::Tensor signalling_gemm(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef band_ends,
-                           const at::Tensor& words) {
+// For timings and tests: the product in bands. With `words`, it signals all but the last, as an
+// overlapped call does: they hold the flags, which are set to 1, and then the counters.
+at::Tensor banded_gemm(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef band_ends,
+                       const std::optional<at::Tensor>& words, std::int64_t free_sms) {
   check_product(a, b, std::nullopt, 0);
-  TORCH_CHECK_VALUE(words.device() == a.device() && words.is_contiguous() &&
-                        words.nbytes() == sizeof(std::uint32_t) * 2 * kMaxBands,
-                    "gemm: words must be 32 dense 32-bit integers on a's device");
   std::vector<RowRun> runs;
   std::int64_t begin = 0;
   for (const std::int64_t end : band_ends) {
     runs.push_back({begin, begin, end - begin, static_cast<int>(runs.size())});
     begin = end;
   }
-  auto* flags = static_cast<std::uint32_t*>(words.mutable_data_ptr());
-  const BandSignals signals{static_cast<int>(runs.size()) - 1, flags, flags + kMaxBands, 1};
-  return multiply(a, b, std::nullopt, {.runs = runs, .signals = signals});
+  BandSignals signals;
+  if (words) {
+    TORCH_CHECK_VALUE(words->device() == a.device() && words->is_contiguous() &&
+                          words->nbytes() == sizeof(std::uint32_t) * 2 * kMaxBands,
+                      "gemm: words must be 32 dense 32-bit integers on a's device");
+    auto* flags = static_cast<std::uint32_t*>(words->mutable_data_ptr());
+    signals = {static_cast<int>(runs.size()) - 1, flags, flags + kMaxBands, 1};
+  }
+  return multiply(a, b, std::nullopt,
+                  {.free_sms = static_cast<int>(free_sms), .runs = runs, .signals = signals});
 }
 
 }  // namespace
@@ -161,8 +165,10 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   library.impl("gemm", c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(gemm_real));
   library.impl("gemm", c10::DispatchKey::Meta, TORCH_FN(gemm_fake));
   library.impl("gemm", c10::DispatchKey::Autograd, TORCH_FN(gemm_with_gradient));
-  library.def("_signalling_gemm(Tensor a, Tensor b, int[] band_ends, Tensor(a!) words) -> Tensor");
-  library.impl("_signalling_gemm", c10::DispatchKey::CUDA, TORCH_FN(signalling_gemm));
+  library.def(
+      "_banded_gemm(Tensor a, Tensor b, int[] band_ends, Tensor(a!)? words=None, int free_sms=0) "
+      "-> Tensor");
+  library.impl("_banded_gemm", c10::DispatchKey::CUDA, TORCH_FN(banded_gemm));
 }
 
 }  // namespace tilewave::binding

@@ -69,15 +69,14 @@ std::int64_t result_rows(Collective collective, std::int64_t rows, std::int64_t 
 }
 
 // Returns the result and, for an all-gather, the gathered operand. Staging comes from the caching
-// allocator. The one-GPU link brings its own `sink` for the result, and may bring a `stage`.
+// allocator. The one-GPU link brings its own `sink` for the result.
 std::tuple<at::Tensor, at::Tensor> fused(const at::Tensor& a, const at::Tensor& b,
                                          const std::optional<at::Tensor>& bias, std::int64_t ranks,
                                          std::int64_t handle, std::int64_t collective_index,
                                          std::int64_t outer, at::IntArrayRef send_rows,
                                          at::IntArrayRef receive_rows, std::int64_t comm_sms,
                                          at::IntArrayRef band_ends,
-                                         const std::optional<at::Tensor>& sink,
-                                         const std::optional<at::Tensor>& stage) {
+                                         const std::optional<at::Tensor>& sink) {
   const c10::cuda::CUDAGuard on_device(a.device());
   const std::shared_ptr<Overlap> overlap = Overlaps::instance().find(handle);
   const auto collective = static_cast<Collective>(collective_index);
@@ -90,7 +89,7 @@ std::tuple<at::Tensor, at::Tensor> fused(const at::Tensor& a, const at::Tensor& 
   const at::Tensor out = sink ? *sink : at::empty({rows, factors.n()}, a.options());
   const std::int64_t staged_rows = gathers ? rows : (in_place ? 0 : a.size(0));
   const at::Tensor staging =
-      stage ? *stage : at::empty({staged_rows, gathers ? factors.k() : factors.n()}, a.options());
+      at::empty({staged_rows, gathers ? factors.k() : factors.n()}, a.options());
   overlap->run({.collective = collective,
                 .product = factors.into(out),
                 .staging = {staging.mutable_data_ptr(), staging.nbytes()},
@@ -122,8 +121,7 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
               [](std::int64_t handle) { Overlaps::instance().find(handle, /*remove=*/true); });
   library.def(
       "_fused(Tensor a, Tensor b, Tensor? bias, int ranks, int overlap, int collective, int outer, "
-      "int[] send_rows, int[] receive_rows, int comm_sms, int[] band_ends, Tensor(a!)? sink, "
-      "Tensor(b!)? stage) -> "
+      "int[] send_rows, int[] receive_rows, int comm_sms, int[] band_ends, Tensor(a!)? sink) -> "
       "(Tensor, Tensor)");
   library.impl("_fused", c10::DispatchKey::CUDA, TORCH_FN(fused));
   library.def(

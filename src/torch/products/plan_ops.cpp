@@ -1,7 +1,7 @@
 // The planner's model for Python, with each struct as a list of integers:
 //   shape    collective, ranks, m, n, k
-//   timings  [sms, wave_ns], then for each curve [comm_sms, bytes, ns, bytes, ns, ...]
-//   plan     comm_sms, then the ends of the bands
+//   timings  [sms, wave_ns], then for each curve [comm_sms, drag_percent, bytes, ns, bytes, ns,
+//   ...] plan     comm_sms, then the ends of the bands
 #include <torch/library.h>
 
 #include <cstddef>
@@ -26,7 +26,8 @@ Timings timings_from(const Table& table) {
   for (std::size_t row = 1; row < table.size(); ++row) {
     const Numbers& numbers = table[row];
     LinkCurve& curve = timings.curves.emplace_back(static_cast<int>(numbers.at(0)));
-    for (std::size_t at = 1; at < numbers.size(); at += 2) {
+    curve.drag_percent = static_cast<int>(numbers.at(1));
+    for (std::size_t at = 2; at < numbers.size(); at += 2) {
       curve.points.push_back({numbers[at], numbers.at(at + 1)});
     }
   }

@@ -26,6 +26,7 @@ _FORMAT_VERSION = 1
 _ROUNDS = 7
 _CALLS_PER_TURN = 5
 _SIGNALLED_BANDS = 4
+_COSTS = ("bands_cost", "signals_cost")
 _SUSTAINED_FLOPS_PER_TURN = 5e13  # About 80 ms.
 
 
@@ -65,8 +66,10 @@ def run(arguments: argparse.Namespace) -> int:
         "dtype": arguments.dtype,
         "sustained": arguments.sustained,
         "cases": results,
-        "geometric_mean_speed_up": geometric_mean(case["speed_up"] for case in results),
-        "mean_signalling_cost": geometric_mean(1 + case["signalling_cost"] for case in results) - 1,
+        "geometric_mean": {
+            "speed_up": geometric_mean(case["speed_up"] for case in results),
+            **{key: geometric_mean(1 + case[key] for case in results) - 1 for key in _COSTS},
+        },
     }
     print_report(report, output.console_beside(arguments.json))
     output.write_json(report, arguments.json)
@@ -82,10 +85,11 @@ def _measure(
     calls: dict[str, Callable[[], torch.Tensor]] = {
         "cuBLAS": partial(torch.mm, a, b),
         "tilewave": partial(tilewave.gemm, a, b),
-        "signalling": partial(ops._signalling_gemm, a, b, ends, words),
+        "in bands": partial(ops._banded_gemm, a, b, ends),
+        "signalling": partial(ops._banded_gemm, a, b, ends, words),
     }
     expected, served = calls["cuBLAS"](), tilewave.stats()["gemm"]["served"]
-    if not all(shapes.is_close(calls[name](), expected) for name in ("tilewave", "signalling")):
+    if not all(shapes.is_close(calls[name](), expected) for name in list(calls)[1:]):
         raise CommandError(f"tilewave's result for {sizes}, {layout}, is wrong")
     if tilewave.stats()["gemm"]["served"] != served + 1:
         raise CommandError(f"tilewave did not serve {sizes}, {layout}")
@@ -110,20 +114,25 @@ def _measure(
         "layout": layout,
         "ms": ms,
         "speed_up": ms["cuBLAS"] / ms["tilewave"],
-        "signalling_cost": ms["signalling"] / ms["tilewave"] - 1,
+        "bands_cost": ms["in bands"] / ms["tilewave"] - 1,
+        "signals_cost": ms["signalling"] / ms["in bands"] - 1,
     }
+
+
+def _ratios(figures: dict[str, Any]) -> list[str]:
+    return [f"{figures['speed_up']:.3f}x", *(f"{figures[key]:+.1%}" for key in _COSTS)]
 
 
 def print_report(report: dict[str, Any], console: Console) -> None:
     """As a table."""
     pace = "sustained" if report["sustained"] else "in bursts"
     console.print(f"{report['environment']['gpu']}; {report['dtype']}; TFLOP/s {pace}\n")
-    table = figures_table("m x n x k", "layout", "cuBLAS", "tilewave", "speed-up", "signalling")
+    table = figures_table(
+        "m x n x k", "layout", "cuBLAS", "tilewave", "speed-up", "bands", "signals"
+    )
     for case in report["cases"]:
         sizes = Sizes(case["m"], case["n"], case["k"])
         rates = (f"{sizes.flops / case['ms'][name] / 1e9:.0f}" for name in ("cuBLAS", "tilewave"))
-        ratios = f"{case['speed_up']:.3f}x", f"{case['signalling_cost']:+.1%}"
-        table.add_row(str(sizes), case["layout"], *rates, *ratios)
-    means = f"{report['geometric_mean_speed_up']:.3f}x", f"{report['mean_signalling_cost']:+.1%}"
-    table.add_row("geometric mean", "", "", "", *means)
+        table.add_row(str(sizes), case["layout"], *rates, *_ratios(case))
+    table.add_row("geometric mean", "", "", "", *_ratios(report["geometric_mean"]))
     console.print(table)

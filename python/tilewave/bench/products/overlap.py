@@ -146,5 +146,8 @@ def _measure(
         "link": planner.link.name,
         "ranks": planner.link.group.size,
         "cases": cases,
-        "curves": {collective: planner.curves(collective) for collective in collectives},
+        "curves": {
+            collective: {cap: curve._asdict() for cap, curve in planner.curves(collective).items()}
+            for collective in collectives
+        },
     }

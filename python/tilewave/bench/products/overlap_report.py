@@ -76,20 +76,21 @@ def plot_curves(report: dict[str, Any], path: Path) -> None:
     figure = figure_class()(figsize=(2 + 4 * len(curves), 4), layout="constrained")
     panels = figure.subplots(1, len(curves), sharey=True, squeeze=False)[0]
     for axes, (collective, by_cap) in zip(panels, curves.items(), strict=True):
-        for cap, points in by_cap.items():
+        for cap, curve in by_cap.items():
+            points, label = curve["points"], f"{cap} SMs, drag {curve['drag_percent']}%"
             axes.plot(
                 [size / 2**20 for size, _ in points],
                 [size / ns for size, ns in points],
                 marker=".",
-                label=f"{cap} SMs" if int(cap) else "NCCL's own choice",
+                label=label if int(cap) else "NCCL's own choice",
             )
         axes.set_xscale("log", base=2)
         axes.set_xlabel("MiB on each rank")
         axes.set_title("" if report["link"] == "host" else collective)
         axes.grid(alpha=0.3)
+        axes.legend()
     panels[0].set_ylim(bottom=0)
     panels[0].set_ylabel("GB/s (a rank's buffer over the time)")
-    panels[0].legend()
     figure.suptitle(_place(report), parse_math=False)
     try:
         figure.savefig(path, dpi=150)
