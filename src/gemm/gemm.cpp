@@ -27,7 +27,8 @@ void gemm(const Product& product, const GemmOptions& options, cudaStream_t strea
   const RowRun all{.rows = product.a.rows};
   GemmJob job{.product = product,
               .signals = options.signals,
-              .order = {options.runs.empty() ? std::span(&all, 1) : options.runs, 1, kGroupPairs},
+              .order = {options.runs.empty() ? std::span(&all, 1) : options.runs, 1,
+                        group_pairs(product.a.columns)},
               .leaves_sms = options.free_sms > 0,
               .store_delay_ns = options.signals.bands > 0 ? store_delay_ns() : 0,
               .stream = stream};

@@ -10,8 +10,10 @@ namespace tilewave {
 inline constexpr int kWideTileColumns = 256;
 inline constexpr int kNarrowTileColumns = 128;
 
-// With 66 pairs of wide tiles in flight, groups of this height make them a square.
-inline constexpr int kGroupPairs = 8;
+// With 66 pairs of wide tiles in flight, groups of 8 make them a square. Once a group's rows of `a`
+// cannot stay in L2 from wave to wave, 4 is faster: by 1% at 4096 x 12288 x 49152, on H100 and
+// H200.
+constexpr int group_pairs(std::int64_t k) { return k > 16384 ? 4 : 8; }
 
 constexpr int gemm_clusters(int sms, int free_sms) { return (sms - free_sms) / kGemmClusterBlocks; }
 

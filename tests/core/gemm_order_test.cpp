@@ -38,7 +38,7 @@ void for_each_order(Check check) {
     test::Random random(seed);
     const std::vector<RowRun> runs = random_runs(random);
     const int column_tiles = random.between(1, 7);
-    check(runs, TileOrder(runs, column_tiles, random.one_of({1, 3, kGroupPairs})));
+    check(runs, TileOrder(runs, column_tiles, random.one_of({1, 3, group_pairs(4096)})));
   }
 }
 
@@ -111,7 +111,7 @@ TEST(GemmOrder, StepsToANeighbouringColumnWithinABand) {
 
 TEST(GemmOrder, AWaveIsAboutSquare) {
   const std::array<RowRun, 1> all{{{.rows = 8192}}};
-  const TileOrder order(all, 32, kGroupPairs);
+  const TileOrder order(all, 32, group_pairs(4096));
   std::set<int> rows;
   std::set<int> columns;
   for (int ticket = 0; ticket < gemm_clusters(132, 0); ++ticket) {
@@ -124,7 +124,7 @@ TEST(GemmOrder, AWaveIsAboutSquare) {
 
 TEST(GemmOrder, ReachesTheLastRowOfTheLargestProduct) {
   const std::array<RowRun, 1> all{{{.rows = 1 << 30}}};
-  const TileOrder order(all, 31, kGroupPairs);
+  const TileOrder order(all, 31, group_pairs(4096));
   const GemmTile last = order.tile(order.tickets() - 1, 1);
   EXPECT_EQ(last.out_row + last.rows, 1 << 30);
 }

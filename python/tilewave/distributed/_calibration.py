@@ -18,8 +18,9 @@ _SMALLEST_BYTES = 256 << 10
 # Links are at their full bandwidth by this size, and a slow one by this time.
 _LARGEST_BYTES = 128 << 20
 _LONGEST_NS = 10_000_000
-# A product of a matrix of these sizes with its transpose outlasts a transfer of that time.
-_DRAGGED_SIZES, _DRAGGING_NS = (4096, 16384), 400_000
+# A product of a matrix of these sizes with its transpose outlasts a transfer of that time. It
+# has many waves, since the idle SMs of a last one would hide the drag.
+_DRAGGED_SIZES, _DRAGGING_NS = (8192, 4096), 400_000
 _MOST_DRAG = 90
 _FLOPS_PER_NS = 700_000
 
@@ -54,7 +55,7 @@ def _drag(link: Link, collective: Collective, cap: int, points: list[list[int]])
     )
     multiply = partial(ops._banded_gemm, a, a.T, [len(a)], None, cap)
     together = partial(link.side_by_side, multiply, partial(transfer, cap))
-    alone, dragged = race(link, [multiply, together], rounds=3, calls=1, is_queued=True)
+    alone, dragged = race(link, [multiply, together], rounds=5, calls=1, is_queued=True)
     return max(0, min(_MOST_DRAG, 100 * (dragged - alone) // ns))
 
 

@@ -61,12 +61,18 @@ def wave_ns(shape: Shape, sms: int, gemm_ns: int) -> int:
     return int(ops._wave_ns(shape.numbers(), sms, gemm_ns))
 
 
+def _sustainable(points: list[list[int]]) -> list[list[int]]:
+    """With no more bandwidth than the largest has: small, repeated transfers stay in caches."""
+    most_bytes, most_ns = points[-1]
+    return [[size, max(ns, size * most_ns // most_bytes)] for size, ns in points]
+
+
 class Model:
     """For one collective, n and k. Times are in ns."""
 
     def __init__(self, sms: int, wave_ns: int, curves: Curves) -> None:
         self._table = [[sms, wave_ns]] + [
-            [cap, drag, *(number for point in points for number in point)]
+            [cap, drag, *(number for point in _sustainable(points) for number in point)]
             for cap, (points, drag) in sorted(curves.items())
         ]
 

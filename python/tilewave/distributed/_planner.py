@@ -105,12 +105,13 @@ class Planner:
             ranks = self.link.group.size
             share = -(-max(self.link.group.exchange(len(call.a))) // ranks)
             shape = shape_of(call, ranks)._replace(m=share * ranks)
-            if self._obstacle(call, shape) is None:
+            if self.obstacle(call, shape) is None:
                 decision = self._decisions[key] = self._choose(call, shape)
                 return decision
         return Decision(None, "no call so far could overlap")
 
-    def _obstacle(self, call: Call, shape: Shape) -> str | None:
+    def obstacle(self, call: Call, shape: Shape) -> str | None:
+        """Why the call is not worth measuring, if it is not."""
         if shape.m * shape.n <= _WAVE_ELEMENTS:
             return "the product is a single wave of tiles"
         if shape.n % 8 or shape.k % 8:
@@ -124,7 +125,7 @@ class Planner:
         return None
 
     def _choose(self, call: Call, shape: Shape) -> Decision:
-        if (obstacle := self._obstacle(call, shape)) is not None:
+        if (obstacle := self.obstacle(call, shape)) is not None:
             return Decision(None, obstacle)
         trial, was_cached = self._trial(call, shape)
         if (trial.m, trial.outer) != (shape.m, call.outer):

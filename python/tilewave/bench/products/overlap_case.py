@@ -83,15 +83,18 @@ def _check(planner: Planner, call: Call, planned: Callable[[], torch.Tensor], si
 
 
 def _search(planner: Planner, call: Call, calls: int) -> dict[str, Any] | None:
-    """The model's first choice, untimed, beside the best of all. None if the rows allow no plan."""
+    """The model's first choice, untimed, beside the best of all. None if nothing can overlap."""
     link = planner.link
     shape = shape_of(call, link.group.size)
-    model = planner.model(call, shape)
-    if not (predicted := model.best_plans(shape)):
+    if planner.obstacle(call, shape) is not None:
         return None
+    model = planner.model(call, shape)
+    predicted = model.best_plans(shape)
     plans = exhaustive.every_plan(shape, [cap for cap in planner.curves(call.collective) if cap])
     last = [predicted[0], *exhaustive.finalists(link, call, plans, calls)]
-    times = race(link, [partial(link.signalled, call, p) for p in last], rounds=11, calls=calls)
+    times = race(
+        link, [partial(link.signalled, call, p) for p in last], rounds=_ROUNDS, calls=calls
+    )
     best_time, best_plan = min(zip(times, last, strict=True))
     return {
         "plans": len(plans),
