@@ -47,6 +47,7 @@ set(meter_sources
   meter/attention_scope.cpp
   meter/attribution.cpp
   meter/bindings.cpp
+  meter/bypass.cpp
   meter/convolution_formulas.cpp
   meter/counter.cpp
   meter/coverage.cpp

@@ -74,8 +74,8 @@ class BoxedWrapper final : public c10::OperatorKernel {
   const Counter* counter_;
 };
 
-// The products that a model calls most are not boxed, which would cost each call about 0.15 us even
-// with no meter open. Their operands are the arguments from `kLeft` on.
+// The products that a model calls most are not boxed, which would cost each call about 0.15 us.
+// Their operands are the arguments from `kLeft` on.
 template <typename Op, std::size_t kLeft, typename Signature = Op::schema>
 struct ProductWrapper;
 

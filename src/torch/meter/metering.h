@@ -1,4 +1,4 @@
-// The one thing that operators ask while no meter runs.
+// Whether any meter is open.
 #pragma once
 
 #include <atomic>

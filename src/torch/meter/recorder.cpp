@@ -12,6 +12,7 @@
 
 #include "meter/metering.h"
 #include "meter/state_lock.h"
+#include "meter/wrappers.h"
 
 namespace tilewave::binding::meter {
 namespace {
@@ -42,19 +43,23 @@ bool is_readable(const at::Tensor& tensor) {
 
 Recorder::Recorder(bool names_modules, bool for_capture)
     : names_modules_(names_modules), for_capture_(for_capture) {
-  const std::scoped_lock lock(state_mutex());
+  std::unique_lock lock(state_mutex());
   recorders().push_back(this);
   naming_recorders += names_modules_ ? 1 : 0;
   capturing_recorders += for_capture_ ? 1 : 0;
   ++open_recorders;
+  lock.unlock();
+  update_bypasses();
 }
 
 void Recorder::close() {
-  const std::scoped_lock lock(state_mutex());
+  std::unique_lock lock(state_mutex());
   if (std::erase(recorders(), this) == 0) return;
   naming_recorders -= names_modules_ ? 1 : 0;
   capturing_recorders -= for_capture_ ? 1 : 0;
   --open_recorders;
+  lock.unlock();
+  update_bypasses();
 }
 
 c10::intrusive_ptr<Tally> Recorder::cut() {

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "meter/bypass.h"
 #include "meter/counter.h"
 #include "meter/coverage.h"
 #include "meter/formulas.h"
@@ -79,17 +80,29 @@ class Registry {
     return &wrapped_.emplace(name, std::make_unique<Wrapped>(op)).first->second->counter;
   }
 
+  void update_bypasses() {
+    const std::scoped_lock lock(wrapped_mutex_);
+    for (const auto& [name, wrapped] : wrapped_) wrapped->bypass.set(!is_metering());
+  }
+
  private:
+  static torch::Library registered(const c10::OperatorHandle& op, const Counter& counter) {
+    torch::Library library(torch::Library::IMPL,
+                           std::string(op.operator_name().getNamespace().value_or("")), kWrapperKey,
+                           __FILE__, __LINE__);
+    library.impl(c10::toString(op.operator_name()).c_str(), counter.kernel(op));
+    return library;
+  }
+
   struct Wrapped {
     explicit Wrapped(const c10::OperatorHandle& op)
-        : counter(op),
-          library(torch::Library::IMPL, std::string(op.operator_name().getNamespace().value_or("")),
-                  kWrapperKey, __FILE__, __LINE__) {
-      library.impl(c10::toString(op.operator_name()).c_str(), counter.kernel(op));
+        : counter(op), library(registered(op, counter)), bypass(op) {
+      bypass.set(!is_metering());
     }
 
     Counter counter;
     torch::Library library;
+    Bypass bypass;
   };
 
   static std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& call);
@@ -129,6 +142,8 @@ void install_wrappers() {
       c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Listener>()));
   Registry::instance().wrap_waiting();
 }
+
+void update_bypasses() { Registry::instance().update_bypasses(); }
 
 void use_user_formula(const std::string& op) {
   const std::size_t dot = op.find('.');
