@@ -1,5 +1,6 @@
 """For PyTorch on Hopper GPUs: faster attention, products that overlap NCCL, and a FLOP meter."""
 
+from importlib import import_module as _import_module
 from importlib.metadata import version as _version
 
 from tilewave._attention import scaled_dot_product_attention
@@ -21,3 +22,9 @@ __all__ = [
 ]
 
 __version__ = _version("tilewave")
+
+
+def __getattr__(name: str) -> object:
+    if name == "distributed":  # It is slow to import.
+        return _import_module("tilewave.distributed")
+    raise AttributeError(f"module 'tilewave' has no attribute {name!r}")

@@ -17,7 +17,7 @@ def gemm(a: Tensor, b: Tensor, bias: Tensor | None = None, *, free_sms: int = 0)
     counts it.
 
     Args:
-        a: [..., k].
+        a: [..., k], with at least two dims.
         b: [k, n], such as a linear layer's `weight.T`.
         bias: [n].
         free_sms: how many SMs to leave to other streams' kernels, in backward too.

@@ -100,9 +100,16 @@ Schedule schedule_by_query(const Request& request, int tile_queries) {
 // heads and 65% with 32; nanogpt-2k keeps 52% and 79%.
 int ordered_cohort(const Request& request, const Schedule& schedule, int steps) {
   const int least = steps < 32 ? 32 : (has_unequal_items(request) ? 16 : 8);
-  const int wanted = std::max(schedule.cohort, least);
-  // Of about equal size, since a small remainder would run almost one item at a time.
-  return ceil_div(schedule.heads, std::max((schedule.heads + ((wanted - 1) / 2)) / wanted, 1));
+  const int wanted = std::min(std::max(schedule.cohort, least), schedule.heads);
+  // The nearby size whose remainder is fullest, since a small one runs few items at a time.
+  const auto gap = [&](int size) { return 1.0 * ((size - (schedule.heads % size)) % size) / size; };
+  int best = wanted;
+  for (int by = 1; by <= std::min(wanted / 2, 8); ++by) {
+    for (const int size : {wanted + by, wanted - by}) {
+      if (size <= schedule.heads && 4 * size >= 3 * wanted && gap(size) < gap(best)) best = size;
+    }
+  }
+  return best;
 }
 
 Schedule schedule_by_key(const Request& request, int tile_keys, int heads_per_item,

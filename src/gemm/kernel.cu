@@ -139,7 +139,7 @@ __device__ __forceinline__ void add_bias(sm90::Accumulator<kColumns>& sums, cons
 template <class C>
 struct Finished {
   static constexpr int kPieces = C::kColumns / kPieceColumns;
-  sm90::PackedTile<typename C::T, C::kColumns> rows;
+  sm90::PackedTile<typename C::T, C::kColumns> rows{};
   GemmTile tile{.band = -1};
   sm90::Stage<1> turn;
 

@@ -4,6 +4,7 @@
 #include <future>
 #include <optional>
 #include <stdexcept>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -68,7 +69,7 @@ Communicators::~Communicators() {
   }
   wake_.notify_one();
   watchdog_.join();
-  if (!is_idle()) static_cast<void>(health_.release());  // A failed call's kernel may yet use it.
+  if (!is_idle()) std::ignore = health_.release();  // A failed call's kernel may yet use it.
   if (by_cap_.empty()) return;
   try {
     within(kGraceForPeers, device_, [all = by_cap_] {

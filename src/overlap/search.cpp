@@ -1,6 +1,7 @@
 // The search for the cuts that the model likes best.
 #include <algorithm>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "overlap/model.h"
@@ -107,7 +108,8 @@ std::vector<Prediction> best_plans(const FusedShape& shape, const Timings& timin
                                                : best_signalled(rows, model, curve.comm_sms);
     if (best) all.push_back(*best);
   }
-  std::ranges::stable_sort(all, {}, &Prediction::ns);
+  std::ranges::sort(all, {},
+                    [](const Prediction& one) { return std::pair(one.ns, one.plan.comm_sms); });
   return all;
 }
 

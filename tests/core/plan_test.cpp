@@ -68,6 +68,21 @@ TEST(Plan, DecodeSplitsHaveEveryKeyTileOnceAndNoneIsEmpty) {
   EXPECT_GT(most_splits, 100);
 }
 
+TEST(Plan, ItemsThatTakeTurnsHaveNoSmallCohort) {
+  for (const int length : {1024, 16384}) {
+    for (int heads = 1; heads <= 500; ++heads) {
+      Request request{.deterministic = true};
+      request.shape.batch = 1;
+      request.shape.heads = request.shape.kv_heads = heads;
+      request.shape.q_len = request.shape.kv_len = length;
+      request.shape.head_dim = request.shape.value_dim = 128;
+      const int cohort = std::get<BackwardPlan>(plan_backward(request)).schedule.cohort;
+      const int first = heads % cohort == 0 ? cohort : heads % cohort;
+      ASSERT_GE(first, std::min(heads, 4)) << heads << " heads, in cohorts of " << cohort;
+    }
+  }
+}
+
 TEST(Plan, BackwardCoversEveryKeyOfEveryHead) {
   for_each_plan<BackwardPlan>(plan_backward, [](const Request& request, const BackwardPlan& plan) {
     const Shape& shape = request.shape;

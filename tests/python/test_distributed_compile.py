@@ -6,8 +6,16 @@ import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import tilewave.distributed
-from fused_cases import ALL_GATHER, ALL_TO_ALL, OPERATIONS, REDUCE_SCATTER, Case, check
-from ranks import GLOO_2, NCCL_2, on
+from fused_cases import (
+    ALL_GATHER,
+    ALL_TO_ALL,
+    OPERATIONS,
+    REDUCE_SCATTER,
+    Case,
+    check,
+    small_integers,
+)
+from ranks import GLOO_2, NCCL_2, device, on
 from tilewave.distributed import matmul_all_to_all, matmul_reduce_scatter
 
 
@@ -88,11 +96,43 @@ def test_errors(pool):
     pool.run(check_error)
 
 
+def compare_inductor_with_eager():
+    """Each rank gets most rows of one exchange, and rank 1 none of the third."""
+    rank = dist.get_rank()
+
+    def exchange(a, b, sent):
+        received = [sent[rank]] * 2
+        return matmul_all_to_all(a, b, input_split_sizes=sent, output_split_sizes=received)
+
+    def step(x, b, c, d):
+        first, second = exchange(x, b, [64, 2]), exchange(x + 1, b, [2, 64])
+        third = exchange(x, b, [66, 0]).relu() @ c
+        products = [y @ d @ d.T @ c for y in (first, second)]
+        return first @ c, second @ c, *products, third, matmul_reduce_scatter(x, b)
+
+    torch.compiler.reset()
+    torch.manual_seed(rank)
+    shapes = (66, 8), (8, 512), (512, 32), (512, 64)
+    inputs = [small_integers(*shape).to(device()).requires_grad_() for shape in shapes]
+    results = []
+    for function in (step, torch.compile(step, fullgraph=True)):
+        with torch.no_grad():
+            results.append(function(*inputs))
+        total = sum(out.sum() for out in function(*inputs))
+        results[-1] += torch.autograd.grad(total, inputs)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@on(GLOO_2, NCCL_2)
+def test_inductor_keeps_every_call_in_its_order_whatever_a_ranks_sizes(pool):
+    pool.run(compare_inductor_with_eager)
+
+
 def opcheck(name, own):
     needs_grad = not name.startswith("_")
     shapes = ((4, 2, 3), (3, 5), (5,))
     operands = [torch.randn(shape, requires_grad=needs_grad) for shape in shapes]
-    arguments = (*operands, dist.group.WORLD.group_name, 2, None, *own)
+    arguments = (*operands, 2, None, *own, dist.group.WORLD.group_name)
     return set(torch.library.opcheck(getattr(torch.ops.tilewave, name), arguments).values())
 
 

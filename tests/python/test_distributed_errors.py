@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.distributed_c10d import _set_pg_timeout
 
@@ -240,3 +241,15 @@ def outlive_rank_1(seconds):
 @on(GLOO_2, NCCL_2)
 def test_a_rank_that_dies_gives_the_others_an_error(pool):
     assert pool.run(outlive_rank_1, 5, dying=1) == ["raised", DIED]
+
+
+def refuse_what_autograd_would_get_wrong():
+    with pytest.raises(TypeError, match="a and b must be tensors"):
+        matmul_all_reduce(ones(4, 4), None)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        matmul_all_reduce(forward_ad.make_dual(ones(4, 4), ones(4, 4)), ones(4, 4))
+
+
+@on(GLOO_2)
+def test_a_tangent_is_never_dropped(pool):
+    pool.run(refuse_what_autograd_would_get_wrong)

@@ -16,6 +16,7 @@ import tilewave.distributed
 from fused_cases import small_integers
 from ranks import GLOO_2, GLOO_4, NCCL_2, device, everywhere, fused_calls, on, signalling
 
+BOTH_SUMS = ["all_reduce", "all_reduce"]
 BOTH_PAIRS = ["all_gather", "reduce_scatter", "all_gather", "reduce_scatter"]
 
 
@@ -111,7 +112,7 @@ def compare(setup, mesh=None, wrap=lambda model: model):
 
 
 FUSED = {
-    "replicated": (Setup(Replicate(), Replicate(), (2, 400, 8), bands=3), ["all_reduce"]),
+    "replicated": (Setup(Replicate(), Replicate(), (2, 400, 8), bands=3), BOTH_SUMS),
     "rows": (Setup(Shard(0), Shard(0), (1556, 8), bands=3, bias=False), BOTH_PAIRS),
     "sequence": (Setup(Shard(1), Shard(1), (2, 1556, 8), bands=3), BOTH_PAIRS),
     "dtensors": (Setup(Shard(1), Shard(1), is_local=False), BOTH_PAIRS),
@@ -122,11 +123,16 @@ MORE = {
     "autocast": (Setup(Shard(1), Shard(1), dtype=torch.float32, autocast=True), BOTH_PAIRS),
     "deep copy": (Setup(Shard(1), Shard(1), copied=True), BOTH_PAIRS),
     "compiled": (Setup(Shard(1), Shard(1), compiled=True), BOTH_PAIRS),
-    "compiled sum": (Setup(Replicate(), Replicate(), compiled=True), ["all_reduce"]),
+    "compiled sum": (Setup(Replicate(), Replicate(), compiled=True), BOTH_SUMS),
+    "autocast sum": (
+        Setup(Replicate(), Replicate(), dtype=torch.float32, autocast=True),
+        BOTH_SUMS,
+    ),
+    "sum without bias": (Setup(Replicate(), Replicate(), bias=False), BOTH_SUMS),
     "uneven rows": (Setup(Shard(0), Shard(0), (7, 8), is_local=False), []),
     "uneven features": (Setup(Shard(1), Shard(1), hidden=15, is_local=False), []),
     "sharded features": (Setup(Shard(-1), Shard(-1)), []),
-    "partial output": (Setup(Replicate(), Partial()), []),
+    "partial output": (Setup(Replicate(), Partial()), ["all_reduce"]),
     "vector": (Setup(Replicate(), Replicate(), (8,)), []),
 }
 

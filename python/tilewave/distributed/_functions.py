@@ -11,9 +11,9 @@ from tilewave.distributed import _ops
 
 
 def _options(
-    name: str, group: ProcessGroup | DeviceMesh | None, bands: int | None
-) -> tuple[str, int, int | None]:
-    """The operators' `group`, `ranks` and `bands`. Values are judged later, by all ranks."""
+    name: str, group: ProcessGroup | DeviceMesh | None, bands: int | None, *own: object
+) -> tuple[object, ...]:
+    """An operator's arguments after the tensors. Values are judged later, by all ranks."""
     if bands is not None and (isinstance(bands, bool) or not isinstance(bands, int)):
         raise TypeError(f"{name}: bands ({bands!r}) must be None or an int from 1")
     if group is None:
@@ -36,7 +36,7 @@ def _options(
             f"{name}: group ({group!r}) must be a ProcessGroup that this rank belongs to, a 1-D "
             "DeviceMesh or None"
         )
-    return group.group_name, group.size(), bands
+    return group.size(), bands, *own, group.group_name
 
 
 def matmul_all_reduce(
@@ -81,8 +81,8 @@ def matmul_reduce_scatter(
     `dim` is any dim of `a` but the last, and its size must be a multiple of the number of ranks.
     The other arguments and the errors are those of `matmul_all_reduce`.
     """
-    options = _options("matmul_reduce_scatter", group, bands)
-    return _ops.matmul_reduce_scatter(a, b, bias, *options, dim)
+    options = _options("matmul_reduce_scatter", group, bands, dim)
+    return _ops.matmul_reduce_scatter(a, b, bias, *options)
 
 
 def all_gather_matmul(
@@ -100,7 +100,7 @@ def all_gather_matmul(
     is saved for the backward pass, which gathers it again. The other arguments and the errors are
     those of `matmul_all_reduce`.
     """
-    return _ops.all_gather_matmul(a, b, bias, *_options("all_gather_matmul", group, bands), dim)
+    return _ops.all_gather_matmul(a, b, bias, *_options("all_gather_matmul", group, bands, dim))
 
 
 def matmul_all_to_all(
@@ -130,5 +130,5 @@ def matmul_all_to_all(
                 f"matmul_all_to_all: {name}_split_sizes (a {type(sizes).__name__}) must be a list "
                 "or a tuple of ints, or None"
             )
-    options = _options("matmul_all_to_all", group, bands)
-    return _ops.matmul_all_to_all(a, b, bias, *options, output_split_sizes, input_split_sizes)
+    options = _options("matmul_all_to_all", group, bands, output_split_sizes, input_split_sizes)
+    return _ops.matmul_all_to_all(a, b, bias, *options)

@@ -64,7 +64,7 @@ def _local(grad: Tensor, saved: Saved) -> Gradients:
 def _reduce_scatter(grad: Tensor, saved: Saved, dim: int) -> Gradients:
     if saved.b is None:
         return _local(_finish_gather(_start_gather(grad, saved), saved, dim), saved)
-    arguments = (grad, saved.b.T, None, saved.group, saved.ranks, saved.bands, dim)
+    arguments = (grad, saved.b.T, None, saved.ranks, saved.bands, dim, saved.group)
     if saved.a is None and not saved.needs_bias:
         return ops.all_gather_matmul.default(*arguments), None, None
     grad_a, gathered = ops._all_gather_matmul_and_keep.default(*arguments)
@@ -78,7 +78,7 @@ def _all_gather(grad: Tensor, saved: Saved, dim: int) -> Gradients:
     grad_a = None
     if saved.b is not None:
         grad_a = ops.matmul_reduce_scatter.default(
-            grad, saved.b.T, None, saved.group, saved.ranks, saved.bands, dim
+            grad, saved.b.T, None, saved.ranks, saved.bands, dim, saved.group
         )
     a = None if started is None else _finish_gather(started, saved, dim)
     return grad_a, *_of_b_and_bias(grad, a, saved)
@@ -93,7 +93,7 @@ def _all_to_all(
     return _local(_collectives.wait_tensor(returned), saved)
 
 
-# Each takes the result's gradient, what was saved, and its operator's arguments after `bands`.
+# Each takes the result's gradient, what was saved, and its operator's own arguments.
 BACKWARD: dict[Collective, Callable[..., Gradients]] = {
     "all_reduce": _local,  # The result is replicated, and so its gradient is.
     "reduce_scatter": _reduce_scatter,

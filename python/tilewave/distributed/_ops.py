@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch.autograd import forward_ad
 
 from tilewave._library import ops
 from tilewave._meter.formulas import register_flop_formula
@@ -21,11 +22,13 @@ from tilewave.distributed._arguments import NAMES, Arguments, find_problem
 from tilewave.distributed._call import Call, Collective, Result
 from tilewave.distributed._gradients import BACKWARD, Saved
 from tilewave.distributed._group import group_named
+from tilewave.distributed._inductor import declare_collective
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# The name gives `ranks` too, but the compiler's caches know a graph only by its arguments.
-_COMMON = "Tensor a, Tensor b, Tensor? bias, str group, int ranks, int? bands"
+# The group's name gives `ranks` too, but the compiler's caches know a graph only by its arguments.
+# It comes last, where Inductor looks for it.
+_COMMON = "Tensor a, Tensor b, Tensor? bias, int ranks, int? bands"
 _OWN: dict[Collective, str] = {
     "all_reduce": "",
     "reduce_scatter": ", int dim",
@@ -46,7 +49,7 @@ def _outside_dynamo(function: F) -> F:
 
 
 def _parse(collective: Collective, inputs: tuple[Any, ...]) -> tuple[str, Arguments]:
-    a, b, bias, group, ranks, bands, *own = inputs
+    a, b, bias, ranks, bands, *own, group = inputs
     if collective == "all_to_all":
         return group, Arguments(collective, a, b, bias, ranks, bands, 0, *own)
     return group, Arguments(collective, a, b, bias, ranks, bands, *own)
@@ -91,10 +94,10 @@ def _kernel(collective: Collective, *inputs: Any) -> Tensor:
 
 
 @_outside_dynamo
-def _kernel_that_keeps(*inputs: Any) -> tuple[Tensor, Tensor | None]:
+def _kernel_that_keeps(*inputs: Any) -> list[Tensor | None]:
     group, arguments = _parse("all_gather", inputs)
     out, gathered = _run(group, arguments, True)
-    return _shaped(out, arguments), gathered
+    return [_shaped(out, arguments), gathered]
 
 
 def _fake(collective: Collective, *inputs: Any) -> Tensor:
@@ -106,9 +109,9 @@ def _fake(collective: Collective, *inputs: Any) -> Tensor:
     return arguments.a.new_empty(arguments.out_shape())
 
 
-def _fake_that_keeps(a: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+def _fake_that_keeps(a: Tensor, *others: Any) -> list[Tensor]:
     out = _fake("all_gather", a, *others)
-    return out, a.new_empty((math.prod(out.shape[:-1]), a.shape[-1]))
+    return [out, a.new_empty((math.prod(out.shape[:-1]), a.shape[-1]))]
 
 
 class _Fused(torch.autograd.Function):
@@ -130,7 +133,7 @@ class _Fused(torch.autograd.Function):
                 f"{NAMES[ctx.collective]} has no second derivative: create_graph must be False"
             )
         a, b = ctx.saved_tensors
-        group, ranks, bands, *own = ctx.options
+        ranks, bands, *own, group = ctx.options
         saved = Saved(a, b, ctx.needs_input_grad[2], ctx.b_is_transposed, group, ranks, bands)
         return *BACKWARD[ctx.collective](grad, saved, *own), None
 
@@ -139,6 +142,13 @@ class _Fused(torch.autograd.Function):
 def _autograd(
     op: Any, collective: Collective, a: Tensor, b: Tensor, bias: Tensor | None, *options: Any
 ) -> Any:
+    if a is None or b is None:
+        raise TypeError(f"{NAMES[collective]}: a and b must be tensors, not None")
+    if forward_ad._current_level >= 0 and any(
+        t is not None and forward_ad.unpack_dual(t).tangent is not None  # type: ignore[no-untyped-call]
+        for t in (a, b, bias)
+    ):
+        raise NotImplementedError(f"{NAMES[collective]} has no forward-mode derivative")
     if torch.is_grad_enabled() and (
         a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
     ):
@@ -168,12 +178,18 @@ def _flops(collective: Collective, a: Tensor, b: Tensor, *others: Any) -> int:
 def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tilewave::{name}", fake, lib=_library)
-    return getattr(ops, name).default
+    op = getattr(ops, name).default
+
+    def traced(*inputs: Any) -> Any:
+        declare_collective(op)
+        return fake(*inputs)
+
+    torch.library.register_fake(op, traced, lib=_library)
+    return op
 
 
 def _define_fused(collective: Collective) -> Callable[..., Tensor]:
-    name, schema = NAMES[collective], f"({_COMMON}{_OWN[collective]}) -> Tensor"
+    name, schema = NAMES[collective], f"({_COMMON}{_OWN[collective]}, str group) -> Tensor"
     op: Callable[..., Tensor] = _define(
         name, schema, partial(_kernel, collective), partial(_fake, collective)
     )
@@ -191,7 +207,7 @@ all_gather_matmul = _define_fused("all_gather")
 # For reduce-scatter's backward pass: also returns all of a, as [rows, k].
 _keeping = _define(
     "_all_gather_matmul_and_keep",
-    f"({_COMMON}, int dim) -> (Tensor, Tensor)",
+    f"({_COMMON}, int dim, str group) -> Tensor[]",
     _kernel_that_keeps,
     _fake_that_keeps,
 )

@@ -57,6 +57,8 @@ def run(group: Group, call: Call) -> Result:
     planner = planner_for(group, a.device) if a.is_cuda and a.dtype in _DTYPES else None
     if planner is not None and _may_overlap(group, call):
         return run_planned(planner, call)
+    if planner is not None:
+        planner.link.check()
     result = _plain.run(group.process_group, call)
     _count(_stats.PLAIN if planner is None else _stats.BASELINE)
     return result

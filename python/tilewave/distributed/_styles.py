@@ -10,6 +10,7 @@ that chooses at each call, from facts that are the same on every rank.
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_module
@@ -65,11 +66,40 @@ def _gathered_dim(layer: nn.Linear, x: Tensor, mesh: DeviceMesh) -> int | None:
     return dim
 
 
+class _ReplicatedInput(torch.autograd.Function):
+    """A column-wise layer's product, whose input's gradient overlaps its sum over the ranks."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        mesh: DeviceMesh,
+        bands: int | None,
+    ) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        ctx.mesh, ctx.bands = mesh, bands
+        return nn.functional.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, weight = ctx.saved_tensors  # Under autocast, the gradient has the lower precision.
+        grad_x = matmul_all_reduce(grad, weight.to(grad.dtype), ctx.mesh, bands=ctx.bands)
+        rows = grad.flatten(0, -2)
+        grad_weight = None if x is None else rows.T @ x.flatten(0, -2).to(grad.dtype)
+        return grad_x, grad_weight, rows.sum(0) if ctx.needs_input_grad[2] else None, None, None
+
+
 def _colwise_input(
     layouts: tuple[Placement], layer: nn.Linear, inputs: tuple[Tensor, ...], mesh: DeviceMesh
 ) -> Any:
     x = inputs[0]
     if not isinstance(x, DTensor):
+        # A DTensor's gradient may stay partial, for one sum over all the layers that share it.
+        sums_here = layouts[0].is_replicate() and x.requires_grad and x.ndim > 1
+        if sums_here and _sharded_dim(layer.weight, mesh) == 0:
+            return x
         x = DTensor.from_local(x, mesh, layouts, run_check=False)
     if _gathered_dim(layer, x, mesh) is not None:
         return x
@@ -77,11 +107,13 @@ def _colwise_input(
 
 
 def _colwise_forward(layer: nn.Linear, mesh: DeviceMesh, bands: int | None, x: Tensor) -> Tensor:
-    dim = _gathered_dim(layer, x, mesh)
-    if dim is None:
+    if not isinstance(x, DTensor):
+        out = _ReplicatedInput.apply(x, _local(layer.weight), _local(layer.bias), mesh, bands)
+    elif (dim := _gathered_dim(layer, x, mesh)) is not None:
+        a, b, bias = _local(x), _local(layer.weight).T, _local(layer.bias)
+        out = all_gather_matmul(a, b, mesh, bias=bias, dim=dim, bands=bands)
+    else:
         return nn.functional.linear(x, layer.weight, layer.bias)
-    a, b, bias = _local(x), _local(layer.weight).T, _local(layer.bias)
-    out = all_gather_matmul(a, b, mesh, bias=bias, dim=dim, bands=bands)
     return DTensor.from_local(out, mesh, (Shard(x.ndim - 1),), run_check=False)
 
 
@@ -108,23 +140,13 @@ def _rowwise_forward(
 class ColwiseParallel(style.ColwiseParallel):
     """PyTorch's style, in which a linear layer with sharded rows runs `all_gather_matmul`.
 
-    That is sequence parallelism: `input_layouts` shards any dim but the last. Embeddings, uneven
-    shards and other placements behave as in PyTorch. `bands` is as for `all_gather_matmul`.
+    That is sequence parallelism: `input_layouts` shards any dim but the last. With a replicated
+    local input, the backward pass runs `matmul_all_reduce`. Embeddings, uneven shards and other
+    placements behave as in PyTorch. `bands` is as for those functions.
     """
 
-    def __init__(
-        self,
-        *,
-        input_layouts: Placement | None = None,
-        output_layouts: Placement | None = None,
-        use_local_output: bool = True,
-        bands: int | None = None,
-    ) -> None:
-        super().__init__(
-            input_layouts=input_layouts,
-            output_layouts=output_layouts,
-            use_local_output=use_local_output,
-        )
+    def __init__(self, *, bands: int | None = None, **layouts: Any) -> None:
+        super().__init__(**layouts)
         self.bands = _checked("ColwiseParallel", bands)
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
@@ -151,19 +173,8 @@ class RowwiseParallel(style.RowwiseParallel):
     `bands` is as for those functions.
     """
 
-    def __init__(
-        self,
-        *,
-        input_layouts: Placement | None = None,
-        output_layouts: Placement | None = None,
-        use_local_output: bool = True,
-        bands: int | None = None,
-    ) -> None:
-        super().__init__(
-            input_layouts=input_layouts,
-            output_layouts=output_layouts,
-            use_local_output=use_local_output,
-        )
+    def __init__(self, *, bands: int | None = None, **layouts: Any) -> None:
+        super().__init__(**layouts)
         self.bands = _checked("RowwiseParallel", bands)
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
