@@ -40,7 +40,7 @@ test:
 	$(call set_up,test)
 	$(call pip,install,ON)
 	@if [ -x $(CORE_TESTS) ]; then $(CORE_TESTS) --gtest_brief=1; fi
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=6 --dist=loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile $(ARGS)
 	@[ -x $(CORE_TESTS) ] || echo "The C++ tests did not run: GoogleTest is not installed." \
 		"Install it (libgtest-dev on Debian), or point CMAKE_PREFIX_PATH at it."
 
