@@ -10,6 +10,12 @@ from tilewave._device import why_no_kernels
 
 os.environ.setdefault("TILEWAVE_STRICT", "1")
 
+# Workers that each took every core would spend their time waiting for one another's threads.
+if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "0")):
+    threads = max(1, len(os.sched_getaffinity(0)) // workers)
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    torch.set_num_threads(threads)
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a Hopper GPU, and is skipped without one")
