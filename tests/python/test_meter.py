@@ -264,6 +264,7 @@ def test_memory_stays_flat():
             for _ in range(steps):
                 model(x)
                 meter.step()
+            meter.to_dict()  # Takes the steps that wait for a busy GPU.
             readings.append(allocated_bytes())
     assert readings[1] - readings[0] < 4096 * 8
 

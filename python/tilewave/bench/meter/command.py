@@ -65,7 +65,7 @@ def _measure(rounds: int) -> dict[str, Any]:
     afterwards = probes.ProductTime.measure()
 
     with progress_bar() as progress:
-        task = progress.add_task("steps", total=len(jobs) * (rounds + 1) + 1)
+        task = progress.add_task("steps", total=sum(job.rounds(rounds) + 1 for job in jobs) + 1)
         results = [
             measure_job(job, rounds, lambda: progress.update(task, advance=1, refresh=True))
             for job in jobs

@@ -29,6 +29,11 @@ class Job:
     length: int
     device: str = "cuda"
     width: int = 768
+    is_steady: bool = False  # The GPU sets its pace, so a quarter of the rounds tell as much.
+
+    def rounds(self, asked: int) -> int:
+        """How many it runs."""
+        return -(-asked // 4) if self.is_steady else asked
 
     @property
     def name(self) -> str:
@@ -37,7 +42,7 @@ class Job:
         return f"{model}, {self.batch} x {self.length}"
 
 
-GPU_JOBS = (Job(batch=12, length=1024), Job(batch=2, length=256))
+GPU_JOBS = (Job(batch=12, length=1024, is_steady=True), Job(batch=2, length=256))
 CPU_JOBS = (Job(batch=1, length=8, device="cpu", width=48),)
 
 
@@ -97,7 +102,7 @@ def measure_job(job: Job, rounds: int, after_round: Callable[[], None]) -> dict[
     }
     times: dict[str, list[float]] = {name: [] for name in contenders}
     rng = random.Random(0)
-    for index in range(1 + rounds):  # The first round warms up.
+    for index in range(1 + job.rounds(rounds)):  # The first round warms up.
         for name in rng.sample(list(contenders), len(contenders)):
             if name == "FlopCounterMode" and index > _FLOP_COUNTER_TURNS:
                 continue
