@@ -133,6 +133,8 @@ def main() -> None:
 
     dist.init_process_group("nccl" if options.device == "cuda" else "gloo")
     train(sizes, init_device_mesh(options.device, (ranks,)), options.steps, options.bands)
+    # Gloo's threads abort the process if they free the last tensors while Python is ending.
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -43,6 +43,7 @@ def run_rank(rank, folder):
                 optimizer.step()
                 optimizer.zero_grad()
                 meters[name].step()
+    distributed.barrier()
     distributed.destroy_process_group()
     summaries = {name: meter.to_dict() for name, meter in meters.items()}
     (folder / f"{rank}.json").write_text(json.dumps(summaries))

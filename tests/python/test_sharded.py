@@ -57,6 +57,7 @@ def run_rank(rank, store):
         check(name, *make_inputs(mesh, specs))
     for name, specs in LEFT_TO_PYTORCH.items():
         assert not is_local(*make_inputs(mesh, specs)[1], mask=None, grouped=True), name
+    dist.barrier()
     dist.destroy_process_group()
 
 
