@@ -5,33 +5,14 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import tilewave
+from fused_ops import backward, forward
 from inputs import HEADS_FIRST, TOKENS_FIRST, Case, packed_qkv
-from masks import random_mask
+from masks import causal, random_mask
 from reference import assert_accurate, assert_served
 
 pytestmark = pytest.mark.gpu
 
-aten = torch.ops.aten
 every_backend = pytest.mark.parametrize("backend", ["cudnn", "flash", "efficient"])
-
-
-def forward(backend, q, k, v, bias=None):
-    op = getattr(aten, f"_scaled_dot_product_{backend}_attention")
-    bias_and_wants_lse = () if backend == "flash" else (bias, True)
-    return op(q, k, v, *bias_and_wants_lse, is_causal=bias is None)
-
-
-def backward(backend, grad_out, q, k, v, saved, bias=None):
-    """A call is causal unless it has a bias. Only the efficient operator gives that a gradient."""
-    op = getattr(aten, f"_scaled_dot_product_{backend}_attention_backward")
-    is_causal = bias is None
-    if backend == "efficient":
-        wanted = [True, True, True, bias is not None]
-        return op(grad_out, q, k, v, bias, *saved, 0.0, wanted, is_causal)[: sum(wanted)]
-    out, lse, *lengths, seed, offset, _ = saved
-    if backend == "cudnn":
-        return op(grad_out, q, k, v, out, lse, seed, offset, bias, *lengths, 0.0, is_causal)
-    return op(grad_out, q, k, v, out, lse, *lengths, 0.0, is_causal, seed, offset)
 
 
 def describe(results):
@@ -121,10 +102,13 @@ def test_backward_of_a_recomputed_forward_is_ours_after_the_block(backend):
     assert_served(forward=2, backward=1)
 
 
-@pytest.mark.usefixtures("lenient")
-def test_bottom_right_causal_mask_is_left_to_pytorch():
-    inputs = Case(q_len=30, kv_len=300).tensors()[:3]
-    expected = forward("flash", *inputs)[0]
-    with tilewave.enable():
-        assert torch.equal(forward("flash", *inputs)[0], expected)
-    assert tilewave.stats()["reasons"] == {"bottom-right causal mask": 1}
+@pytest.mark.parametrize(("our_forward", "our_backward"), [(1, 1), (1, 0), (0, 1)])
+def test_causal_mask_of_the_flash_operator_ends_at_the_bottom_right(our_forward, our_backward):
+    case = Case(q_len=130, kv_len=300)
+    q, k, v, grad_out = case.tensors()
+    with tilewave.enable() if our_forward else tilewave.disable():
+        saved = forward("flash", q, k, v)
+    with tilewave.enable() if our_backward else tilewave.disable():
+        grads = backward("flash", grad_out, q, k, v, saved)
+    assert_accurate((saved[0], *grads), q, k, v, grad_out, attn_mask=causal(case.scores))
+    assert_served(forward=our_forward, backward=our_backward)

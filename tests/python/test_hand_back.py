@@ -62,12 +62,12 @@ def test_strict_mode_names_the_reason_while_tracing(reason, call):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_jagged_cuda_tensor_raises_if_strict_and_is_counted_once_if_not(
+def test_jagged_tensor_on_the_efficient_op_raises_if_strict_and_is_counted_once_if_not(
     attention, dtype, monkeypatch
 ):
     sequences = [torch.randn(length, 2, 64, dtype=dtype, device="cuda") for length in (30, 50)]
     q = torch.nested.nested_tensor(sequences, layout=torch.jagged).transpose(1, 2)
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
         with pytest.raises(RuntimeError, match="Reason: nested tensor"):
             attention(q, q, q)
         monkeypatch.setenv("TILEWAVE_STRICT", "0")

@@ -77,7 +77,7 @@ def test_subclass_that_overrides_nothing_is_served(attention):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("make_bias", "q_len"),
-    [(causal_upper_left, 50), (causal_lower_right, 200), (causal_lower_right, 1)],
+    [(causal_upper_left, 50), *((causal_lower_right, q_len) for q_len in (200, 1, 4, 130))],
 )
 def test_causal_bias_is_served(attention, make_bias, q_len):
     tensors, bias = Case(batch=32, q_len=q_len).tensors(), make_bias(q_len, 200)
@@ -87,11 +87,15 @@ def test_causal_bias_is_served(attention, make_bias, q_len):
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("lenient")
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_any_other_lower_right_bias_is_counted_once(attention, dtype):
-    inputs, bias = Case(q_len=4, dtype=dtype).tensors()[:3], causal_lower_right(4, 200)
-    out = attention(*inputs, bias)
-    with tilewave.disable():
-        assert torch.equal(out, pytorch_attention(*inputs, bias))
+def test_lower_right_bias_in_float32_is_served_only_by_the_direct_function(monkeypatch):
+    tensors, bias = Case(q_len=130, dtype=torch.float32).tensors(), causal_lower_right(130, 200)
+    direct = tilewave.scaled_dot_product_attention
+    results = forward_and_backward(lambda *qkv: direct(*qkv, bias), *tensors)
+    assert_accurate(results, *tensors, attn_mask=bias._materialize("cuda"))
+    assert_served(forward=1, backward=1)
+
+    monkeypatch.setenv("TILEWAVE_STRICT", "0")
+    expected = pytorch_attention(*tensors[:3], bias)
+    with tilewave.enable():
+        assert torch.equal(pytorch_attention(*tensors[:3], bias), expected)
     assert tilewave.stats()["reasons"] == {"bottom-right causal mask": 1}

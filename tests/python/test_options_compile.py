@@ -1,0 +1,73 @@
+"""`tilewave.attention` under torch.compile."""
+
+import pytest
+import torch
+
+import tilewave
+from option_cases import MIXED, OptionCase, on_gpu
+from option_checks import assert_counted, run_on_nan
+from option_reference import assert_accurate
+
+ALL = {
+    "window": (90, 5),
+    "align": "bottom_right",
+    "softcap": 5.0,
+    "sinks": torch.float32,
+    "lse": "used",
+    "gaps": False,
+}
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+    # The graphs here have next to nothing to compile, so a pool of workers would only cost time.
+    with torch._inductor.config.patch(compile_threads=1):
+        yield
+
+
+def layer(q, k, v, **options):
+    return tilewave.attention(q, k, v, **options)
+
+
+def assert_compiled_calls_are_accurate(cases, *, dynamic, backend):
+    """If `dynamic`, only the first may compile."""
+    __tracebackhide__ = True
+    compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend=backend)
+    for index, case in enumerate(cases):
+        call = case.call()
+        with torch.compiler.set_stance("fail_on_recompile" if dynamic and index else "default"):
+            assert_accurate(run_on_nan(call, compiled), call)
+    if cases[0].device == "cuda":
+        assert_counted("cuda", len(cases), len(cases))
+
+
+LENGTHS = {
+    "dense": [(200, 333), (150, 90), (77, 77)],
+    "packed": [((70, 0, 129, 33), (130, 9, 64, 40)), ((200, 90), (90, 150)), (MIXED, MIXED)],
+}
+
+
+@pytest.mark.parametrize(
+    ("device", "form"),
+    [("cpu", "packed"), *(pytest.param("cuda", form, marks=pytest.mark.gpu) for form in LENGTHS)],
+)
+def test_new_lengths_need_no_recompilation(device, form):
+    # Sizes that are equal at first would be taken to be equal always.
+    base = OptionCase(device, batch=3, group=3, **ALL)
+    cases = [base.but(q_len=q_len, kv_len=kv_len) for q_len, kv_len in LENGTHS[form]]
+    assert_compiled_calls_are_accurate(cases, backend="aot_eager", dynamic=True)
+
+
+@on_gpu
+def test_inductor_reaches_the_kernels(base):
+    base = base.but(**ALL)
+    cases = [base.but(q_len=MIXED, index_dtype=torch.int64), base.but(softcap=None, mask="learned")]
+    assert_compiled_calls_are_accurate(cases, backend="inductor", dynamic=False)
+
+
+@on_gpu
+def test_float32_and_padded_head_dims_in_a_graph(base):
+    base = base.but(q_len=MIXED, **ALL)
+    cases = [base.but(dtype=torch.float32), base.but(head_dim=36, value_dim=20, lse=None)]
+    assert_compiled_calls_are_accurate(cases, backend="aot_eager", dynamic=False)

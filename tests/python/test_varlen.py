@@ -1,0 +1,169 @@
+"""PyTorch's varlen_attn, jagged tensors and inner flash operators, under enable()."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
+from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
+
+import tilewave
+from inputs import DTYPES, HEAD_DIMS
+from option_cases import MIXED, OptionCase
+from option_checks import option_checks
+from option_reference import assert_accurate
+from reference import assert_served
+
+pytestmark = pytest.mark.gpu
+
+aten = torch.ops.aten
+BASE = OptionCase(q_len=MIXED, align="bottom_right", gaps=False)
+MORE_KEYS = (130, 65, 129, 9, 40, 281, 300)
+FEWER_KEYS = (30, 65, 100, 9, 33, 81, 64)
+LONGEST = 300
+
+
+def sides(window):
+    return tuple(-1 if side is None else side for side in window or (None, None))
+
+
+def through_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k=None, window=None, scale=None, **_):
+    starts = cu_seqlens_q, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
+    options = {"scale": scale, "window_size": sides(window), "return_aux": AuxRequest(lse=True)}
+    return varlen_attn(q, k, v, *starts, LONGEST, LONGEST, **options)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("head_dim", HEAD_DIMS)
+def test_varlen_attn_is_served(dtype, head_dim):
+    base = BASE.but(dtype=dtype, head_dim=head_dim)
+    with tilewave.enable(), option_checks(base, through_varlen) as check:
+        check(base.but(group=1, scale=0.05))
+        check(base.but(window=(None, 0)))
+        check(base.but(window=(40, 0), kv_len=MORE_KEYS))
+        check(base.but(window=(30, 70), kv_len=MORE_KEYS, gaps=True))
+
+
+def test_varlen_attn_is_pytorchs_without_enable():
+    call = BASE.but(group=1, window=(40, 0), kv_len=MORE_KEYS).call()
+    assert_accurate(call.run(through_varlen), call)
+    assert_served(forward=0, backward=0)
+
+
+def test_compiled_varlen_attn_is_served():
+    torch.compiler.reset()
+    compiled = torch.compile(through_varlen, backend="aot_eager", fullgraph=True)
+    with tilewave.enable(), option_checks(BASE, compiled) as check:
+        check(BASE.but(window=(40, 0)))
+
+
+def tokens_first(call, *tensors):
+    return [t if call.is_packed else t.transpose(1, 2) for t in tensors]
+
+
+def flash_arguments(call, dropout_p=0.0):
+    """What both operators take after their tensors, by position and by name."""
+    starts = call.options.get("cu_seqlens_q")
+    longest = (LONGEST,) * 2 if call.is_packed else (call.q.size(2), call.k.size(2))
+    causal = call.options.get("causal", False)
+    names = ("window_size_left", "window_size_right")
+    window = dict(zip(names, sides(call.options.get("window")), strict=True))
+    return (starts, call.options.get("cu_seqlens_k", starts), *longest, dropout_p, causal), window
+
+
+def forward(call, dropout_p=0.0, **more):
+    arguments, window = flash_arguments(call, dropout_p)
+    inputs = tokens_first(call, call.q, call.k, call.v)
+    return aten._flash_attention_forward(*inputs, *arguments, False, **window, **more)
+
+
+def backward(call, out, lse, rng_state, unused, _):
+    arguments, window = flash_arguments(call)
+    tensors = tokens_first(call, call.grad_out, call.q, call.k, call.v)
+    return aten._flash_attention_backward(
+        *tensors, out, lse, *arguments, rng_state, unused, **window
+    )
+
+
+HALVED = {
+    "packed": BASE.but(group=1),
+    "packed causal": BASE.but(causal=True, kv_len=MORE_KEYS),
+    "packed window": BASE.but(window=(40, 7), head_dim=128),
+    "rows with no key": BASE.but(causal=True, kv_len=FEWER_KEYS),
+    "dense causal": BASE.but(q_len=130, kv_len=333, causal=True),
+    "dense window": BASE.but(q_len=200, window=(40, 7)),
+}
+
+
+@pytest.mark.parametrize("name", HALVED)
+@pytest.mark.parametrize(("our_forward", "our_backward"), [(1, 1), (1, 0), (0, 1)])
+def test_either_half_may_be_pytorchs(name, our_forward, our_backward):
+    call = HALVED[name].call()
+    with tilewave.enable() if our_forward else tilewave.disable():
+        saved = forward(call)
+    with tilewave.enable() if our_backward else tilewave.disable():
+        grads = backward(call, *saved)
+    names = ("out", "grad_q", "grad_k", "grad_v")
+    assert_accurate(dict(zip(names, tokens_first(call, saved[0], *grads), strict=True)), call)
+    assert_served(our_forward, our_backward)
+
+
+@pytest.mark.parametrize("name", ["packed causal", "dense window"])
+def test_results_match_the_meta_functions(name):
+    def on_meta(x):
+        return torch.empty_like(x, device="meta") if torch.is_tensor(x) else x
+
+    def described(call):
+        saved = forward(call)
+        return [(t.shape, t.stride(), t.dtype) for t in (*saved, *backward(call, *saved))]
+
+    call = HALVED[name].call()
+    tensors = {n: on_meta(getattr(call, n)) for n in ("q", "k", "v", "grad_out")}
+    options = {n: on_meta(x) for n, x in call.options.items()}
+    with tilewave.enable():
+        assert described(call) == described(dataclasses.replace(call, **tensors, options=options))
+    assert_served(forward=1, backward=1)
+
+
+@pytest.mark.usefixtures("lenient")
+@pytest.mark.parametrize("name", ["dropout", "seqused_k", "alibi_slopes"])
+def test_what_is_left_to_pytorch_is_counted_by_name(name):
+    call = BASE.but(group=1, q_len=(70, 129)).call()
+    more = {
+        "dropout": {"dropout_p": 0.25},
+        "seqused_k": {"seqused_k": torch.tensor([30, 100], dtype=torch.int32, device="cuda")},
+        "alibi_slopes": {"alibi_slopes": torch.rand(2, device="cuda")},
+    }[name]
+
+    def outcome():
+        torch.manual_seed(1)
+        try:
+            return forward(call, **more)[0].tolist()
+        except RuntimeError as error:  # Not every build of PyTorch has ALiBi.
+            return str(error).partition("\n")[0]
+
+    expected = outcome()
+    with tilewave.enable():
+        assert outcome() == expected
+    assert [(name in reason, n) for reason, n in tilewave.stats()["reasons"].items()] == [(True, 1)]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_jagged_tensors_are_served(causal):
+    def through_jagged(q, k, v, cu_seqlens_q, **_):
+        offsets = cu_seqlens_q.long()
+        inputs = [
+            torch.nested.nested_tensor_from_jagged(t, offsets, min_seqlen=33, max_seqlen=200)
+            for t in (q, k, v)
+        ]
+        out = pytorch_attention(*(t.transpose(1, 2) for t in inputs), is_causal=causal)
+        return out.transpose(1, 2).values()
+
+    case = BASE.but(q_len=(70, 129, 33, 200), kv_heads=4, group=1, causal=causal, lse=None)
+    with (
+        tilewave.enable(),
+        sdpa_kernel(SDPBackend.FLASH_ATTENTION),
+        option_checks(case, through_jagged) as check,
+    ):
+        check(case)
