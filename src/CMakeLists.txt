@@ -21,7 +21,9 @@ add_library(
   attention/mask_gradient.cu
   attention/mask_plan.cpp
   attention/mask_summary.cu
+  attention/packing.cu
   attention/plan.cpp
+  attention/sink_gradient.cu
   gemm/arguments.cpp
   gemm/gemm.cpp
   gemm/kernel.cu

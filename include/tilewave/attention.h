@@ -1,12 +1,13 @@
 // Scaled dot-product attention on Hopper, and its gradients:
 //
-//   out = dropout(softmax(scale * q k^T + mask)) v
+//   logits = softcap(scale * q k^T) + mask
+//   out    = dropout(softmax(logits)) v
 //
 //   q and its gradient     [batch, heads,    q_len,  head_dim]
 //   k and its gradient     [batch, kv_heads, kv_len, head_dim]
 //   v and its gradient     [batch, kv_heads, kv_len, value_dim]
 //   out and its gradient   [batch, heads,    q_len,  value_dim]
-//   lse                    [batch, heads,    q_len], contiguous float
+//   lse and its gradient   [batch, heads,    q_len], contiguous float
 //
 // These views share one floating-point dtype and pass is_addressable(). `heads` is a multiple of
 // `kv_heads`, and query head h reads key head h / (heads / kv_heads). Any size but the last may be
@@ -39,28 +40,63 @@ struct Dropout {
   const std::uint64_t* device_offset = nullptr;
 };
 
+// A query sees the keys from `left` before its diagonal to `right` after it. Neither is negative.
+struct Window {
+  std::optional<std::int64_t> left = std::nullopt;
+  std::optional<std::int64_t> right = std::nullopt;
+};
+
+// Sequences that lie end to end in a batch of 1. Each attends within itself, and nothing that it
+// holds, NaN included, reaches another. Sequence i has the queries from q_starts[i] up to
+// q_starts[i + 1], and likewise the keys; either may be none. Tokens in no sequence get an `out`
+// and gradients of 0, and an `lse` of minus infinity.
+//
+// Both arrays have count + 1 entries, and are read only on the device. If an entry is negative,
+// past the end or less than the one before it, all of `out` and `lse` is NaN and q, k and v get
+// gradients of 0.
+struct PackedSequences {
+  std::int64_t count = 0;
+  const std::int32_t* q_starts = nullptr;
+  const std::int32_t* kv_starts = nullptr;
+};
+
 struct AttentionOptions {
-  bool causal = false;         // Query i sees keys 0 to i: aligned to the top left.
+  bool causal = false;         // No query sees a key after its diagonal.
   std::optional<float> scale;  // Any finite value; 1 / sqrt(head_dim) if not given.
 
   // [batch, heads, q_len, kv_len], where any size may be 1 instead, with any non-negative strides
   // and no alignment beyond its element's. If it is kBool, true lets a query see a key. Otherwise
   // it is kFloat32 or has q's dtype, and is added to the scaled scores. An entry of -32768 or less
-  // may hide its key outright, if its row also has one of -1024 or more. Applies beside `causal`.
+  // may hide its key outright, if its row also has one of -1024 or more. Applies beside `causal`
+  // and `window`, but not to packed sequences.
   std::optional<TensorView> mask;
 
   Dropout dropout;
 
   // The gradients are the same, bit for bit, on every run. The forward pass always is.
   bool deterministic = false;
+
+  // With any of the following, q_len and kv_len are at most 2^29.
+
+  Window window;
+  // The diagonal ends at a sequence's last query and key, rather than starting at its first.
+  bool bottom_right = false;
+  std::optional<PackedSequences> packed;
+
+  // Unless it is 0, a scaled score x becomes softcap * tanh(x / softcap). It rules out `grad_mask`.
+  float softcap = 0;
+
+  // Null, or a float for each head, in device memory: one more logit in each of its rows, which is
+  // neither scaled nor capped, and has no value.
+  const float* sinks = nullptr;
 };
 
 struct AttentionForward {
   TensorView q, k, v;
   AttentionOptions options;
 
-  // Results. `lse` is the natural log of each row's sum of exp(scale * q k^T + mask). For a query
-  // that sees no key, `out` is 0 and `lse` is minus infinity.
+  // Results. `lse` is the natural log of each row's sum of exp(logit), its sink included. For a
+  // query that sees no key, `out` is 0 and `lse` is its sink, or else minus infinity.
   TensorView out;
   float* lse = nullptr;
   // Optional. With dropout, receives the seed and the offset that were used, in device memory,
@@ -71,7 +107,8 @@ struct AttentionForward {
 struct AttentionBackward {
   TensorView q, k, v;
   AttentionOptions options;
-  TensorView out;  // `out` and `lse` are as the forward pass left them.
+  // As the forward pass left them, or as merged from it and from passes over other keys.
+  TensorView out;
   const float* lse = nullptr;
   TensorView grad_out;
 
@@ -80,6 +117,10 @@ struct AttentionBackward {
   // Optional, for an additive mask: contiguous kFloat32 [batch, heads, q_len, kv_len]. Any size may
   // be 1 instead, and the gradient is then summed over that dimension.
   std::optional<TensorView> grad_mask;
+  float* grad_sinks = nullptr;  // Optional, with sinks: a float for each head.
+
+  // An optional input. It is ignored in rows whose `lse` is minus infinity.
+  const float* grad_lse = nullptr;
 };
 
 // Whether there are kernels for this head_dim or value_dim: a multiple of 8, from 8 to 256, or to

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from tilewave._attend import attention
 from tilewave._library import ops
 
 _operator: Callable[..., Tensor] = ops.scaled_dot_product_attention.default
@@ -26,6 +27,17 @@ def _overrides_nothing(tensor: object) -> bool:
             for base in kind.__mro__
             if base not in _PLAIN
         )
+    )
+
+
+def _fits_lower_right(query: Tensor, key: Tensor, value: Tensor, bias: Any, grouped: bool) -> bool:
+    """Whether `attention()` takes this call with a `causal_lower_right` as it is."""
+    return (
+        all(_overrides_nothing(t) and t.is_cuda and t.dim() == 4 for t in (query, key, value))
+        and (query.size(2), key.size(2)) == (bias.seq_len_q, bias.seq_len_kv)
+        and key.shape[:2] == value.shape[:2]
+        and key.size(0) == query.size(0)
+        and (grouped or key.size(1) == query.size(1))
     )
 
 
@@ -69,6 +81,16 @@ def scaled_dot_product_attention(
             attn_mask, is_causal = None, True
         elif bias.seq_len_q == 1 and query.shape[-2:-1] == (1,):
             attn_mask = None  # The last query sees every key.
+        elif _fits_lower_right(query, key, value, bias, enable_gqa):
+            return attention(
+                query,
+                key,
+                value,
+                causal=True,
+                align="bottom_right",
+                scale=scale,
+                dropout_p=dropout_p,
+            )
         else:
             reason = "bottom-right causal mask"
 

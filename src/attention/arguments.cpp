@@ -8,7 +8,9 @@
 #include <stdexcept>
 #include <string>
 
+#include "attention/packing.h"
 #include "runtime/dtype.h"
+#include "sm90/tensor_map.h"
 
 namespace tilewave::attention {
 namespace {
@@ -91,7 +93,7 @@ Shape checked_shape(const Call& call) {
                     .kv_len = static_cast<int>(kv_len),
                     .head_dim = static_cast<int>(head_dim),
                     .value_dim = static_cast<int>(value_dim),
-                    .causal = call.options.causal};
+                    .causal = false};
   check_tile_count(shape);
   return shape;
 }
@@ -129,6 +131,55 @@ MaskShape checked_mask_shape(const TensorView& mask, const Shape& shape, DType d
   return own;
 }
 
+int checked_side(const char* name, std::optional<std::int64_t> size) {
+  if (size && *size < 0) refuse("window.", name, " (", *size, ") must not be negative");
+  return size && *size < Reach::kEndless ? static_cast<int>(*size) : Reach::kEndless;
+}
+
+// Leaves the plainest form of what the queries see, since that chooses the kernel.
+void set_reach(Request& request, const AttentionOptions& options) {
+  Reach& reach = request.reach;
+  reach = {.left = checked_side("left", options.window.left),
+           .right = checked_side("right", options.window.right),
+           .bottom_right = options.bottom_right};
+  if (options.causal) reach.right = 0;
+  if (request.is_packed()) return;
+  Shape& shape = request.shape;
+  const std::int64_t diagonal = reach.bottom_right ? shape.kv_len - shape.q_len : 0;
+  if (reach.left >= diagonal + shape.q_len - 1) reach.left = Reach::kEndless;
+  shape.causal = reach.left == Reach::kEndless && diagonal + reach.right == 0;
+  if (shape.causal || diagonal + reach.right >= shape.kv_len - 1) reach.right = Reach::kEndless;
+}
+
+int checked_pieces(const PackedSequences& packed, const Shape& shape) {
+  if (shape.batch != 1) refuse("batch (", shape.batch, ") must be 1 for packed sequences");
+  const std::int64_t strips = ceil_div(std::max(shape.q_len, shape.kv_len), 16) + 2;
+  const std::int64_t most = (kMaxCount / std::max(shape.heads, 32)) - strips;
+  if (packed.count < 0 || packed.count > most) {
+    refuse("there are ", packed.count,
+           " packed sequences, but at these sizes there must be from 0 to ", most);
+  }
+  return static_cast<int>(packed.count) + 2;
+}
+
+void set_extras(Request& request, const AttentionOptions& options) {
+  if (!std::isfinite(options.softcap) || options.softcap < 0) {
+    refuse("softcap (", options.softcap, ") must be finite and positive, or 0 for none");
+  }
+  request.softcap = options.softcap != 0;
+  request.sinks = options.sinks != nullptr;
+  if (options.packed) {
+    if (options.mask) refuse("packed sequences take no mask");
+    request.pieces = checked_pieces(*options.packed, request.shape);
+  }
+  set_reach(request, options);
+  const int longest = std::max(request.shape.q_len, request.shape.kv_len);
+  if ((request.needs_spans() || request.softcap || request.sinks) && longest > kLongestSpan) {
+    refuse("length (", longest,
+           ") must be at most 2^29 with a window, packed sequences, a soft cap or sinks");
+  }
+}
+
 template <class Call>
 Request checked_inputs(const Call& call) {
   const AttentionOptions& options = call.options;
@@ -142,11 +193,13 @@ Request checked_inputs(const Call& call) {
                   .dropout = probability > 0,
                   .deterministic = options.deterministic};
   if (options.mask) request.mask = checked_mask_shape(*options.mask, request.shape, request.dtype);
+  set_extras(request, options);
   return request;
 }
 
 std::int64_t checked_entries(const TensorView& grad_mask, const Request& request) {
   if (!request.mask || !request.mask->additive) refuse("grad_mask needs an additive mask");
+  if (request.softcap) refuse("grad_mask cannot be combined with softcap");
   if (grad_mask.dtype != DType::kFloat32) {
     refuse("grad_mask is ", dtype_name(grad_mask.dtype), ", but must be float32");
   }
@@ -201,8 +254,31 @@ void check_result(const char* name, const TensorView& view, const Sizes& sizes, 
   }
 }
 
-void check_counter(const char* name, const std::uint64_t* address) {
-  if (!is_aligned(address, 8)) refuse(name, " is ", address, ", but must be aligned to 8 bytes");
+// It may be null.
+template <class Element>
+void check_array(const char* name, const Element* address) {
+  if (!is_aligned(address, sizeof(Element))) {
+    refuse(name, " is ", address, ", but must be aligned to ", sizeof(Element), " bytes");
+  }
+}
+
+void check_packed_rows(const char* name, const TensorView& view) {
+  if (view.sizes[2] > 1 && view.strides[2] >= sm90::RaggedMap::kWrapBytes / 2) {
+    refuse(name, " has strides ", text(view.strides),
+           ", but that of packed tokens must be under 2^34");
+  }
+}
+
+template <class Call>
+void check_packed_memory(const Call& call, const PackedSequences& packed) {
+  if (packed.q_starts == nullptr || packed.kv_starts == nullptr) {
+    refuse("packed sequences need both q_starts and kv_starts");
+  }
+  check_array("q_starts", packed.q_starts);
+  check_array("kv_starts", packed.kv_starts);
+  check_packed_rows("q", call.q);
+  check_packed_rows("k", call.k);
+  check_packed_rows("v", call.v);
 }
 
 // Returns the sizes of `out`.
@@ -212,8 +288,10 @@ Sizes check_common_memory(const Call& call) {
   check_input("k", call.k, call.k.sizes, call.q.dtype);
   check_input("v", call.v, call.v.sizes, call.q.dtype);
   if (call.options.mask) check_elements("mask", *call.options.mask);
-  check_counter("device_seed", call.options.dropout.device_seed);
-  check_counter("device_offset", call.options.dropout.device_offset);
+  check_array("device_seed", call.options.dropout.device_seed);
+  check_array("device_offset", call.options.dropout.device_offset);
+  check_array("sinks", call.options.sinks);
+  if (call.options.packed) check_packed_memory(call, *call.options.packed);
   if (!is_empty(call.q) && (call.lse == nullptr || !is_aligned(call.lse, sizeof(float)))) {
     refuse("lse is ", call.lse, ", but must point to batch x heads x q_len aligned floats");
   }
@@ -235,7 +313,7 @@ Request checked_request(const AttentionBackward& call) {
 
 void check_memory(const AttentionForward& call) {
   check_result("out", call.out, check_common_memory(call), call.q.dtype);
-  check_counter("dropout_state", call.dropout_state);
+  check_array("dropout_state", call.dropout_state);
 }
 
 void check_memory(const AttentionBackward& call) {
@@ -246,11 +324,18 @@ void check_memory(const AttentionBackward& call) {
   check_result("grad_k", call.grad_k, call.k.sizes, call.q.dtype);
   check_result("grad_v", call.grad_v, call.v.sizes, call.q.dtype);
   if (call.grad_mask) check_elements("grad_mask", *call.grad_mask);
+  if (call.options.packed) check_packed_rows("grad_out", call.grad_out);
+  check_array("grad_lse", call.grad_lse);
+  check_array("grad_sinks", call.grad_sinks);
+  if (call.grad_sinks != nullptr && call.options.sinks == nullptr) refuse("grad_sinks needs sinks");
 }
 
 float checked_scale(const AttentionOptions& options, int head_dim) {
   const float scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(head_dim)));
   if (!std::isfinite(scale)) refuse("scale (", scale, ") must be finite");
+  if (options.softcap != 0 && !std::isfinite(scale / options.softcap)) {
+    refuse("scale (", scale, ") over softcap (", options.softcap, ") must be finite");
+  }
   return scale;
 }
 

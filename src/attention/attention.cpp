@@ -69,8 +69,7 @@ void attention_forward(const AttentionForward& call, Workspace workspace, cudaSt
   const Request request = checked_request(call);
   check_memory(call);
   if (!has_scores(request.shape)) {
-    checked_launch(call.options, request, workspace, 0, stream);
-    launch_clear(call.out, call.lse, stream);
+    launch_clear(checked_launch(call.options, request, workspace, 0, stream), call.out, call.lse);
     return;
   }
   std::visit(
@@ -87,11 +86,12 @@ void attention_backward(const AttentionBackward& call, Workspace workspace, cuda
   const Request request = checked_request(call);
   check_memory(call);
   if (!has_scores(request.shape)) {
-    launch_mask_gradient_start(checked_launch(call.options, request, workspace, 0, stream), call,
-                               {});
+    const Launch job = checked_launch(call.options, request, workspace, 0, stream);
+    launch_mask_gradient_start(job, call, {});
     for (const TensorView& gradient : {call.grad_q, call.grad_k, call.grad_v}) {
-      launch_clear(gradient, nullptr, stream);
+      launch_clear(job, gradient);
     }
+    launch_sink_gradient(job, call, nullptr);
     return;
   }
   std::visit(
@@ -100,6 +100,7 @@ void attention_backward(const AttentionBackward& call, Workspace workspace, cuda
             checked_launch(call.options, request, workspace, plan.workspace_bytes, stream);
         launch_mask_gradient_start(job, call, plan.mask_gradient);
         launch_mask_summary(job, plan.mask);
+        launch_packing(job, plan.packing);
         if (plan.mask_gradient.kind == MaskSums::kInteger) {
           auto first_pass = plan;
           first_pass.mask_gradient.kind = MaskSums::kLargest;
@@ -107,6 +108,7 @@ void attention_backward(const AttentionBackward& call, Workspace workspace, cuda
         }
         launch_backward(job, call, plan);
         launch_mask_gradient_end(job, call, plan.mask_gradient);
+        launch_sink_gradient(job, call, job.at<float>(plan.delta));
       },
       plan_backward(request));
 }

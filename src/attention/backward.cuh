@@ -1,11 +1,11 @@
 // The data that the roles of the backward pass's two main kernels share.
 //
-//   P  = exp(scale * q k^T + mask - lse)   grad_v = P^T grad_out
-//   dP = grad_out v^T                      grad_k = scale * dS^T q
-//   dS = P * (dP - delta)                  grad_q = scale * dS k
-//   delta = rowsum(grad_out * out)
+//   P  = exp(logits - lse)   grad_v = P^T grad_out
+//   dP = grad_out v^T        grad_k = scale * dS^T q
+//   dS = P * (dP - delta)    grad_q = scale * dS k
+//   delta = rowsum(grad_out * out) - grad_lse
 //
-// Dropout applies to dP and to the P of grad_v.
+// Dropout applies to dP and to the P of grad_v. A soft cap multiplies dS by 1 - tanh^2.
 //
 // There is one persistent block to an SM. An item is one tile of keys: its k and v stay in shared
 // memory, and its grad_k and grad_v in the registers of two computing warpgroups, while one warp
@@ -26,6 +26,8 @@
 #include "attention/mask_gradient.cuh"
 #include "attention/row_shifts.cuh"
 #include "attention/rows.cuh"
+#include "attention/softcap.cuh"
+#include "attention/stretches.cuh"
 #include "attention/sums.cuh"
 #include "attention/tuning.h"
 #include "attention/turns.cuh"
@@ -47,6 +49,9 @@ struct Config {
   static constexpr bool kDeterminism = kTuning.features >= Features::kDeterminism;
   static constexpr bool kMasks = kTuning.features >= Features::kMasks;
   static constexpr bool kDropout = kTuning.features >= Features::kDropout;
+  static constexpr bool kSpans = kTuning.extras >= Extras::kSpans;
+  static constexpr bool kSoftcap = kTuning.extras >= Extras::kSoftcap;
+  using Span = SpanIf<kSpans>;
   using Turns = attention::Turns<!is_wide(kHeadDim)>;
   static constexpr int kQueries = kTuning.tile_queries;
   static constexpr int kKeys = kTuning.tile_keys;
@@ -58,9 +63,11 @@ struct Config {
   static constexpr bool kKvInRegisters = kTuning.kv_in_registers;
 };
 
-template <class T>
+template <class C>
 struct Params {
-  TensorMap q, k, v, grad_out;
+  using T = typename C::T;
+
+  MapFor<C::kSpans> q, k, v, grad_out;
   const float* lse;
   const float* delta;
   RowShifts<T> shifts;
@@ -73,6 +80,7 @@ struct Params {
   int heads_per_item;
   bool owns_keys;  // An item's grad_k and grad_v are final, not terms of a sum.
   float scale;
+  float logit_scale;
   // An extreme scale cannot be folded into the exponent's factor. Every step then counts as
   // shifted, which scales its scores first, and the factor is 1.
   bool scale_first;
@@ -81,13 +89,24 @@ struct Params {
   DenseMask mask;
   MaskGradient mask_gradient;
   DropoutParams dropout;
+  Sequences sequences;
+  Softcap softcap;
 };
 
+template <class C>
 struct Item {
   TileOrigin keys;  // Its row is negative once the work has run out.
   int first_head;
-  QueryTiles queries;
+  Tiles queries;
   int steps;
+  [[no_unique_address]] typename C::Span span;
+};
+
+// What a computing warp keeps of an item. It has no registers to spare for the span.
+template <class C>
+struct HeldItem {
+  TileOrigin keys;
+  const typename C::Span& span;
 };
 
 struct alignas(16) Step {
@@ -96,7 +115,7 @@ struct alignas(16) Step {
   std::uint32_t flags;  // The bits of its TileBlocks, and these two.
   int turn;             // How many key tiles add to its part of grad_q before this one.
 
-  static constexpr std::uint32_t kCut = 1 << 16;      // A key is past the end or in a row's future.
+  static constexpr std::uint32_t kCut = 1 << 16;      // As in Tiles.
   static constexpr std::uint32_t kShifted = 1 << 17;  // One of its queries needs a shift.
 };
 
@@ -109,7 +128,7 @@ struct Shared {
   // Rows past q_len get an lse of infinity, which makes their P 0. See stored_position().
   alignas(16) float lse_log2[C::kQStages][C::kQueries], delta[C::kQStages][C::kQueries];
   Step step[C::kQStages];
-  Item item[C::kKStages];
+  Item<C> item[C::kKStages];
   Pipe<C::kKStages> k_pipe;
   Pipe<C::kVStages> v_pipe;
   Pipe<C::kQStages> q_pipe;
@@ -126,14 +145,17 @@ struct Stages {
 
 // The next item for a reading warp. It releases `k_pipe` when it has done with it.
 template <class C, class Scratch>
-__device__ __forceinline__ Item receive_item(Shared<C, Scratch>& shared, Stage<C::kKStages> stage) {
+__device__ __forceinline__ Item<C> receive_item(Shared<C, Scratch>& shared,
+                                                Stage<C::kKStages> stage) {
   shared.k_pipe.wait(stage);
-  const Item& sent = shared.item[stage.index];
+  const Item<C>& sent = shared.item[stage.index];
   return {.keys = {uniform(sent.keys.batch), uniform(sent.keys.head), uniform(sent.keys.row)},
           .first_head = uniform(sent.first_head),
-          .queries = {uniform(sent.queries.begin), uniform(sent.queries.unmasked),
-                      uniform(sent.queries.end)},
-          .steps = uniform(sent.steps)};
+          .queries = {uniform(sent.queries.begin), uniform(sent.queries.end),
+                      uniform(sent.queries.first_uncut),
+                      C::kSpans ? uniform(sent.queries.uncut_limit) : 0},
+          .steps = uniform(sent.steps),
+          .span = sent.span};
 }
 
 // The step that came with the current q, for a computing warp that has waited for it.
@@ -146,13 +168,13 @@ __device__ __forceinline__ Step receive_step(Shared<C, Scratch>& shared, Stage<C
 
 // A computing warp calls this before it adds to the sums of grad_q.
 template <class C>
-__device__ __forceinline__ void take_turn(const Params<typename C::T>& params,
-                                          typename C::Turns& turns, int batch, const Step& step,
-                                          int warp) {
+__device__ __forceinline__ void take_turn(const Params<C>& params, typename C::Turns& turns,
+                                          const HeldItem<C>& item, const Step& step, int warp) {
   if (!C::kDeterminism || params.turns == nullptr) return;
-  const int tiles = ceil_div(params.shape.q_len, C::kQueries);
-  const std::int64_t tile =
-      (((batch * params.shape.heads) + step.head) * tiles) + (step.row / C::kQueries);
+  constexpr int kRows = C::kSpans ? 16 : C::kQueries;
+  const int tiles = C::kSpans ? params.q_sums.squares_down : ceil_div(params.shape.q_len, kRows);
+  const std::int64_t tile = (((item.keys.batch * params.shape.heads) + step.head) * tiles) +
+                            ((step.row + (C::kSpans ? uniform(item.span.q.padding) : 0)) / kRows);
   turns.take(params.turns + (tile * kComputeWarps) + warp, step.turn);
 }
 

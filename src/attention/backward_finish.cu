@@ -4,6 +4,7 @@
 #include "attention/kernels.h"
 #include "attention/philox.h"
 #include "attention/rows.cuh"
+#include "attention/stretches.cuh"
 #include "attention/sums.cuh"
 #include "sm90/launch.cuh"
 
@@ -18,7 +19,7 @@ template <class T>
 struct Gradient {
   Sums sums;
   Rows<T> rows;
-  int strips;
+  Strips strips;
   float factor;
   bool transposed;  // Each 16x16 square of the sums is.
 };
@@ -31,14 +32,15 @@ struct Params {
 // A warp takes a strip of 16 rows.
 template <class T>
 __device__ __forceinline__ void finish(const Gradient<T>& gradient, int strip) {
-  if (strip >= gradient.strips) return;
-  const TileOrigin origin = gradient.rows.strip_origin(strip);
+  if (strip >= gradient.strips.count) return;
+  const auto [origin, stretch] = gradient.strips[strip];
+  if (origin.row >= stretch.end) return;
   for (int column = 0; column < gradient.rows.columns; column += 64) {
-    Accumulator<64> sums = gradient.sums.template read<64>(origin, column);
+    Accumulator<64> sums = gradient.sums.template read<64>(padded(origin, stretch), column);
     scale_rows(sums, gradient.factor, gradient.factor);
     PackedTile<T, 64> packed = pack<T>(sums);
     if (gradient.transposed) transpose_squares(packed);
-    gradient.rows.store(origin, column, packed);
+    within(gradient.rows, stretch).store(origin, column, packed);
   }
 }
 
@@ -57,18 +59,19 @@ __global__ void __launch_bounds__(32 * kWarps) attention_backward_finish_kernel(
 void launch_backward_finish(const Launch& job, const AttentionBackward& call,
                             const BackwardPlan& plan) {
   with_element_type(call.q.dtype, [&]<class T>() {
-    const auto gradient = [&](const TensorView& view, Region sums, float factor, bool transposed) {
-      return Gradient<T>{.sums = Sums::of(view, job.at<float4>(sums)),
-                         .rows = Rows<T>::of(view),
-                         .strips = sums.bytes > 0 ? strip_count(view) : 0,
-                         .factor = factor,
-                         .transposed = transposed};
+    const auto gradient = [&](const TensorView& view, Region sums, float factor, bool of_keys) {
+      return Gradient<T>{
+          .sums = Sums::of(view, job.at<float4>(sums), job.request.pieces),
+          .rows = Rows<T>::of(view),
+          .strips = sums.bytes > 0 ? Strips::of(job, plan.packing, view, of_keys) : Strips{},
+          .factor = factor,
+          .transposed = of_keys && plan.wide};
     };
     const Params<T> params{.q = gradient(call.grad_q, plan.q_sums, job.scale, false),
-                           .k = gradient(call.grad_k, plan.k_sums, job.scale, plan.wide),
+                           .k = gradient(call.grad_k, plan.k_sums, job.scale, true),
                            .v = gradient(call.grad_v, plan.v_sums,
-                                         kept_scale(call.options.dropout.probability), plan.wide)};
-    const int blocks = ceil_div(larger(params.q.strips, params.k.strips), kWarps);
+                                         kept_scale(call.options.dropout.probability), true)};
+    const int blocks = ceil_div(larger(params.q.strips.count, params.k.strips.count), kWarps);
     launch(attention_backward_finish_kernel<T>, {.blocks = blocks, .threads = 32 * kWarps},
            job.stream, params);
   });

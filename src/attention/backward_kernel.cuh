@@ -13,7 +13,7 @@ namespace tilewave::attention::backward {
 
 // A `Computer` is one computing warpgroup, as seen by one of its threads.
 template <class C, class Computer>
-__device__ __forceinline__ void compute(const Params<typename C::T>& params,
+__device__ __forceinline__ void compute(const Params<C>& params,
                                         Shared<C, typename Computer::Scratch>& shared, int warp) {
   Stages<C> stage;
   typename C::Turns turns;
@@ -21,15 +21,16 @@ __device__ __forceinline__ void compute(const Params<typename C::T>& params,
   if (C::kDropout && params.dropout.is_on()) dropout = DropoutPattern(params.dropout);
   Computer computer(params, shared, dropout, turns, warp);
   while (true) {
-    const Item item = receive_item(shared, stage.k);
+    const Item<C> item = receive_item(shared, stage.k);
     if (item.keys.row < 0) break;
     computer.begin(stage, item.steps > 0);
 #pragma unroll 1
     for (int left = item.steps; left > 0; --left) {
-      computer.step(stage, item.keys);
+      computer.step(stage, {item.keys, shared.item[stage.k.index].span});
       stage.q.advance();
       stage.grad_out.advance();
     }
+    const typename C::Span span = shared.item[stage.k.index].span;
     shared.k_pipe.release(stage.k);
     stage.k.advance();
     if (item.steps > 0) {
@@ -37,7 +38,7 @@ __device__ __forceinline__ void compute(const Params<typename C::T>& params,
       stage.v.advance();
     }
     if constexpr (C::kDeterminism) turns.pass();
-    computer.store(item.keys, C::kDropout ? params.dropout.kept_scale : 1);
+    computer.store({item.keys, span}, C::kDropout ? params.dropout.kept_scale : 1);
     __syncwarp();
   }
   Sums::finish_staged_adds();
@@ -45,7 +46,7 @@ __device__ __forceinline__ void compute(const Params<typename C::T>& params,
 
 template <class C, class Computer>
 __global__ void __launch_bounds__(kThreads, 1)
-    attention_backward_kernel(const __grid_constant__ Params<typename C::T> params) {
+    attention_backward_kernel(const __grid_constant__ Params<C> params) {
   auto& shared = shared_memory<Shared<C, typename Computer::Scratch>>();
   static_assert(sizeof(shared) <= kMaxSharedBytes);
   if (threadIdx.x == 0) {
@@ -80,20 +81,23 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <class C, class Computer>
 void launch_main(const Launch& job, const AttentionBackward& call, const BackwardPlan& plan) {
   using T = typename C::T;
-  const bool scale_first = is_extreme(std::abs(job.scale));
-  const float factor = scale_first ? 1 : job.scale;
-  const Params<T> params{.q = make_tensor_map(call.q, C::kQueries),
-                         .k = make_tensor_map(call.k, C::kKeys),
-                         .v = make_tensor_map(call.v, C::kKeys),
-                         .grad_out = make_tensor_map(call.grad_out, C::kQueries),
+  const bool scale_first = is_extreme(std::abs(job.logit_scale()));
+  const float factor = scale_first ? 1 : job.logit_scale();
+  const auto sums = [&](const TensorView& gradient, Region region) {
+    return Sums::of(gradient, job.at<float4>(region), job.request.pieces);
+  };
+  const Params<C> params{.q = map_of<C::kSpans>(job, call.q, C::kQueries),
+                         .k = map_of<C::kSpans>(job, call.k, C::kKeys),
+                         .v = map_of<C::kSpans>(job, call.v, C::kKeys),
+                         .grad_out = map_of<C::kSpans>(job, call.grad_out, C::kQueries),
                          .lse = call.lse,
                          .delta = job.at<float>(plan.delta),
                          .shifts = {Rows<T>::of(call.grad_q)},
                          .grad_k = Rows<T>::of(call.grad_k),
                          .grad_v = Rows<T>::of(call.grad_v),
-                         .q_sums = Sums::of(call.grad_q, job.at<float4>(plan.q_sums)),
-                         .k_sums = Sums::of(call.grad_k, job.at<float4>(plan.k_sums)),
-                         .v_sums = Sums::of(call.grad_v, job.at<float4>(plan.v_sums)),
+                         .q_sums = sums(call.grad_q, plan.q_sums),
+                         .k_sums = sums(call.grad_k, plan.k_sums),
+                         .v_sums = sums(call.grad_v, plan.v_sums),
                          .tickets = job.at<unsigned>(plan.counter),
                          .turns = job.at<int>(plan.turns),
                          .shape = job.request.shape,
@@ -101,12 +105,15 @@ void launch_main(const Launch& job, const AttentionBackward& call, const Backwar
                          .heads_per_item = plan.heads_per_item,
                          .owns_keys = plan.k_sums.bytes == 0,
                          .scale = job.scale,
+                         .logit_scale = job.logit_scale(),
                          .scale_first = scale_first,
                          .factor_log2 = factor * kLog2e,
                          .inverse_factor = 1 / factor,
                          .mask = DenseMask::of(job, plan.mask),
                          .mask_gradient = MaskGradient::of(job, call, plan.mask_gradient),
-                         .dropout = DropoutParams::of(call.options.dropout, job.request.shape)};
+                         .dropout = DropoutParams::of(call.options.dropout, job.request),
+                         .sequences = job.sequences(plan.packing.by_key),
+                         .softcap = Softcap::of(job)};
   const Grid grid{.blocks = std::min(job.sm_count, plan.schedule.items()),
                   .threads = kThreads,
                   .shared_bytes = sizeof(Shared<C, typename Computer::Scratch>)};

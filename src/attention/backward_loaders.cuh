@@ -12,10 +12,10 @@ namespace tilewave::attention::backward {
 // The query tiles that might see an item's keys, in the order on which all three warps agree.
 template <class C>
 struct Candidates {
-  const Params<typename C::T>& params;
-  const Item& item;
+  const Params<C>& params;
+  const Item<C>& item;
 
-  __device__ __forceinline__ int tiles() const { return item.queries.end - item.queries.begin; }
+  __device__ __forceinline__ int tiles() const { return item.queries.size(); }
   __device__ __forceinline__ int count() const { return tiles() * params.heads_per_item; }
 
   // Items that take turns start from the last query tile, which all of them have even under a
@@ -28,10 +28,13 @@ struct Candidates {
     return is_ordered() ? params.heads_per_item : tiles();
   }
 
+  __device__ __forceinline__ int row_of(int tile) const {
+    return item.span.q.begin + (tile * C::kQueries);
+  }
+
   __device__ __forceinline__ TileOrigin at(int outer, int inner) const {
-    return {
-        item.keys.batch, item.first_head + (is_ordered() ? inner : outer),
-        (is_ordered() ? item.queries.end - 1 - outer : item.queries.begin + inner) * C::kQueries};
+    const int tile = is_ordered() ? item.queries.end - 1 - outer : item.queries.begin + inner;
+    return {item.keys.batch, item.first_head + (is_ordered() ? inner : outer), row_of(tile)};
   }
 
   __device__ __forceinline__ TileBlocks blocks_at(TileOrigin queries, int first_key) const {
@@ -45,6 +48,25 @@ struct Candidates {
 
   __device__ __forceinline__ TileBlocks operator()(unsigned candidate) const {
     return blocks_at(at(candidate / inner_count(), candidate % inner_count()), item.keys.row);
+  }
+
+  __device__ __forceinline__ int rows_from(TileOrigin queries) const {
+    return end_of(item.span.q, params.shape.q_len) - queries.row;
+  }
+
+  __device__ __forceinline__ bool is_cut(TileOrigin queries) const {
+    return queries.row < row_of(item.queries.first_uncut) ||
+           (C::kSpans && queries.row >= row_of(item.queries.uncut_limit));
+  }
+
+  // How many key tiles before the item's meet these queries.
+  __device__ __forceinline__ int earlier_tiles(TileOrigin queries) const {
+    const int first =
+        key_tiles_of(sight(params.shape, item.span), queries.row, C::kQueries, C::kKeys).begin;
+    const int first_key = item.span.k.begin + (first * C::kKeys);
+    return count_visible<C::kMasks>((item.keys.row - first_key) / C::kKeys, [&](int tile) {
+      return blocks_at(queries, first_key + (tile * C::kKeys));
+    });
   }
 
   // Calls `visit(queries, blocks)` for each of the item's steps.
@@ -62,15 +84,18 @@ struct Candidates {
 };
 
 template <class C>
-__device__ __forceinline__ Item item_of(const Params<typename C::T>& params, unsigned ticket) {
-  const auto [head, rank] = params.schedule.item(ticket);
-  const unsigned flat_head = head * params.heads_per_item;
+__device__ __forceinline__ Item<C> item_of(const Params<C>& params,
+                                           const Assignment<typename C::Span>& work) {
+  const int first_key = work.span.k.begin + (work.rank * C::kKeys);
+  const unsigned flat_head = work.head * params.heads_per_item;
   const int batch = static_cast<int>(flat_head / params.shape.heads);
   const int first_head = static_cast<int>(flat_head % params.shape.heads);
-  Item item{.keys = {batch, first_head / params.shape.group(), rank * C::kKeys},
-            .first_head = first_head,
-            .queries = query_tiles_of(params.shape, rank * C::kKeys, C::kKeys, C::kQueries),
-            .steps = 0};
+  Item<C> item{
+      .keys = {batch, first_head / params.shape.group(), first_key},
+      .first_head = first_head,
+      .queries = query_tiles_of(sight(params.shape, work.span), first_key, C::kKeys, C::kQueries),
+      .steps = 0,
+      .span = work.span};
   const Candidates<C> candidates{params, item};
   item.steps = count_visible<C::kMasks>(candidates.count(), candidates);
   return item;
@@ -78,21 +103,23 @@ __device__ __forceinline__ Item item_of(const Params<typename C::T>& params, uns
 
 // Draws the items and loads their tiles.
 template <class C, class Scratch>
-__device__ __forceinline__ void load_tiles(const Params<typename C::T>& params,
-                                           Shared<C, Scratch>& shared) {
+__device__ __forceinline__ void load_tiles(const Params<C>& params, Shared<C, Scratch>& shared) {
   Stages<C> stage;
   while (true) {
     const unsigned ticket = uniform(lane_index() == 0 ? atomicAdd(params.tickets, 1) : 0);
-    if (ticket >= params.schedule.items()) break;
-    const Item item = item_of<C>(params, ticket);
-    load_next(shared.k, shared.k_pipe, stage.k, params.k, item.keys,
+    const auto work = params.sequences.template assignment<C::kSpans>(params.schedule, ticket);
+    if (work.tiles == 0) break;
+    const Item<C> item = item_of<C>(params, work);
+    load_next(shared.k, shared.k_pipe, stage.k, within(params.k, item.span.k), item.keys,
               [&](int index) { shared.item[index] = item; });
 
     bool owes_v = true;  // Its stage is the last to come free.
     Candidates<C>{params, item}.for_each_step([&](TileOrigin queries, TileBlocks /*blocks*/) {
-      load_next(shared.q, shared.q_pipe, stage.q, params.q, queries);
-      load_next(shared.grad_out, shared.grad_out_pipe, stage.grad_out, params.grad_out, queries);
-      if (owes_v) load_next(shared.v, shared.v_pipe, stage.v, params.v, item.keys);
+      load_next(shared.q, shared.q_pipe, stage.q, within(params.q, item.span.q), queries);
+      load_next(shared.grad_out, shared.grad_out_pipe, stage.grad_out,
+                within(params.grad_out, item.span.q), queries);
+      if (owes_v)
+        load_next(shared.v, shared.v_pipe, stage.v, within(params.v, item.span.k), item.keys);
       owes_v = false;
     });
   }
@@ -107,11 +134,11 @@ __device__ __forceinline__ void load_tiles(const Params<typename C::T>& params,
 // blocks, first_row)` reads global memory, where this lane's first row has that index, and returns
 // a function that writes to the stage.
 template <class C, class Scratch, class Prepare>
-__device__ __forceinline__ void follow(const Params<typename C::T>& params,
-                                       Shared<C, Scratch>& shared, Prepare prepare) {
+__device__ __forceinline__ void follow(const Params<C>& params, Shared<C, Scratch>& shared,
+                                       Prepare prepare) {
   Stages<C> stage;
   while (true) {
-    const Item item = receive_item(shared, stage.k);
+    const Item<C> item = receive_item(shared, stage.k);
     if (item.keys.row < 0) return;
     shared.k_pipe.release(stage.k);
     stage.k.advance();
@@ -152,22 +179,18 @@ struct LaneValues {
 
 // This warp also says what the step is.
 template <class C, class Scratch>
-__device__ __forceinline__ void load_lse(const Params<typename C::T>& params,
-                                         Shared<C, Scratch>& shared) {
+__device__ __forceinline__ void load_lse(const Params<C>& params, Shared<C, Scratch>& shared) {
   follow(
       params, shared,
       [&](const Candidates<C>& candidates, TileOrigin queries, TileBlocks blocks,
           std::int64_t first_row) {
-        const Item& item = candidates.item;
-        LaneValues<C::kQueries> lse(params.lse + first_row, params.shape.q_len - queries.row,
+        LaneValues<C::kQueries> lse(params.lse + first_row, candidates.rows_from(queries),
                                     INFINITY);
         Step step{.head = queries.head, .row = queries.row, .flags = blocks.bits, .turn = 0};
         if (C::kDeterminism && params.turns != nullptr) {
-          step.turn = count_visible<C::kMasks>(item.keys.row / C::kKeys, [&](int tile) {
-            return candidates.blocks_at(queries, tile * C::kKeys);
-          });
+          step.turn = candidates.earlier_tiles(queries);
         }
-        if (queries.row < item.queries.unmasked * C::kQueries) step.flags |= Step::kCut;
+        if (candidates.is_cut(queries)) step.flags |= Step::kCut;
 
         bool shifted = params.scale_first;
 #pragma unroll
@@ -191,13 +214,12 @@ __device__ __forceinline__ void load_lse(const Params<typename C::T>& params,
 }
 
 template <class C, class Scratch>
-__device__ __forceinline__ void load_delta(const Params<typename C::T>& params,
-                                           Shared<C, Scratch>& shared) {
+__device__ __forceinline__ void load_delta(const Params<C>& params, Shared<C, Scratch>& shared) {
   follow(params, shared,
-         [&](const Candidates<C>& /*candidates*/, TileOrigin queries, TileBlocks /*blocks*/,
+         [&](const Candidates<C>& candidates, TileOrigin queries, TileBlocks /*blocks*/,
              std::int64_t first_row) {
            const LaneValues<C::kQueries> delta(params.delta + first_row,
-                                               params.shape.q_len - queries.row, 0);
+                                               candidates.rows_from(queries), 0);
            return [&shared, delta](int index) { delta.store(shared.delta[index]); };
          });
 }

@@ -29,7 +29,7 @@ class Narrow {
     float4 grad_q[kComputeWarps][16 * 64 / 4];
   };
 
-  __device__ __forceinline__ Narrow(const Params<T>& params, Shared<C, Scratch>& shared,
+  __device__ __forceinline__ Narrow(const Params<C>& params, Shared<C, Scratch>& shared,
                                     const DropoutPattern& dropout, Turns& turns, int warp)
       : params_(params), shared_(shared), dropout_(dropout), turns_(turns), warp_(warp) {}
 
@@ -43,7 +43,7 @@ class Narrow {
     }
   }
 
-  __device__ __forceinline__ void step(const Stages<C>& stage, TileOrigin keys) {
+  __device__ __forceinline__ void step(const Stages<C>& stage, const HeldItem<C>& item) {
     auto& shared_ds = shared_.scratch.ds[ds_stage_];
     ds_stage_ ^= 1;
     Step step{};
@@ -53,7 +53,7 @@ class Narrow {
     };
 #pragma unroll
     for (int part = 0; part < C::kQueries; part += 64) {
-      ds = start_grad_v(stage, keys, part, step);
+      ds = start_grad_v(stage, item, part, step);
       write_rows(shared_ds, 16 * warp_, part, ds);
       if (C::kGradQLast) start_grad_k(part);
     }
@@ -63,12 +63,13 @@ class Narrow {
     // The warpgroups divide whichever side of grad_q's tile is 128 long.
     const int first_query = C::kQueries == 128 ? offset() : 0;
     const int first_column = C::kQueries == 128 ? 0 : offset();
-    const TileOrigin queries{keys.batch, step.head, step.row + first_query + (16 * (warp_ % 4))};
+    const TileOrigin queries = in_sums(
+        {item.keys.batch, step.head, step.row + first_query + (16 * (warp_ % 4))}, item.span.q);
     Accumulator<64> grad_q;
     multiply(grad_q, columns_of(shared_ds, first_query),
              columns_of(shared_.k[stage.k.index], first_column));
     if constexpr (!C::kGradQLast) start_grad_k(0);
-    take_turn<C>(params_, turns_, keys.batch, step, warp_);
+    take_turn<C>(params_, turns_, item, step, warp_);
     if constexpr (C::kGradQLast) {
       wait_for_products<1>(grad_v_, grad_k_);
       shared_.grad_out_pipe.release(stage.grad_out);
@@ -85,16 +86,17 @@ class Narrow {
     }
   }
 
-  __device__ __forceinline__ void store(TileOrigin keys, float grad_v_factor) {
+  __device__ __forceinline__ void store(const HeldItem<C>& item, float grad_v_factor) {
+    TileOrigin keys = item.keys;
     keys.row += 16 * warp_;
     if (params_.owns_keys) {
       if constexpr (C::kDropout) scale_rows(grad_v_, grad_v_factor, grad_v_factor);
-      params_.grad_v.store(keys, 0, pack<T>(grad_v_));
+      within(params_.grad_v, item.span.k).store(keys, 0, pack<T>(grad_v_));
       scale_rows(grad_k_, params_.scale, params_.scale);
-      params_.grad_k.store(keys, 0, pack<T>(grad_k_));
+      within(params_.grad_k, item.span.k).store(keys, 0, pack<T>(grad_k_));
     } else {
-      params_.v_sums.add(keys, 0, grad_v_);
-      params_.k_sums.add(keys, 0, grad_k_);
+      params_.v_sums.add(in_sums(keys, item.span.k), 0, grad_v_);
+      params_.k_sums.add(in_sums(keys, item.span.k), 0, grad_k_);
     }
   }
 
@@ -103,8 +105,9 @@ class Narrow {
 
   // For the 64 queries from `part` on in the tile: starts their share of grad_v, and returns their
   // dS. The first part also receives the step.
-  __device__ __forceinline__ PackedTile<T, 64> start_grad_v(const Stages<C>& stage, TileOrigin keys,
-                                                            int part, Step& step) {
+  __device__ __forceinline__ PackedTile<T, 64> start_grad_v(const Stages<C>& stage,
+                                                            const HeldItem<C>& item, int part,
+                                                            Step& step) {
     const auto& q = shared_.q[stage.q.index];
     const auto& grad_out = shared_.grad_out[stage.grad_out.index];
     Accumulator<64> p;
@@ -122,18 +125,16 @@ class Narrow {
     }
 
     if (part == 0) step = receive_step(shared_, stage.q);
-    const Scores<C, Down::kKeys, 64> scores(params_, dropout_, step, keys, part, 16 * warp_);
-    scores.weigh(p, [&] { return ColumnValues::read(shared_.lse_log2[stage.q.index] + part); });
-
-    const auto delta = ColumnValues::read(shared_.delta[stage.q.index] + part);
-    wait_for_products<0>(ds);
-    scores.differentiate(p, ds, delta);
+    const Scores<C, Down::kKeys, 64> scores(params_, dropout_, step, item, part, 16 * warp_);
+    scores.finish(
+        p, ds, [&] { return ColumnValues::read(shared_.lse_log2[stage.q.index] + part); },
+        [&] { return ColumnValues::read(shared_.delta[stage.q.index] + part); }, [] {});
     const PackedTile<T, 64> packed_ds = pack<T>(ds);
     multiply_add(grad_v_, pack<T>(p), columns_of(grad_out).template terms<64>(part));
     return packed_ds;
   }
 
-  const Params<T>& params_;
+  const Params<C>& params_;
   Shared<C, Scratch>& shared_;
   const DropoutPattern& dropout_;
   Turns& turns_;

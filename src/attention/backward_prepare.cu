@@ -1,5 +1,5 @@
-// The first kernel of the backward pass: delta = rowsum(grad_out * out), the zeros that the main
-// kernel adds to, and the shifts of row_shifts.cuh. It is bound by memory bandwidth.
+// The first kernel of the backward pass: delta, the zeros that the main kernel adds to,
+// and the shifts of row_shifts.cuh. It is bound by memory bandwidth.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -30,19 +30,21 @@ struct Params {
   float4* zeros;
   std::int64_t zero_count;
   std::int64_t zeros_per_block;
+  const float* grad_lse;
+  const float* sinks;
 };
 
 template <class T>
-struct Piece {
+struct Eight {
   T values[8];
 };
 
 template <class T>
-__device__ __forceinline__ Piece<T> read_piece(const T* first) {
+__device__ __forceinline__ Eight<T> read_eight(const T* first) {
   const uint4 bits = __ldcg(reinterpret_cast<const uint4*>(first));
-  Piece<T> piece;
-  memcpy(static_cast<void*>(&piece), &bits, sizeof(bits));
-  return piece;
+  Eight<T> eight;
+  memcpy(static_cast<void*>(&eight), &bits, sizeof(bits));
+  return eight;
 }
 
 // A warp takes a strip of 16 rows. Eight lanes share a row, and have four rows in flight. Returns
@@ -58,12 +60,12 @@ __device__ __forceinline__ bool write_delta(const Params<T>& params, TileOrigin 
   const float lse = __ldcg(params.lse + own);
   float sums[4] = {};
   for (int column = lane % 8 * 8; column < params.out.columns; column += 64) {
-    Piece<T> out[4];
-    Piece<T> grad_out[4];
+    Eight<T> out[4];
+    Eight<T> grad_out[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      out[i] = read_piece<T>(params.out.at(row(i)) + column);
-      grad_out[i] = read_piece<T>(params.grad_out.at(row(i)) + column);
+      out[i] = read_eight<T>(params.out.at(row(i)) + column);
+      grad_out[i] = read_eight<T>(params.grad_out.at(row(i)) + column);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -73,27 +75,34 @@ __device__ __forceinline__ bool write_delta(const Params<T>& params, TileOrigin 
       }
     }
   }
+  const bool has_grad_lse = params.grad_lse != nullptr && lse != -INFINITY;
+  const float grad_lse = has_grad_lse ? __ldcg(params.grad_lse + own) : 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
 #pragma unroll
     for (int distance = 1; distance < 8; distance *= 2) {
       sums[i] += __shfl_xor_sync(kAllLanes, sums[i], distance);
     }
-    if (lane % 8 == i) params.delta[own] = sums[i];
+    if (lane % 8 == i) params.delta[own] = sums[i] - grad_lse;
   }
   return __any_sync(kAllLanes, RowShifts<T>::needed(lse)) != 0;
 }
 
 template <class T>
 __device__ __forceinline__ void write_shifts(const Params<T>& params, TileOrigin strip) {
+  // Another forward pass may have summed the same scores in another order.
+  constexpr float kSlack = 0x1p-18F;
   const OnlineSoftmax softmax = params.totals.of(strip);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const RowTotal total = softmax.total(half);
-    const int row = strip.row + fragment_row(lane_index(), half);
-    if (row >= params.out.length) continue;
-    params.shifts[{strip.batch, strip.head, row}] = {
-        .shift = total.largest, .sum_log2 = total.sum == 0 ? INFINITY : __log2f(total.sum)};
+    const TileOrigin row{strip.batch, strip.head, strip.row + fragment_row(lane_index(), half)};
+    if (row.row >= params.out.length) continue;
+    const float factor =
+        total.end(sink_of(params.sinks, row.head))
+            .factor_within(__ldcg(params.lse + params.out.flat_index(row)), kSlack);
+    params.shifts[row] = {.shift = total.sum == 0 ? 0 : total.largest,
+                          .sum_log2 = -__log2f(factor)};
   }
 }
 
@@ -136,11 +145,17 @@ void launch_backward_prepare(const Launch& job, const AttentionBackward& call,
                                 .k = Rows<T>::of(call.k),
                                 .mask = DenseMask::of(job, plan.mask),
                                 .shape = job.request.shape,
-                                .scale = job.scale},
+                                .scale = job.logit_scale(),
+                                .softcap = Softcap::of(job),
+                                .whole = job.request.whole(),
+                                .spans = job.at<Span>(plan.packing.spans),
+                                .pieces = job.request.pieces},
                      .strips = strips,
                      .zeros = reinterpret_cast<float4*>(job.workspace),
                      .zero_count = zero_count,
-                     .zeros_per_block = ceil_div(ceil_div(zero_count, blocks), 32) * 32});
+                     .zeros_per_block = ceil_div(ceil_div(zero_count, blocks), 32) * 32,
+                     .grad_lse = call.grad_lse,
+                     .sinks = call.options.sinks});
   });
 }
 

@@ -15,72 +15,100 @@ class Scores {
  public:
   // For the warp's scores from (`query`, `key`) on, counted within the step's tile. This comes
   // before the wait for them, so that its loads and random bits overlap the products.
-  __device__ __forceinline__ Scores(const Params<T>& params, const DropoutPattern& dropout,
-                                    const Step& step, TileOrigin keys, int query, int key)
+  __device__ __forceinline__ Scores(const Params<C>& params, const DropoutPattern& dropout,
+                                    const Step& step, const HeldItem<C>& item, int query, int key)
       : params_(params),
+        span_(item.span),
         flags_(step.flags),
-        corner_{keys.batch, step.head, step.row + query, keys.row + key},
+        corner_{item.keys.batch, step.head, step.row + query, item.keys.row + key},
         mask_(params.mask, {step.flags}, query / kBlockSide, key / kBlockSide, corner_) {
     if constexpr (C::kDropout) {
-      if (params.dropout.is_on()) kept_ = dropout.word<kDown, kColumns>(params.dropout, corner_);
+      if (params.dropout.is_on())
+        kept_ = dropout.word<kDown, kColumns>(params.dropout,
+                                              corner_.moved_by_queries(span_.q.padding));
     }
   }
 
-  // Waits for the scores, which are the older of two running products, and turns them into P.
+  // Waits for the scores in `p` and dP in `ds`, which are the two newest products in that order.
+  // Turns dP into dS, and the scores into the weights that dropout kept, not yet scaled up. Calls
+  // `on_weights()` as soon as those are there.
+  template <class ReadLse, class ReadDelta, class OnWeights>
+  __device__ __forceinline__ void finish(Accumulator<kColumns>& p, Accumulator<kColumns>& ds,
+                                         ReadLse read_lse_log2, ReadDelta read_delta,
+                                         OnWeights on_weights) const {
+    if constexpr (C::kSoftcap) {
+      // There are no registers for the tanh beside P, so dP takes its derivative first.
+      const bool is_capped = params_.softcap.is_on;
+      wait_for_products<1>(p);
+      if (is_capped) params_.softcap.squash(p);
+      centre(ds, read_delta());
+      if (is_capped) Softcap::differentiate(ds, p);
+      weigh(p, read_lse_log2);
+      if constexpr (!C::kDropout) on_weights();
+    } else {
+      weigh(p, read_lse_log2);
+      if constexpr (!C::kDropout) on_weights();
+      centre(ds, read_delta());
+    }
+#pragma unroll
+    for (int i = 0; i < ds.kSize; ++i) ds[i] *= p[i];
+    if constexpr (C::kDropout) kept_.hide_others(p, 0);
+    if constexpr (C::kMasks) params_.mask_gradient.template add<kDown>(ds, params_.shape, corner_);
+    if constexpr (C::kDropout) on_weights();
+  }
+
+ private:
+  // Turns the scores into P. It waits for them unless finish() has: a second wait would serialise
+  // the products.
   template <class ReadValues>
   __device__ __forceinline__ void weigh(Accumulator<kColumns>& p, ReadValues read_lse_log2) const {
     // A mask's entries need the registers of lse until they have been added.
     decltype(read_lse_log2()) lse_log2{};
-    if constexpr (!C::kMasks) lse_log2 = read_lse_log2();
+    constexpr bool kReadsLate = C::kMasks || C::kSoftcap;
+    if constexpr (!kReadsLate) lse_log2 = read_lse_log2();
     // Each case has its own wait, so that the branch overlaps the product.
     float factor = params_.factor_log2;
     if ((flags_ & Step::kShifted) == 0 && !mask_.has_values()) {
-      wait_for_products<1>(p);
+      if constexpr (!C::kSoftcap) wait_for_products<1>(p);
     } else {
-      wait_for_products<0>(p);
-      scale_rows(p, params_.scale, params_.scale);
+      if constexpr (!C::kSoftcap) wait_for_products<0>(p);
+      scale_rows(p, params_.logit_scale, params_.logit_scale);
       mask_.add_values(p);
       if ((flags_ & Step::kShifted) != 0) shift(p);
-      if constexpr (C::kMasks) {
+      if constexpr (kReadsLate) {
         factor = kLog2e;
       } else {
         // A constant factor is 1% faster.
         scale_rows(p, params_.inverse_factor, params_.inverse_factor);
       }
     }
-    if constexpr (C::kMasks) lse_log2 = read_lse_log2();
+    if constexpr (kReadsLate) lse_log2 = read_lse_log2();
 #pragma unroll
     for (int i = 0; i < p.kSize; ++i) p[i] = fast_exp2(fmaf(p[i], factor, -lse_log2[i]));
     if ((flags_ & Step::kCut) != 0 || mask_.has_effect()) {
-      if ((flags_ & Step::kCut) != 0) hide_unseen<kDown>(p, params_.shape, corner_, 0);
+      if ((flags_ & Step::kCut) != 0)
+        hide_unseen<kDown>(p, sight(params_.shape, span_), corner_, 0);
       mask_.hide(p, 0);
     }
   }
 
-  // Turns dP into dS, and leaves in `p` the weights that dropout kept, not yet scaled up.
+  // Waits for dP, and subtracts delta from what dropout kept of it.
   template <class Values>
-  __device__ __forceinline__ void differentiate(Accumulator<kColumns>& p, Accumulator<kColumns>& ds,
-                                                const Values& delta) const {
-    if constexpr (C::kDropout) {
-      kept_.hide_others(ds, 0);
+  __device__ __forceinline__ void centre(Accumulator<kColumns>& dp, const Values& delta) const {
+    wait_for_products<0>(dp);
+    if constexpr (C::kDropout) kept_.hide_others(dp, 0);
 #pragma unroll
-      for (int i = 0; i < ds.kSize; ++i) {
-        ds[i] = p[i] * fmaf(ds[i], params_.dropout.kept_scale, -delta[i]);
-      }
-      kept_.hide_others(p, 0);
-    } else {
-#pragma unroll
-      for (int i = 0; i < ds.kSize; ++i) ds[i] = p[i] * (ds[i] - delta[i]);
+    for (int i = 0; i < dp.kSize; ++i) {
+      dp[i] = C::kDropout ? fmaf(dp[i], params_.dropout.kept_scale, -delta[i]) : dp[i] - delta[i];
     }
-    if constexpr (C::kMasks) params_.mask_gradient.template add<kDown>(ds, params_.shape, corner_);
   }
 
- private:
   // Each lane loads the shifts of one or two of the warp's queries, and then they trade.
   __device__ __forceinline__ void shift(Accumulator<kColumns>& logits) const {
     const auto shift_of = [&](int offset) {
-      const TileOrigin row{corner_.batch, corner_.head,
-                           smaller(corner_.query + offset, params_.shape.q_len - 1)};
+      const TileOrigin row{
+          corner_.batch, corner_.head,
+          smaller(corner_.query + offset, end_of(span_.q, params_.shape.q_len) - 1)};
       const float parked = params_.shifts[row].shift;
       return params_.shifts.needed(params_.lse[params_.shifts.grad_q.flat_index(row)]) ? parked : 0;
     };
@@ -96,7 +124,8 @@ class Scores {
     }
   }
 
-  const Params<T>& params_;
+  const Params<C>& params_;
+  const typename C::Span& span_;
   std::uint32_t flags_;
   Corner corner_;
   TileMask<T, kDown, kColumns, C::kMasks> mask_;

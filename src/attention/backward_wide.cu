@@ -27,7 +27,7 @@ class Wide {
     SharedTile<T, C::kKeys, C::kQueries> p[2], ds[2];
   };
 
-  __device__ __forceinline__ Wide(const Params<T>& params, Shared<C, Scratch>& shared,
+  __device__ __forceinline__ Wide(const Params<C>& params, Shared<C, Scratch>& shared,
                                   const DropoutPattern& dropout, Turns& turns, int warp)
       : params_(params),
         shared_(shared),
@@ -43,7 +43,7 @@ class Wide {
     grad_v_[1] = {};
   }
 
-  __device__ __forceinline__ void step(const Stages<C>& stage, TileOrigin keys) {
+  __device__ __forceinline__ void step(const Stages<C>& stage, const HeldItem<C>& item) {
     const auto& k = shared_.k[stage.k.index];
     const auto& q = shared_.q[stage.q.index];
     const auto& grad_out = shared_.grad_out[stage.grad_out.index];
@@ -61,27 +61,25 @@ class Wide {
     multiply(ds, rows_of(grad_out), rows_of(shared_.v[stage.v.index], key_offset));
 
     const Step step = receive_step(shared_, stage.q);
-    const Scores<C, Down::kQueries, C::kKeys / 2> scores(params_, dropout_, step, keys, first_row_,
+    const Scores<C, Down::kQueries, C::kKeys / 2> scores(params_, dropout_, step, item, first_row_,
                                                          key_offset);
     const RowValues delta = own_rows(shared_.delta[stage.q.index]);
-    scores.weigh(p, [&] { return own_rows(shared_.lse_log2[stage.q.index]); });
-    if constexpr (!C::kDropout) write_columns(shared_p, key_offset, first_row_, pack<T>(p));
-
-    wait_for_products<0>(ds);
-    scores.differentiate(p, ds, delta);
-    if constexpr (C::kDropout) write_columns(shared_p, key_offset, first_row_, pack<T>(p));
+    scores.finish(
+        p, ds, [&] { return own_rows(shared_.lse_log2[stage.q.index]); }, [&] { return delta; },
+        [&] { write_columns(shared_p, key_offset, first_row_, pack<T>(p)); });
     write_columns(shared_ds, key_offset, first_row_, pack<T>(ds));
     publish_shared_writes();
     named_barrier_wait<32 * kComputeWarps>(1);
 
     // There are registers for 64 columns of grad_q at a time. Each lot is added to the sums while
     // other products run.
-    const TileOrigin queries{keys.batch, step.head, step.row + first_row_};
+    const TileOrigin queries =
+        in_sums({item.keys.batch, step.head, step.row + first_row_}, item.span.q);
     Accumulator<64> grad_q;
     multiply(grad_q, columns_of(shared_ds), columns_of(k, column(0)));
     multiply_add(grad_v_[0], columns_of(grad_out, column(0)), rows_of(shared_p));
     multiply_add(grad_v_[1], columns_of(grad_out, column(1)), rows_of(shared_p));
-    take_turn<C>(params_, turns_, keys.batch, step, (4 * warpgroup_) + (first_row_ / 16));
+    take_turn<C>(params_, turns_, item, step, (4 * warpgroup_) + (first_row_ / 16));
     wait_for_products<2>(grad_q);
     params_.q_sums.add(queries, column(0), grad_q);
 
@@ -97,11 +95,11 @@ class Wide {
     shared_.q_pipe.release(stage.q);
   }
 
-  __device__ __forceinline__ void store(TileOrigin keys, float grad_v_factor) {
-    store_part(params_.grad_v, params_.v_sums, keys, 0, grad_v_[0], grad_v_factor);
-    store_part(params_.grad_v, params_.v_sums, keys, 1, grad_v_[1], grad_v_factor);
-    store_part(params_.grad_k, params_.k_sums, keys, 0, grad_k_[0], params_.scale);
-    store_part(params_.grad_k, params_.k_sums, keys, 1, grad_k_[1], params_.scale);
+  __device__ __forceinline__ void store(const HeldItem<C>& item, float grad_v_factor) {
+    store_part(params_.grad_v, params_.v_sums, item, 0, grad_v_[0], grad_v_factor);
+    store_part(params_.grad_v, params_.v_sums, item, 1, grad_v_[1], grad_v_factor);
+    store_part(params_.grad_k, params_.k_sums, item, 0, grad_k_[0], params_.scale);
+    store_part(params_.grad_k, params_.k_sums, item, 1, grad_k_[1], params_.scale);
   }
 
  private:
@@ -115,9 +113,10 @@ class Wide {
 
   // Squares are added to the sums as they are; the last kernel transposes them.
   __device__ __forceinline__ void store_part(const Rows<T>& gradient, const Sums& sums,
-                                             TileOrigin keys, int part,
+                                             const HeldItem<C>& item, int part,
                                              const Accumulator<C::kKeys>& transposed,
                                              float factor) const {
+    TileOrigin keys = item.keys;
 #pragma unroll
     for (int first = 0; first < transposed.kSize; first += 8, keys.row += 16) {
       Accumulator<16> square;
@@ -127,14 +126,14 @@ class Wide {
         scale_rows(square, factor, factor);
         PackedTile<T, 16> packed = pack<T>(square);
         transpose_squares(packed);
-        gradient.store(keys, column(part) + first_row_, packed);
+        within(gradient, item.span.k).store(keys, column(part) + first_row_, packed);
       } else {
-        sums.add(keys, column(part) + first_row_, square);
+        sums.add(in_sums(keys, item.span.k), column(part) + first_row_, square);
       }
     }
   }
 
-  const Params<T>& params_;
+  const Params<C>& params_;
   Shared<C, Scratch>& shared_;
   const DropoutPattern& dropout_;
   Turns& turns_;

@@ -14,7 +14,17 @@ using namespace sm90;
 struct Params {
   Rows<std::uint16_t> rows;  // Zero has the same bits in every dtype.
   float* lse;
+  const float* sinks;
+  const std::int32_t* q_starts;  // Null unless the sequences are packed.
+  int sequences;
 };
+
+__device__ __forceinline__ float sink_of(const Params& params, TileOrigin row) {
+  const std::int32_t* starts = params.q_starts;
+  const bool is_outside =
+      starts != nullptr && (row.row < starts[0] || row.row >= starts[params.sequences]);
+  return params.sinks == nullptr || is_outside ? -INFINITY : params.sinks[row.head];
+}
 
 // A block is one warp, and takes a strip of 16 rows.
 __global__ void attention_clear_kernel(Params params) {
@@ -25,13 +35,13 @@ __global__ void attention_clear_kernel(Params params) {
   }
   origin.row += lane_index();
   if (params.lse != nullptr && lane_index() < 16 && origin.row < params.rows.length) {
-    params.lse[params.rows.flat_index(origin)] = -INFINITY;
+    params.lse[params.rows.flat_index(origin)] = sink_of(params, origin);
   }
 }
 
 }  // namespace
 
-void launch_clear(const TensorView& view, float* lse, cudaStream_t stream) {
+void launch_clear(const Launch& job, const TensorView& view, float* lse) {
   const int strips = strip_count(view);
   if (strips == 0) return;
   TensorView halves = view;
@@ -39,8 +49,13 @@ void launch_clear(const TensorView& view, float* lse, cudaStream_t stream) {
     halves.sizes[3] *= 2;
     for (int dim = 0; dim < 3; ++dim) halves.strides.at(dim) *= 2;
   }
-  launch(attention_clear_kernel, {.blocks = strips, .threads = 32}, stream,
-         Params{.rows = Rows<std::uint16_t>::of(halves), .lse = lse});
+  const PackedSequences packed = job.options.packed.value_or(PackedSequences{});
+  launch(attention_clear_kernel, {.blocks = strips, .threads = 32}, job.stream,
+         Params{.rows = Rows<std::uint16_t>::of(halves),
+                .lse = lse,
+                .sinks = job.options.sinks,
+                .q_starts = packed.q_starts,
+                .sequences = static_cast<int>(packed.count)});
 }
 
 }  // namespace tilewave::attention

@@ -10,6 +10,7 @@
 #include "attention/dispatch.cuh"
 #include "attention/kernels.h"
 #include "attention/rows.cuh"
+#include "attention/softcap.cuh"
 #include "attention/softmax.cuh"
 #include "attention/tuning.h"
 #include "attention/visible_tiles.cuh"
@@ -46,6 +47,9 @@ struct Params {
   Shape shape;
   DecodePlan plan;
   float scale;
+  Span span;
+  Softcap softcap;
+  const float* sinks;  // With several splits, the merge adds them instead.
 };
 
 template <class C>
@@ -81,9 +85,8 @@ class Item {
   // A converged warp calls `visit(first_key, block)` for the split's tiles that are not hidden.
   template <class Visit>
   __device__ __forceinline__ void for_each_tile(Visit visit) const {
-    const int first = split * params_.plan.tiles_per_split;
-    const int end =
-        smaller(first + params_.plan.tiles_per_split, ceil_div(params_.shape.kv_len, kKeys));
+    const int first = params_.plan.keys.begin + (split * params_.plan.tiles_per_split);
+    const int end = smaller(first + params_.plan.tiles_per_split, params_.plan.keys.end);
     for_each_visible(
         end - first,
         [&](int tile) {
@@ -138,7 +141,7 @@ __device__ __forceinline__ void store(const Params<T>& params, const Item<T>& it
                                       Accumulator<kHeadDim>& out) {
   const int splits = params.plan.splits;
   const RowTotal totals[2] = {softmax.total(0), softmax.total(1)};
-  scale_rows(out, totals[0].inverse_sum(), totals[1].inverse_sum());
+  RowEnd ends[2];
   RowTargets<T> whole{};
   RowTargets<float> partial{};
 #pragma unroll
@@ -146,12 +149,14 @@ __device__ __forceinline__ void store(const Params<T>& params, const Item<T>& it
     const TileOrigin query = item.query(rows[half]);
     const std::int64_t index = (params.out.flat_index(query) * splits) + item.split;
     const bool exists = item.has_row(rows[half]);
+    ends[half] = totals[half].end(exists ? sink_of(params.sinks, query.head) : -INFINITY);
     whole.starts[half] = params.out.at(query);
     partial.starts[half] = params.partial_out + (index * params.shape.value_dim);
     whole.columns[half] = partial.columns[half] = exists ? params.shape.value_dim : 0;
-    if (exists && splits == 1) params.lse[index] = totals[half].lse();
+    if (exists && splits == 1) params.lse[index] = ends[half].lse;
     if (exists && splits > 1) params.partial_totals[index] = totals[half];
   }
+  scale_rows(out, ends[0].factor, ends[1].factor);
   if (splits == 1) {
     store_rows(whole, pack<T>(out));
   } else {
@@ -179,14 +184,19 @@ __device__ __forceinline__ void compute(const Params<T>& params, Shared<C>& shar
     stage.advance();
 
     const Corner corner{item.batch, item.first_head, 0, first_key};
+    if (params.softcap.is_on) params.softcap.squash(scores);
     scale_rows(scores, params.scale, params.scale);
     if (block != Block::kKept) {
       const Place place{.rows = {tokens[0], tokens[1]},
                         .first_column = Place::of<Down::kQueries>(corner).first_column};
       params.mask.template apply_entries<T>(scores, block, corner.batch, corner.head, place);
     }
-    if (first_key + kKeys > params.shape.kv_len) {
-      hide_unseen<Down::kQueries>(scores, params.shape, corner, -INFINITY);
+    if (params.plan.keys.is_cut(first_key / kKeys)) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        keep_of_row(scores, half, params.span.first_key(tokens[half]) - first_key,
+                    params.span.key_limit(tokens[half]) - first_key, -INFINITY);
+      }
     }
     softmax.weigh(scores);
     softmax.rescale(out);
@@ -237,7 +247,10 @@ void launch_forward(const Launch& job, const AttentionForward& call, const Decod
                            .mask = DenseMask::of(job, plan.mask),
                            .shape = shape,
                            .plan = plan,
-                           .scale = job.scale};
+                           .scale = job.logit_scale(),
+                           .span = job.request.whole(),
+                           .softcap = Softcap::of(job),
+                           .sinks = plan.splits == 1 ? call.options.sinks : nullptr};
     launch(attention_decode_kernel<C>,
            {.blocks = plan.items * plan.splits,
             .threads = kThreads,

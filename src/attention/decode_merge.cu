@@ -20,6 +20,7 @@ struct Params {
   const float* partial_out;
   const RowTotal* partial_totals;
   int splits;
+  const float* sinks;
 };
 
 // A block takes a row, and a thread one of its columns.
@@ -46,9 +47,10 @@ __global__ void attention_decode_merge_kernel(Params<T> params) {
   }
 
   const int head = row / out.length;
+  const RowEnd end = total.end(sink_of(params.sinks, head % out.heads));
   out.at({head / out.heads, head % out.heads, row % out.length})[column] =
-      static_cast<T>(weighted * total.inverse_sum());
-  if (column == 0) params.lse[row] = total.lse();
+      static_cast<T>(weighted * end.factor);
+  if (column == 0) params.lse[row] = end.lse;
 }
 
 }  // namespace
@@ -63,7 +65,8 @@ void launch_decode_merge(const Launch& job, const AttentionForward& call, const 
                      .lse = call.lse,
                      .partial_out = job.at<float>(plan.partial_out),
                      .partial_totals = job.at<RowTotal>(plan.partial_totals),
-                     .splits = plan.splits});
+                     .splits = plan.splits,
+                     .sinks = call.options.sinks});
   });
 }
 

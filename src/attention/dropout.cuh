@@ -1,14 +1,16 @@
 // Which weights dropout keeps.
 //
 // One Philox call serves one lane's eight weights in a square of 16 queries x 16 keys. Its counter
-// is the square's place in the whole call, so no tiling or pass sees another pattern.
+// is the square's place in the whole call, so no tiling or pass sees another pattern. Packed
+// queries are given by their padded rows.
 #pragma once
 
 #include <cstdint>
 
+#include "attention/packing.h"
 #include "attention/philox.h"
+#include "attention/request.h"
 #include "attention/scores.cuh"
-#include "attention/shape.h"
 #include "tilewave/attention.h"
 
 namespace tilewave::attention {
@@ -21,14 +23,14 @@ struct DropoutParams {
   int heads;
   int squares_down;
 
-  static DropoutParams of(const Dropout& dropout, const Shape& shape,
+  static DropoutParams of(const Dropout& dropout, const Request& request,
                           std::uint64_t* state = nullptr) {
     return {.source = dropout,
             .state = state,
             .addend = keep_addend(dropout.probability),
             .kept_scale = attention::kept_scale(dropout.probability),
-            .heads = shape.heads,
-            .squares_down = ceil_div(shape.q_len, 16)};
+            .heads = request.shape.heads,
+            .squares_down = padded_length(request.shape.q_len, request.pieces) / 16};
   }
 
   __device__ __forceinline__ bool is_on() const { return source.probability > 0; }

@@ -38,7 +38,8 @@ struct SplitPair {
   }
 };
 
-// A float for each row of a view, in the order of ColumnValues. Heads are padded to 16 rows.
+// A float for each row of a view, in the order of ColumnValues. Rows are the padded ones of
+// packing.h.
 struct RowFloats {
   float* data;
   int heads;
@@ -47,7 +48,7 @@ struct RowFloats {
   static RowFloats of(const Launch& job, Region region, const TensorView& view) {
     return {.data = job.at<float>(region),
             .heads = static_cast<int>(view.sizes[1]),
-            .groups = static_cast<int>(ceil_div(view.sizes[2], 16))};
+            .groups = padded_length(static_cast<int>(view.sizes[2]), job.request.pieces) / 16};
   }
 
   __device__ __forceinline__ float* head(sm90::TileOrigin origin) const {
@@ -73,9 +74,19 @@ struct SplitRows {
   RowFloats units;
 };
 
-// With `out`, the source is grad_out, and `delta` receives each row's sum of their products.
-SplitRows launch_float32_split(const Launch& job, const TensorView& source, int head_dim,
-                               const Float32Plan::Split& split, const TensorView& out = {},
-                               RowFloats delta = {});
+// What the split of grad_out also makes: each row's delta.
+struct Deltas {
+  TensorView out;
+  const float* lse;
+  const float* grad_lse;  // May be null.
+  RowFloats padded;
+  float* plain;  // Null, or where a copy goes, in the order of `lse`.
+};
+
+enum class Tokens : bool { kQueries, kKeys };
+
+SplitRows launch_float32_split(const Launch& job, const Float32Plan& plan, const TensorView& source,
+                               Tokens tokens, const Float32Plan::Split& split,
+                               const Deltas& deltas = {});
 
 }  // namespace tilewave::attention

@@ -10,7 +10,8 @@
 //   grad_v   k                   q, grad_out              P^T grad_out
 //
 // No two blocks add to one result, so all four are deterministic. The pass for grad_q takes the
-// softmax anew and leaves its totals for the last two, since `lse` has too few bits. Tensor cores
+// softmax anew and leaves its totals for the last two, since `lse` has too few bits: it
+// counts only where it shows that the row has more keys than the call. Tensor cores
 // round their sums toward zero, so each step's product starts from nothing and is added afterwards.
 //
 //   own_filled       guards the block's own rows
@@ -25,7 +26,9 @@
 #include "attention/float32.cuh"
 #include "attention/mask_gradient.cuh"
 #include "attention/rows.cuh"
+#include "attention/softcap.cuh"
 #include "attention/softmax.cuh"
+#include "attention/stretches.cuh"
 #include "attention/tile_mask.cuh"
 #include "attention/visible_tiles.cuh"
 #include "sm90/pipe.cuh"
@@ -40,8 +43,10 @@ constexpr int kStreamedRows = Float32Plan::kStreamedRows;
 
 enum class Result : std::uint8_t { kOut, kGradQ, kGradK, kGradV };
 
-template <Result kWhich, int kDim>
+// `kWithExtras` is for spans, a soft cap and sinks.
+template <Result kWhich, int kDim, bool kWithExtras>
 struct Config {
+  static constexpr bool kExtras = kWithExtras;
   static constexpr Result kResult = kWhich;
   static constexpr int kHeadDim = kDim;
   static constexpr bool kOwnsQueries = kResult == Result::kOut || kResult == Result::kGradQ;
@@ -50,29 +55,40 @@ struct Config {
   static constexpr int kStages = kHeadDim == 128 && kNeedsDp ? 3 : 4;
 };
 
+template <bool kExtras>
 struct Side {
-  TensorMap first, second;
+  MapFor<kExtras> first, second;
   RowFloats first_units, second_units;
 };
 
-struct Params {
-  Side own, streamed;
-  Rows<float> result;
+// What the passes of a call have in common.
+struct Common {
   float* lse;
+  const float* saved_lse;
   RowFloats delta, largest, inverse_sum;
   DenseMask mask;
   MaskGradient mask_gradient;
   DropoutParams dropout;
   Shape shape;
-  Schedule schedule;
   float scale;
+  float logit_scale;
+  Softcap softcap;
+  const float* sinks;
+};
+
+template <class C>
+struct Params : Common {
+  Side<C::kExtras> own, streamed;
+  Rows<float> result;
+  Schedule schedule;
+  Sequences sequences;
 };
 
 struct alignas(16) Step {
   int head;  // Of the streamed rows.
   int row;
   TileBlocks blocks;
-  int is_cut;  // A key is past the end or in a query's future.
+  int is_cut;  // As in Tiles.
 };
 
 template <class C>
@@ -84,12 +100,27 @@ struct Shared {
   Pipe<C::kStages> pipe;
 };
 
+// What a block takes.
 template <class C>
-__device__ __forceinline__ TileOrigin own_origin(const Params& params, int offset = 0) {
-  const auto [head, rank] = params.schedule.item(blockIdx.x);
-  const int tile = C::kOwnsQueries ? params.schedule.tiles - 1 - rank : rank;
-  return {head / params.result.heads, head % params.result.heads, (tile * kOwnRows) + offset};
-}
+struct Item {
+  Assignment<SpanIf<C::kExtras>> work;
+
+  __device__ __forceinline__ explicit Item(const Params<C>& params)
+      : work(params.sequences.template assignment<C::kExtras>(params.schedule, blockIdx.x)) {}
+
+  __device__ __forceinline__ auto own() const {
+    return C::kOwnsQueries ? work.span.q : work.span.k;
+  }
+  __device__ __forceinline__ auto streamed() const {
+    return C::kOwnsQueries ? work.span.k : work.span.q;
+  }
+
+  __device__ __forceinline__ TileOrigin origin(const Params<C>& params, int offset = 0) const {
+    const int tile = C::kOwnsQueries ? work.tiles - 1 - work.rank : work.rank;
+    return {work.head / params.result.heads, work.head % params.result.heads,
+            own().begin + (tile * kOwnRows) + offset};
+  }
+};
 
 // The first score of a step.
 template <class C>
@@ -101,55 +132,60 @@ __device__ __forceinline__ Corner corner_of(TileOrigin own, TileOrigin streamed)
 // The streamed tiles that might matter to a block.
 template <class C>
 struct Candidates {
-  const Params& params;
+  const Params<C>& params;
   TileOrigin own;
-  KeyTiles keys = key_tiles_of(params.shape, own.row, kOwnRows, kStreamedRows);
-  QueryTiles queries = query_tiles_of(params.shape, own.row, kOwnRows, kStreamedRows);
+  int first_row;
+  Tiles tiles;
+
+  __device__ __forceinline__ Candidates(const Params<C>& params, const Item<C>& item)
+      : params(params), own(item.origin(params)), first_row(item.streamed().begin) {
+    const auto& seen = sight(params.shape, item.work.span);
+    tiles = C::kOwnsQueries ? key_tiles_of(seen, own.row, kOwnRows, kStreamedRows)
+                            : query_tiles_of(seen, own.row, kOwnRows, kStreamedRows);
+  }
 
   __device__ __forceinline__ int count() const {
-    return C::kOwnsQueries ? keys.end : (queries.end - queries.begin) * params.shape.group();
+    return tiles.size() * (C::kOwnsQueries ? 1 : params.shape.group());
   }
 
   __device__ __forceinline__ Step operator[](int candidate) const {
     const int group = params.shape.group();
-    if constexpr (C::kOwnsQueries) {
-      return {own.head / group, candidate * kStreamedRows, {}, candidate >= keys.unmasked};
-    } else {
-      const int tiles = queries.end - queries.begin;
-      const int tile = queries.begin + (candidate % tiles);
-      return {(own.head * group) + (candidate / tiles),
-              tile * kStreamedRows,
-              {},
-              tile < queries.unmasked};
-    }
+    const int tile = tiles.begin + (C::kOwnsQueries ? candidate : candidate % tiles.size());
+    return {C::kOwnsQueries ? own.head / group : (own.head * group) + (candidate / tiles.size()),
+            first_row + (tile * kStreamedRows),
+            {},
+            tiles.is_cut(tile)};
   }
 
   __device__ __forceinline__ TileBlocks operator()(int candidate) const {
     constexpr int kQueries = C::kOwnsQueries ? kOwnRows : kStreamedRows;
     const Step step = (*this)[candidate];
-    return params.mask.blocks_at<kQueries, kOwnRows + kStreamedRows - kQueries>(
+    return params.mask.template blocks_at<kQueries, kOwnRows + kStreamedRows - kQueries>(
         corner_of<C>(own, {own.batch, step.head, step.row}));
   }
 };
 
 template <class C>
-__device__ __forceinline__ void load(const Params& params, Shared<C>& shared) {
-  const TileOrigin own = own_origin<C>(params);
+__device__ __forceinline__ void load(const Params<C>& params, const Item<C>& item,
+                                     Shared<C>& shared) {
+  const TileOrigin own = item.origin(params);
   if (elect_one()) {
     if constexpr (C::kNeedsDp)
-      load_tile(shared.own[1], params.own.second, own, shared.own_filled[1]);
-    load_tile(shared.own[0], params.own.first, own, shared.own_filled[0]);
+      load_tile(shared.own[1], within(params.own.second, item.own()), own, shared.own_filled[1]);
+    load_tile(shared.own[0], within(params.own.first, item.own()), own, shared.own_filled[0]);
   }
   Stage<C::kStages> stage;
-  const Side& side = params.streamed;
-  const Candidates<C> candidates{params, own};
+  const auto& side = params.streamed;
+  const Candidates<C> candidates(params, item);
   for_each_visible(candidates.count(), candidates, [&](int candidate, TileBlocks blocks) {
     Step step = candidates[candidate];
     step.blocks = blocks;
     const TileOrigin streamed{own.batch, step.head, step.row};
-    load_next(shared.ring, shared.pipe, stage, C::kNeedsDp ? side.second : side.first, streamed,
+    load_next(shared.ring, shared.pipe, stage,
+              within(C::kNeedsDp ? side.second : side.first, item.streamed()), streamed,
               [&](int index) { shared.step[index] = step; });
-    load_next(shared.ring, shared.pipe, stage, C::kNeedsDp ? side.first : side.second, streamed);
+    load_next(shared.ring, shared.pipe, stage,
+              within(C::kNeedsDp ? side.first : side.second, item.streamed()), streamed);
   });
 }
 
@@ -160,21 +196,24 @@ class Computer {
   using Tile = Accumulator<kStreamedRows>;
 
  public:
-  __device__ __forceinline__ Computer(const Params& params, Shared<C>& shared, int warp)
+  __device__ __forceinline__ Computer(const Params<C>& params, const Item<C>& item,
+                                      Shared<C>& shared, int warp)
       : params_(params),
+        item_(item),
         shared_(shared),
         warpgroup_(warp / 4),
-        own_(own_origin<C>(params, 16 * warp)),
-        own_first_units_(params.own.first_units.rows(own_)) {
+        own_(item.origin(params, 16 * warp)),
+        own_first_units_(params.own.first_units.rows(padded(own_, item.own()))) {
     if (params.dropout.is_on()) dropout_ = DropoutPattern(params.dropout);
-    if constexpr (C::kNeedsDp) own_second_units_ = params.own.second_units.rows(own_);
-    if constexpr (C::kResult == Result::kGradQ) own_delta_ = params.delta.rows(own_);
+    if constexpr (C::kNeedsDp)
+      own_second_units_ = params.own.second_units.rows(padded(own_, item.own()));
+    if constexpr (C::kResult == Result::kGradQ)
+      own_delta_ = params.delta.rows(padded(own_, item.own()));
   }
 
   __device__ __forceinline__ void run() {
     if (warpgroup_ == 1) named_barrier_arrive<2 * kWarpgroupThreads>(1);
-    const Candidates<C> candidates{params_,
-                                   {own_.batch, own_.head, own_.row / kOwnRows * kOwnRows}};
+    const Candidates<C> candidates(params_, item_);
     const int steps = count_visible(candidates.count(), candidates);
     if constexpr (C::kNeedsDp) shared_.own_filled[1].wait(0);
     shared_.own_filled[0].wait(0);
@@ -194,6 +233,7 @@ class Computer {
 
     const Step sent = shared_.step[earlier.index];
     const TileOrigin streamed{own_.batch, uniform(sent.head), uniform(sent.row)};
+    const TileOrigin in_workspace = padded(streamed, item_.streamed());
     const TileBlocks blocks{uniform(sent.blocks.bits)};
     const bool is_cut = uniform(sent.is_cut) != 0;
     const Corner corner = corner_of<C>(own_, streamed);
@@ -201,10 +241,12 @@ class Computer {
                                                         C::kOwnsQueries ? warpgroup_ : 0,
                                                         C::kOwnsQueries ? 0 : warpgroup_, corner);
     KeepWord kept;
-    if (params_.dropout.is_on()) kept = dropout_.word<C::kDown>(params_.dropout, corner);
-    const ColumnValues second_units = params_.streamed.second_units.columns(streamed);
+    if (params_.dropout.is_on())
+      kept = dropout_.word<C::kDown>(params_.dropout,
+                                     corner.moved_by_queries(item_.work.span.q.padding));
+    const ColumnValues second_units = params_.streamed.second_units.columns(in_workspace);
     if constexpr (C::kNeedsDp) {
-      const auto delta = delta_of(streamed);
+      const auto delta = delta_of(in_workspace);
       wait_for_products<1>(dp);
       shared_.pipe.release(earlier);
       if (params_.dropout.is_on()) kept.hide_others(dp, 0);
@@ -215,23 +257,28 @@ class Computer {
       }
     }
 
-    const ColumnValues first_units = params_.streamed.first_units.columns(streamed);
+    const ColumnValues first_units = params_.streamed.first_units.columns(in_workspace);
     wait_for_products<0>(weights);
     if constexpr (!C::kNeedsDp) shared_.pipe.release(earlier);
     named_barrier_wait<2 * kWarpgroupThreads>(1 + warpgroup_);
 #pragma unroll
     for (int i = 0; i < weights.kSize; ++i) weights[i] *= own_first_units_[i] * first_units[i];
-    scale_rows(weights, params_.scale, params_.scale);
+    if (C::kExtras && params_.softcap.is_on) {
+      params_.softcap.template squash</*kExact=*/true>(weights);
+      if constexpr (C::kNeedsDp) Softcap::differentiate(dp, weights);
+    }
+    scale_rows(weights, params_.logit_scale, params_.logit_scale);
     mask.add_values(weights);
     mask.hide(weights, -INFINITY);
-    if (is_cut) hide_unseen<C::kDown>(weights, params_.shape, corner, -INFINITY);
-    weigh(weights, streamed);
+    if (is_cut)
+      hide_unseen<C::kDown>(weights, sight(params_.shape, item_.work.span), corner, -INFINITY);
+    weigh(weights, in_workspace);
 
     if constexpr (C::kNeedsDp) {
 #pragma unroll
       for (int i = 0; i < dp.kSize; ++i) weights[i] *= dp[i];
       if constexpr (!C::kOwnsQueries) {
-        params_.mask_gradient.add<C::kDown>(weights, params_.shape, corner);
+        params_.mask_gradient.template add<C::kDown>(weights, params_.shape, corner);
       }
     } else if (params_.dropout.is_on()) {
       kept.hide_others(weights, 0);
@@ -280,7 +327,9 @@ class Computer {
                                               int first_row) {
 #pragma unroll
     for (int i = 0; i < weights.kSize; ++i) weights[i] *= units[i];
-    const int rows = (C::kOwnsQueries ? params_.shape.kv_len : params_.shape.q_len) - first_row;
+    const int rows =
+        end_of(item_.streamed(), C::kOwnsQueries ? params_.shape.kv_len : params_.shape.q_len) -
+        first_row;
     if (rows < kStreamedRows) {
       cut_row<Hide::kFromCut>(weights, 0, rows, 0);
       cut_row<Hide::kFromCut>(weights, 1, rows, 0);
@@ -331,21 +380,33 @@ class Computer {
       for (int half = 0; half < 2; ++half) {
         const RowTotal total = softmax_.total(half);
         const TileOrigin row{own_.batch, own_.head, own_.row + fragment_row(lane_index(), half)};
-        const bool exists = row.row < params_.shape.q_len;
-        factors[half] *= total.inverse_sum();
-        if constexpr (C::kResult == Result::kOut) {
-          store_if(exists, params_.lse + params_.result.flat_index(row), total.lse());
-        } else {
-          store_if(exists, params_.largest.at(row), total.largest);
-          store_if(exists, params_.inverse_sum.at(row), total.inverse_sum());
+        const int end = end_of(item_.own(), params_.shape.q_len);
+        const bool exists = row.row < end;
+        RowEnd ending = total.end();
+        if constexpr (C::kExtras) {
+          // Malformed lengths make the output NaN, but no gradient.
+          const float offset = C::kResult == Result::kOut ? item_.work.sink_offset : 0;
+          ending = total.end(sink_of(params_.sinks, row.head) + offset);
         }
+        if constexpr (C::kResult == Result::kOut) {
+          store_if(exists, params_.lse + params_.result.flat_index(row), ending.lse);
+        } else {
+          constexpr float kSlack = 0x1p-21F;
+          const TileOrigin inside{row.batch, row.head, smaller(row.row, end - 1)};
+          ending.factor =
+              ending.factor_within(params_.saved_lse[params_.result.flat_index(inside)], kSlack);
+          store_if(exists, params_.largest.at(padded(row, item_.own())), total.largest);
+          store_if(exists, params_.inverse_sum.at(padded(row, item_.own())), ending.factor);
+        }
+        factors[half] *= ending.factor;
       }
     }
     scale_rows(result_, factors[0], factors[1]);
-    params_.result.store(own_, 0, result_);
+    within(params_.result, item_.own()).store(own_, 0, result_);
   }
 
-  const Params& params_;
+  const Params<C>& params_;
+  const Item<C>& item_;
   Shared<C>& shared_;
   int warpgroup_;
   TileOrigin own_;  // This warp's rows.
@@ -360,7 +421,7 @@ class Computer {
 
 template <class C>
 __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
-    attention_float32_kernel(const __grid_constant__ Params params) {
+    attention_float32_kernel(const __grid_constant__ Params<C> params) {
   static_assert(sizeof(Shared<C>) <= kMaxSharedBytes);
   auto& shared = shared_memory<Shared<C>>();
   if (threadIdx.x == 0) {
@@ -371,13 +432,15 @@ __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
   publish_barriers();
   wait_for_previous_kernel();
 
+  const Item<C> item(params);
+  if (C::kExtras && uniform(item.work.tiles) == 0) return;
   const int warp = warp_index();
   if (warp < 4) {
-    shrink_registers<24>();
-    if (warp == 0) load<C>(params, shared);
+    shrink_registers<C::kExtras ? 40 : 24>();
+    if (warp == 0) load<C>(params, item, shared);
   } else {
-    grow_registers<240>();
-    Computer<C>(params, shared, warp - 4).run();
+    grow_registers<C::kExtras ? 232 : 240>();
+    Computer<C>(params, item, shared, warp - 4).run();
   }
 }
 

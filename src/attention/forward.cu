@@ -1,5 +1,4 @@
-// The forward pass: out = dropout(softmax(scale * q k^T + mask)) v, with one persistent block to an
-// SM.
+// The forward pass: out = dropout(softmax(logits)) v, with one persistent block to an SM.
 //
 // An item is one tile of queries. One warp loads its q and then streams k and v, from the last
 // tile to the first, leaving out those that the mask hides. Each computing warpgroup owns 64 of the
@@ -14,12 +13,15 @@
 //                    beside another's products
 #include <algorithm>
 #include <cmath>
+#include <type_traits>
 
 #include "attention/dispatch.cuh"
 #include "attention/dropout.cuh"
 #include "attention/kernels.h"
 #include "attention/rows.cuh"
+#include "attention/softcap.cuh"
 #include "attention/softmax.cuh"
+#include "attention/stretches.cuh"
 #include "attention/tile_mask.cuh"
 #include "attention/tuning.h"
 #include "attention/visible_tiles.cuh"
@@ -42,6 +44,8 @@ struct Config {
   static constexpr int kValueDim = kTuning.value_dim;
   static constexpr bool kMasks = kTuning.features >= Features::kMasks;
   static constexpr bool kDropout = kTuning.features >= Features::kDropout;
+  static constexpr bool kSpans = kTuning.extras >= Extras::kSpans;
+  static constexpr bool kSoftcap = kTuning.extras >= Extras::kSoftcap;
   static constexpr int kWarpgroups = kTuning.warpgroups;
   static constexpr int kQueries = 64 * kWarpgroups;
   static constexpr int kKeys = kTuning.tile_keys;
@@ -50,14 +54,14 @@ struct Config {
   static constexpr bool kQInRegisters = kTuning.q_in_registers;
   static constexpr bool kTakeTurns = kTuning.take_turns;
   static constexpr int kThreads = (1 + kWarpgroups) * kWarpgroupThreads;
-  static constexpr int kLoaderRegisters = kWarpgroups == 3 ? 32 : (kMasks ? 40 : 24);
-  static constexpr int kComputeRegisters = kWarpgroups == 3 ? 160 : (kMasks ? 232 : 240);
+  static constexpr int kLoaderRegisters = kWarpgroups == 3 ? 32 : (kMasks || kSpans ? 40 : 24);
+  static constexpr int kComputeRegisters = kWarpgroups == 3 ? 160 : (kMasks || kSpans ? 232 : 240);
 };
 
-template <class T>
+template <class C>
 struct Params {
-  TensorMap q, k, v;
-  Rows<T> out;
+  MapFor<C::kSpans> q, k, v;
+  Rows<typename C::T> out;
   float* lse;
   unsigned* tickets;
   Shape shape;
@@ -70,15 +74,32 @@ struct Params {
   float factor_log2;
   DenseMask mask;
   DropoutParams dropout;
+  Sequences sequences;
+  Softcap softcap;
+  const float* sinks;
 };
 
-struct Item {
+// What an item has only in kernels with spans.
+struct ItemExtras {
+  Span span;
+  int lowest_key;       // Of its last step.
+  int first_uncut_key;  // Tiles before it hold a key that a row's window has left behind.
+  float sink;
+};
+
+struct NoExtras {
+  [[no_unique_address]] NoSpan span;
+};
+
+template <class C>
+struct ItemOf {
   TileOrigin origin;
   // Tiles from here on need more than the softmax: they hold a key that is past the end or in a
   // row's future, or their scores are scaled first.
   int first_cut_key;
   int steps;       // 0 once the work has run out.
   int has_values;  // In any step. Then all of them scale first.
+  [[no_unique_address]] std::conditional_t<C::kSpans, ItemExtras, NoExtras> extras;
 };
 
 // Without a mask, the number of steps that are left says all of this.
@@ -92,14 +113,14 @@ struct Shared {
   SharedTile<typename C::T, C::kQueries, C::kHeadDim> q[C::kQStages];
   SharedTile<typename C::T, C::kKeys, C::kHeadDim> k[C::kKvStages];
   SharedTile<typename C::T, C::kKeys, C::kValueDim> v[C::kKvStages];
-  Item item[C::kQStages];
+  ItemOf<C> item[C::kQStages];
   Step step[C::kKvStages];
   Pipe<C::kQStages> q_pipe;
   Pipe<C::kKvStages> k_pipe, v_pipe;
 };
 
 template <class C>
-__device__ __forceinline__ void load(const Params<typename C::T>& params, Shared<C>& shared) {
+__device__ __forceinline__ void load(const Params<C>& params, Shared<C>& shared) {
   Stage<C::kQStages> q_stage;
   Stage<C::kKvStages> k_stage;
   Stage<C::kKvStages> v_stage;
@@ -113,53 +134,70 @@ __device__ __forceinline__ void load(const Params<typename C::T>& params, Shared
   // has to wait for the previous item's last scores goes last.
   constexpr bool kQIsFreeEarly = C::kQStages > 1 || C::kQInRegisters;
   TileOrigin owed_v{.batch = -1, .head = 0, .row = 0};
+  decltype(SpanIf<C::kSpans>::k) owed_stretch{};
+  const auto load_v = [&] {
+    if (owed_v.batch < 0) return;
+    load_next(shared.v, shared.v_pipe, v_stage, within(params.v, owed_stretch), owed_v);
+  };
   draw();
   while (true) {
-    const int drawn = uniform(static_cast<int>(ticket));
-    if (drawn >= params.schedule.items()) break;
-    const auto [head, rank] = params.schedule.item(drawn);
-    const TileOrigin origin{head / params.shape.heads, head % params.shape.heads,
-                            (params.schedule.tiles - 1 - rank) * C::kQueries};
+    const auto work =
+        params.sequences.template assignment<C::kSpans>(params.schedule, uniform(ticket));
+    if (work.tiles == 0) break;
+    const auto& span = work.span;
+    const TileOrigin origin{work.head / params.shape.heads, work.head % params.shape.heads,
+                            span.q.begin + ((work.tiles - 1 - work.rank) * C::kQueries)};
     const int kv_head = origin.head / params.shape.group();
-    const KeyTiles tiles = key_tiles_of(params.shape, origin.row, C::kQueries, C::kKeys);
-    const auto first_key = [&](int candidate) { return (tiles.end - 1 - candidate) * C::kKeys; };
+    Tiles tiles = key_tiles_of(sight(params.shape, span), origin.row, C::kQueries, C::kKeys);
+    // Queries that see nothing still take one step, which leads to their zeros.
+    if (C::kSpans && tiles.size() == 0) ++tiles.end;
+    const auto key_of = [&](int tile) { return span.k.begin + (tile * C::kKeys); };
+    const auto first_key = [&](int candidate) { return key_of(tiles.end - 1 - candidate); };
 
     int visible = 1;
     bool has_values = false;
     const auto blocks_of = [&](auto candidate) {
       TileBlocks blocks = params.mask.template blocks_at<C::kQueries, C::kKeys>(
           {origin.batch, origin.head, origin.row, first_key(candidate)});
-      // Queries that see nothing still take one step, which leads to their zeros.
+      // So do those from which the mask hides everything.
       if (visible == 0 && candidate == 0) blocks.bits = TileBlocks::kHiddenButVisited;
       has_values |= blocks.has_values();
       return blocks;
     };
-    visible = count_visible<C::kMasks>(tiles.end, blocks_of);
+    visible = count_visible<C::kMasks>(tiles.size(), blocks_of);
     has_values = C::kMasks && __any_sync(kAllLanes, has_values);
-    const Item item{
+    ItemOf<C> item{
         .origin = origin,
-        .first_cut_key = params.scale_first || has_values ? 0 : tiles.unmasked * C::kKeys,
+        .first_cut_key = params.scale_first || has_values ? 0 : key_of(tiles.uncut_limit),
         .steps = larger(visible, 1),
-        .has_values = has_values};
+        .has_values = has_values,
+        .extras = {}};
+    if constexpr (C::kSpans) {
+      item.extras = {.span = span,
+                     .lowest_key = key_of(tiles.begin),
+                     .first_uncut_key = key_of(tiles.first_uncut),
+                     .sink = sink_of(params.sinks, origin.head) + work.sink_offset};
+    }
     const auto load_q = [&] {
-      load_next(shared.q, shared.q_pipe, q_stage, params.q, origin,
+      load_next(shared.q, shared.q_pipe, q_stage, within(params.q, span.q), origin,
                 [&](int index) { shared.item[index] = item; });
     };
 
     if (kQIsFreeEarly) load_q();
     int left = item.steps;
-    for_each_visible<C::kMasks>(tiles.end, blocks_of, [&](int candidate, TileBlocks blocks) {
+    for_each_visible<C::kMasks>(tiles.size(), blocks_of, [&](int candidate, TileBlocks blocks) {
       if (--left == 0) draw();  // No sooner, or this block would hoard the long items.
       const TileOrigin keys{origin.batch, kv_head, first_key(candidate)};
-      load_next(shared.k, shared.k_pipe, k_stage, params.k, keys, [&](int index) {
+      load_next(shared.k, shared.k_pipe, k_stage, within(params.k, span.k), keys, [&](int index) {
         if constexpr (C::kMasks) shared.step[index] = {keys.row, blocks};
       });
-      if (owed_v.batch >= 0) load_next(shared.v, shared.v_pipe, v_stage, params.v, owed_v);
+      load_v();
       owed_v = keys;
+      owed_stretch = span.k;
       if (!kQIsFreeEarly && left == item.steps - 1) load_q();
     });
   }
-  if (owed_v.batch >= 0) load_next(shared.v, shared.v_pipe, v_stage, params.v, owed_v);
+  load_v();
   Barrier& filled = shared.q_pipe.claim(q_stage);
   if (elect_one()) {
     shared.item[q_stage.index].steps = 0;
@@ -171,9 +209,10 @@ __device__ __forceinline__ void load(const Params<typename C::T>& params, Shared
 template <class C>
 class Computer {
   using T = typename C::T;
+  using Item = ItemOf<C>;
 
  public:
-  __device__ __forceinline__ Computer(const Params<T>& params, Shared<C>& shared, int warp)
+  __device__ __forceinline__ Computer(const Params<C>& params, Shared<C>& shared, int warp)
       : params_(params), shared_(shared), warpgroup_(warp / 4), first_row_(16 * warp) {
     if constexpr (C::kDropout) {
       if (params.dropout.is_on()) dropout_ = DropoutPattern(params.dropout);
@@ -202,7 +241,7 @@ class Computer {
         weights_ = pack<T>(scores_);
       }
 
-      const TileOrigin finished = item.origin;
+      const Item finished = item;
       item = receive_item();
       if (item.steps == 0) {
         start_values(softmax);
@@ -230,6 +269,14 @@ class Computer {
     if constexpr (C::kTakeTurns) named_barrier_arrive<2 * kWarpgroupThreads>(1 + next);
   }
 
+  // Only what decides a branch has to be uniform.
+  static __device__ __forceinline__ ItemExtras receive(ItemExtras sent) {
+    sent.lowest_key = uniform(sent.lowest_key);
+    sent.first_uncut_key = uniform(sent.first_uncut_key);
+    return sent;
+  }
+  static __device__ __forceinline__ NoExtras receive(NoExtras sent) { return sent; }
+
   __device__ __forceinline__ Item receive_item() {
     shared_.q_pipe.wait(q_stage_);
     const Item& sent = shared_.item[q_stage_.index];
@@ -237,7 +284,8 @@ class Computer {
         .origin = {uniform(sent.origin.batch), uniform(sent.origin.head), uniform(sent.origin.row)},
         .first_cut_key = uniform(sent.first_cut_key),
         .steps = uniform(sent.steps),
-        .has_values = C::kMasks ? uniform(sent.has_values) : 0};
+        .has_values = C::kMasks ? uniform(sent.has_values) : 0,
+        .extras = receive(sent.extras)};
     if constexpr (C::kQInRegisters) q_ = read_rows(shared_.q[q_stage_.index], first_row_);
     return item;
   }
@@ -273,6 +321,7 @@ class Computer {
   template <int kStillRunning>
   __device__ __forceinline__ void weigh_scores(OnlineSoftmax& softmax, const Item& item, int left) {
     Step step{.first_key = left * C::kKeys, .blocks = {}};
+    if constexpr (C::kSpans) step.first_key += item.extras.lowest_key;
     if constexpr (C::kMasks) {
       const Step& sent = shared_.step[k_stage_.index];
       step = {uniform(sent.first_key), {uniform(sent.blocks.bits)}};
@@ -286,8 +335,9 @@ class Computer {
     if (C::kDropout && params_.dropout.is_on()) {
 #pragma unroll
       for (int word = 0; word < kWords; ++word) {
-        kept[word] =
-            dropout_.word<Down::kQueries>(params_.dropout, corner.moved_by_keys(64 * word));
+        kept[word] = dropout_.word<Down::kQueries>(
+            params_.dropout,
+            corner.moved_by_keys(64 * word).moved_by_queries(item.extras.span.q.padding));
       }
     }
     wait_for_products<kStillRunning>(scores_);
@@ -297,15 +347,20 @@ class Computer {
     shared_.q_pipe.release(q_stage_, has_done_with_q);
     if (has_done_with_q) q_stage_.advance();
 
+    if (C::kSoftcap && params_.softcap.is_on) params_.softcap.squash(scores_);
+    bool is_cut = step.first_key >= item.first_cut_key;
+    if constexpr (C::kSpans) is_cut |= step.first_key < item.extras.first_uncut_key;
     // Most steps need none of this, and each branch that they take costs 1% of the pass.
-    if (step.first_key >= item.first_cut_key || mask.has_effect()) {
+    if (is_cut || mask.has_effect()) {
       if (params_.scale_first || item.has_values) {
         scale_rows(scores_, params_.scale, params_.scale);
         mask.add_values(scores_);
       }
       mask.hide(scores_, -INFINITY);
-      if (!C::kMasks || step.first_key + C::kKeys > params_.shape.key_limit(corner.query)) {
-        hide_unseen<Down::kQueries>(scores_, params_.shape, corner, -INFINITY);
+      if (!C::kMasks || C::kSpans ||
+          step.first_key + C::kKeys > params_.shape.key_limit(corner.query)) {
+        hide_unseen<Down::kQueries>(scores_, sight(params_.shape, item.extras.span), corner,
+                                    -INFINITY);
       }
     }
     softmax.weigh(scores_);
@@ -323,21 +378,30 @@ class Computer {
     v_stage_.advance();
   }
 
-  __device__ __forceinline__ void store(const OnlineSoftmax& softmax, TileOrigin origin) {
+  __device__ __forceinline__ void store(const OnlineSoftmax& softmax, const Item& item) {
+    const auto end_of_row = [&](int half) {
+      if constexpr (C::kSpans) {
+        return softmax.total(half).end(item.extras.sink);
+      } else {
+        return softmax.total(half).end();
+      }
+    };
+    const auto& queries = item.extras.span.q;
+    TileOrigin origin = item.origin;
     origin.row += first_row_;
-    const RowTotal upper = softmax.total(0);
-    const RowTotal lower = softmax.total(1);
+    const RowEnd upper = end_of_row(0);
+    const RowEnd lower = end_of_row(1);
     const float factor = C::kDropout ? params_.dropout.kept_scale : 1;
-    scale_rows(out_, factor * upper.inverse_sum(), factor * lower.inverse_sum());
-    params_.out.store(origin, 0, pack<T>(out_));
+    scale_rows(out_, factor * upper.factor, factor * lower.factor);
+    within(params_.out, queries).store(origin, 0, pack<T>(out_));
 
     const int half = lane_index() % 4;  // Two of a row's four lanes have nothing to store.
     origin.row += fragment_row(lane_index(), half);
-    store_if(half < 2 && origin.row < params_.shape.q_len,
-             params_.lse + params_.out.flat_index(origin), half == 0 ? upper.lse() : lower.lse());
+    store_if(half < 2 && origin.row < end_of(queries, params_.shape.q_len),
+             params_.lse + params_.out.flat_index(origin), half == 0 ? upper.lse : lower.lse);
   }
 
-  const Params<T>& params_;
+  const Params<C>& params_;
   Shared<C>& shared_;
   int warpgroup_;
   int first_row_;  // This warp's, within the tile.
@@ -353,7 +417,7 @@ class Computer {
 
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, 1)
-    attention_forward_kernel(const __grid_constant__ Params<typename C::T> params) {
+    attention_forward_kernel(const __grid_constant__ Params<C> params) {
   static_assert(sizeof(Shared<C>) <= kMaxSharedBytes);
   auto& shared = shared_memory<Shared<C>>();
   if (threadIdx.x == 0) {
@@ -381,25 +445,32 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 
 void launch_forward(const Launch& job, const AttentionForward& call, const ForwardPlan& plan) {
   const Shape& shape = job.request.shape;
-  const bool scale_first = is_extreme(job.scale);
-  const float factor = scale_first ? 1 : job.scale;
+  const bool scale_first = is_extreme(job.logit_scale());
+  const float factor = scale_first ? 1 : job.logit_scale();
+  // Packed sequences leave their counter wherever their work ran out, so they need their own.
+  auto* const own_counter = job.at<unsigned>(plan.counter);
+  launch_packing(job, plan.packing, own_counter);
   with_kernel<kForwardTunings.size()>(call.q.dtype, plan.tuning, [&]<class T, int kRow>() {
     using C = Config<T, kRow>;
-    const Params<T> params{
-        .q = make_tensor_map(call.q, C::kQueries),
-        .k = make_tensor_map(call.k, C::kKeys),
-        .v = make_tensor_map(call.v, C::kKeys),
+    const Params<C> params{
+        .q = map_of<C::kSpans>(job, call.q, C::kQueries),
+        .k = map_of<C::kSpans>(job, call.k, C::kKeys),
+        .v = map_of<C::kSpans>(job, call.v, C::kKeys),
         .out = Rows<T>::of(call.out),
         .lse = call.lse,
-        .tickets = zeroed_ticket_counter(job.stream, job.at<unsigned>(plan.counter)),
+        .tickets =
+            job.request.is_packed() ? own_counter : zeroed_ticket_counter(job.stream, own_counter),
         .shape = shape,
         .schedule = plan.schedule,
-        .scale = job.scale,
+        .scale = job.logit_scale(),
         .scale_first = scale_first,
         .factor = factor,
         .factor_log2 = factor * kLog2e,
         .mask = DenseMask::of(job, plan.mask),
-        .dropout = DropoutParams::of(call.options.dropout, shape, call.dropout_state)};
+        .dropout = DropoutParams::of(call.options.dropout, job.request, call.dropout_state),
+        .sequences = job.sequences(plan.packing.by_query),
+        .softcap = Softcap::of(job),
+        .sinks = call.options.sinks};
     const Grid grid{.blocks = std::min(job.sm_count, params.schedule.items()),
                     .threads = C::kThreads,
                     .shared_bytes = sizeof(Shared<C>)};

@@ -25,6 +25,13 @@ struct Launch {
   T* at(Region region) const {
     return region.bytes > 0 ? reinterpret_cast<T*>(workspace + region.offset) : nullptr;
   }
+
+  // What turns a score into a logit, or with a soft cap, its tanh.
+  float logit_scale() const { return options.softcap != 0 ? options.softcap : scale; }
+
+  Sequences sequences(const PackingPlan::Table& table) const {
+    return {.whole = request.whole(), .slots = at<Slot>(table.slots)};
+  }
 };
 
 // These do nothing for a call without a mask, or without its gradient.
@@ -33,6 +40,9 @@ void launch_mask_gradient_start(const Launch& job, const AttentionBackward& call
                                 const MaskGradientPlan& plan);
 void launch_mask_gradient_end(const Launch& job, const AttentionBackward& call,
                               const MaskGradientPlan& plan);
+
+// This does nothing unless the sequences are packed. It also clears `tickets`, if that is given.
+void launch_packing(const Launch& job, const PackingPlan& plan, unsigned* tickets = nullptr);
 
 void launch_forward(const Launch& job, const AttentionForward& call, const ForwardPlan& plan);
 void launch_forward(const Launch& job, const AttentionForward& call, const DecodePlan& plan);
@@ -47,7 +57,11 @@ BackwardLaunch launch_backward_prepare, launch_backward_narrow, launch_backward_
     launch_backward_finish;
 void launch_backward(const Launch& job, const AttentionBackward& call, const Float32Plan& plan);
 
-// The result of a sum over nothing: zeros in `view` and, if it is given, minus infinity in `lse`.
-void launch_clear(const TensorView& view, float* lse, cudaStream_t stream);
+// This does nothing unless `grad_sinks` is wanted. `delta` is null for a call without scores.
+void launch_sink_gradient(const Launch& job, const AttentionBackward& call, const float* delta);
+
+// The result of a sum over nothing: zeros in `view`, and in `lse`, if it is given, what the sinks
+// alone make it.
+void launch_clear(const Launch& job, const TensorView& view, float* lse = nullptr);
 
 }  // namespace tilewave::attention

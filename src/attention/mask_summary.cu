@@ -20,7 +20,7 @@ struct Params {
   DenseMask mask;
   MaskShape shape;
   BlockAnchors* anchors;  // Null for a boolean mask.
-  bool causal;            // An anchor might then be hidden, so none counts.
+  bool has_band;          // An anchor might then be hidden, so none counts.
 };
 
 struct Findings {
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(32 * kWarps) attention_mask_blocks_kernel(Para
 
   const Findings found = inspect<Entry>(params, corner);
   Block block = found.kept ? Block::kKept : Block::kHidden;
-  if (found.other || (found.hiding_but_finite && params.causal)) {
+  if (found.other || (found.hiding_but_finite && params.has_band)) {
     block = Block::kValues;
   } else if (found.kept && found.hiding) {
     block = Block::kBits;
@@ -155,7 +155,7 @@ void launch_mask_summary(const Launch& job, const MaskPlan& plan) {
   const Params params{.mask = DenseMask::of(job, plan),
                       .shape = *job.request.mask,
                       .anchors = job.at<BlockAnchors>(plan.anchors),
-                      .causal = job.request.shape.causal};
+                      .has_band = job.request.shape.causal || !job.request.reach.is_endless()};
   const auto grid = [](std::int64_t warps) {
     return Grid{.blocks = static_cast<int>(ceil_div(warps, kWarps)), .threads = 32 * kWarps};
   };

@@ -40,9 +40,9 @@ bool fits(const BackwardTuning& tuning, const Shape& shape) {
 
 // The first row that can serve a call. Tables are sorted, so it is the leanest.
 template <class Table>
-int first_row_for(const Table& table, const Shape& shape, Features features) {
+int first_row_for(const Table& table, const Shape& shape, Features features, Extras extras) {
   const auto row = std::ranges::find_if(table, [&](const auto& tuning) {
-    return fits(tuning, shape) && tuning.features >= features;
+    return fits(tuning, shape) && tuning.features >= features && tuning.extras >= extras;
   });
   return static_cast<int>(row - table.begin());
 }
@@ -53,10 +53,17 @@ Features features_of(const Request& request, bool ordered) {
   return ordered ? Features::kDeterminism : Features::kPlain;
 }
 
+// The backward pass finds the sinks in `lse`, so only the forward asks for them.
+Extras extras_of(const Request& request, bool with_sinks) {
+  if (request.softcap) return Extras::kSoftcap;
+  return request.needs_spans() || (with_sinks && request.sinks) ? Extras::kSpans : Extras::kNone;
+}
+
 // Of that row and its alternatives, the one with the least estimated time.
-int forward_tuning(const Shape& shape, Features features) {
-  const int first_row = first_row_for(kForwardTunings, shape, features);
+int forward_tuning(const Shape& shape, Features features, Extras extras) {
+  const int first_row = first_row_for(kForwardTunings, shape, features, extras);
   const ForwardTuning& leanest = kForwardTunings.at(first_row);
+  if (extras != Extras::kNone) return first_row;
   int best = first_row;
   double best_cost = INFINITY;
   for (int row = first_row; row < std::ssize(kForwardTunings); ++row) {
@@ -83,14 +90,27 @@ Schedule schedule_of(int heads, int tiles, bool mix_heads, int sharing,
   return {.heads = heads, .tiles = tiles, .cohort = mix_heads ? cohort : 1};
 }
 
-bool has_unequal_items(const Request& request) { return request.shape.causal || request.mask; }
+bool has_unequal_items(const Request& request) {
+  return request.shape.causal || request.mask || request.needs_spans();
+}
+
+// What an item streams, for each row of the other side.
+int bytes_per_key(const Request& request) {
+  return element_bytes(request.dtype) * (request.shape.head_dim + request.shape.value_dim);
+}
+// q, grad_out and the fp32 sums of grad_q, of the one query head that an item is at.
+int bytes_per_query(const Request& request) { return 8 * request.shape.widest_dim(); }
+
+int most_tiles(const Request& request, int length, int tile_rows) {
+  return request.is_packed() ? Tiling::most_slots(length, request.pieces, tile_rows)
+                             : ceil_div(length, tile_rows);
+}
 
 Schedule schedule_by_query(const Request& request, int tile_queries) {
   const Shape& shape = request.shape;
-  const std::int64_t kv_bytes = std::int64_t{element_bytes(request.dtype)} *
-                                shape.key_limit(shape.q_len - 1) *
-                                (shape.head_dim + shape.value_dim);
-  return schedule_of(shape.batch * shape.heads, ceil_div(shape.q_len, tile_queries),
+  const std::int64_t kv_bytes =
+      std::int64_t{bytes_per_key(request)} * shape.key_limit(shape.q_len - 1);
+  return schedule_of(shape.batch * shape.heads, most_tiles(request, shape.q_len, tile_queries),
                      has_unequal_items(request), shape.group(), kv_bytes);
 }
 
@@ -115,28 +135,66 @@ int ordered_cohort(const Request& request, const Schedule& schedule, int steps) 
 Schedule schedule_by_key(const Request& request, int tile_keys, int heads_per_item,
                          bool mix_heads) {
   const Shape& shape = request.shape;
-  // q, grad_out and the fp32 sums of grad_q, of the one query head that an item is at.
-  const std::int64_t streamed_bytes = std::int64_t{8} * shape.q_len * shape.widest_dim();
-  return schedule_of(shape.batch * shape.heads / heads_per_item, ceil_div(shape.kv_len, tile_keys),
+  const std::int64_t streamed_bytes = std::int64_t{bytes_per_query(request)} * shape.q_len;
+  return schedule_of(shape.batch * shape.heads / heads_per_item,
+                     most_tiles(request, shape.kv_len, tile_keys),
                      mix_heads || has_unequal_items(request), 1, streamed_bytes);
+}
+
+// The tables for packed sequences, for those of a plan's schedules that have tiles.
+PackingPlan plan_packing(const Request& request, Divider& workspace, const Schedule& by_query,
+                         int tile_queries, const Schedule& by_key = {}, int tile_keys = 0,
+                         int least_cohort = 1) {
+  if (!request.is_packed()) return {};
+  const auto table = [&](const Schedule& schedule, bool of_keys) {
+    const int row_bytes = of_keys ? bytes_per_query(request) : bytes_per_key(request);
+    return PackingPlan::Table{.tiling = {.by_key = of_keys,
+                                         .tile_rows = of_keys ? tile_keys : tile_queries,
+                                         .slots = schedule.tiles,
+                                         .heads = schedule.heads,
+                                         .sharing = of_keys ? 1 : request.shape.group(),
+                                         .cohort_rows = static_cast<int>(kCohortBytes / row_bytes),
+                                         .least_cohort = least_cohort},
+                              .slots = workspace.take<Slot>(schedule.tiles)};
+  };
+  return {.spans = workspace.take<Span>(request.pieces),
+          .by_query = table(by_query, false),
+          .by_key = table(by_key, true)};
+}
+
+// For estimates: packed sequences as a batch. Long ones have most of the work, so they count as
+// twice their mean length.
+Request as_batch(Request request) {
+  if (!request.is_packed()) return request;
+  Shape& shape = request.shape;
+  shape.batch = std::max((request.pieces - 2) / 2, 1);
+  shape.q_len = ceil_div(shape.q_len, shape.batch);
+  shape.kv_len = ceil_div(shape.kv_len, shape.batch);
+  request.pieces = 0;
+  return request;
 }
 
 // A whole group, unless that leaves too few items to keep the SMs busy. A group of two is never
 // split, as its sums could take more memory than a gradient for each query head would.
-int heads_per_item(const Shape& shape, const BackwardTuning& tuning) {
+int heads_per_item(const Request& request, const BackwardTuning& tuning) {
+  const Shape& shape = request.shape;
   const int group = shape.group();
   if (group <= 2) return group;
   const int tiles = ceil_div(shape.kv_len, tuning.tile_keys);
   const auto steps = [&](int tile) -> double {
-    const QueryTiles queries =
-        query_tiles_of(shape, tile * tuning.tile_keys, tuning.tile_keys, tuning.tile_queries);
-    return queries.end - queries.begin;
+    const auto count = [&](const auto& seen) {
+      return query_tiles_of(seen, tile * tuning.tile_keys, tuning.tile_keys, tuning.tile_queries)
+          .size();
+    };
+    return request.needs_spans() ? count(request.whole()) : count(shape);
   };
+  const double ends = (steps(0) + steps(tiles - 1)) / 2;
+  const double mean = request.needs_spans() ? (ends + (2 * steps(tiles / 2))) / 3 : ends;
+  const double longest = std::max({steps(0), steps(tiles / 2), steps(tiles - 1)});
   const auto cost = [&](int walked) {
     const double ending = walked < group ? kStepsToSumKeys : 1;
-    return makespan(1.0 * shape.batch * shape.heads / walked * tiles,
-                    (walked * (steps(0) + steps(tiles - 1)) / 2) + ending,
-                    (walked * steps(0)) + ending);
+    return makespan(1.0 * shape.batch * shape.heads / walked * tiles, (walked * mean) + ending,
+                    (walked * longest) + ending);
   };
   int best = group;
   for (int walked = std::min(group / 2, 64); walked >= 1; --walked) {
@@ -145,25 +203,33 @@ int heads_per_item(const Shape& shape, const BackwardTuning& tuning) {
   return best;
 }
 
-std::int64_t rows_of(const Shape& shape, int heads, int length, int multiple = 1) {
-  return std::int64_t{shape.batch} * heads * ceil_div(length, multiple) * multiple;
+std::int64_t rows_of(const Shape& shape, int heads, int length) {
+  return std::int64_t{shape.batch} * heads * length;
+}
+
+std::int64_t padded_rows_of(const Request& request, int heads, int length) {
+  return rows_of(request.shape, heads, padded_length(length, request.pieces));
 }
 
 ForwardPlan plan_tiled_forward(const Request& request) {
-  const int tuning = forward_tuning(request.shape, features_of(request, false));
+  const int tuning =
+      forward_tuning(request.shape, features_of(request, false), extras_of(request, true));
+  const int tile_queries = 64 * kForwardTunings.at(tuning).warpgroups;
+  const Schedule schedule = schedule_by_query(request, tile_queries);
   Divider workspace;
   return {.tuning = tuning,
-          .schedule = schedule_by_query(request, 64 * kForwardTunings.at(tuning).warpgroups),
+          .schedule = schedule,
           .counter = workspace.take<unsigned>(1),
           .mask = plan_mask(request, {.by_query = true}, workspace),
+          .packing = plan_packing(request, workspace, schedule, tile_queries),
           .workspace_bytes = workspace.bytes()};
 }
 
-// Causal calls with few queries see few keys, so they have nothing to split.
+// Only the keys that are seen count, so calls that are causal from the top left never are.
 bool is_decoding(const Request& request) {
-  const Shape& shape = request.shape;
-  return !request.dropout && !shape.causal && shape.q_len <= DecodePlan::kRows &&
-         shape.kv_len >= 8 * shape.q_len;
+  const int q_len = request.shape.q_len;
+  if (request.dropout || request.is_packed() || q_len > DecodePlan::kRows) return false;
+  return key_tiles_of(request.whole(), 0, q_len, 1).size() >= 8 * q_len;
 }
 
 DecodePlan plan_decode(const Request& request) {
@@ -179,7 +245,8 @@ DecodePlan plan_decode(const Request& request) {
 
   // Memory is saturated a little before every SM has a block.
   const int wanted_splits = items >= kSms * 7 / 8 ? 1 : kSms * tuning->blocks_per_sm / items;
-  const int tiles = ceil_div(shape.kv_len, DecodePlan::kKeys);
+  const Tiles keys = key_tiles_of(request.whole(), 0, shape.q_len, DecodePlan::kKeys);
+  const int tiles = keys.size();
   const int tiles_per_split = std::max(ceil_div(tiles, wanted_splits), kFewestTilesPerSplit);
   const int splits = ceil_div(tiles, tiles_per_split);
   const std::int64_t partial_rows =
@@ -189,6 +256,7 @@ DecodePlan plan_decode(const Request& request) {
           .packed_heads = packed_heads,
           .row_tiles = row_tiles,
           .items = items,
+          .keys = keys,
           .splits = splits,
           .tiles_per_split = tiles_per_split,
           .partial_out = workspace.take<float>(partial_rows * shape.value_dim),
@@ -200,14 +268,18 @@ DecodePlan plan_decode(const Request& request) {
 BackwardPlan plan_tiled_backward(const Request& request) {
   const Shape& shape = request.shape;
   const int row =
-      first_row_for(kBackwardTunings, shape, features_of(request, request.deterministic));
+      first_row_for(kBackwardTunings, shape, features_of(request, request.deterministic),
+                    extras_of(request, false));
   const BackwardTuning& tuning = kBackwardTunings.at(row);
-  const int walked = request.deterministic ? shape.group() : heads_per_item(shape, tuning);
+  const int walked =
+      request.deterministic ? shape.group() : heads_per_item(as_batch(request), tuning);
   // Two terms have the same sum in either order.
   const bool ordered = request.deterministic && shape.kv_len > 2 * tuning.tile_keys;
   const std::int64_t queries = rows_of(shape, shape.heads, shape.q_len);
-  const std::int64_t query_tiles =
-      rows_of(shape, shape.heads, ceil_div(shape.q_len, tuning.tile_queries));
+  const std::int64_t turn_takers =
+      tuning.extras == Extras::kNone
+          ? rows_of(shape, shape.heads, ceil_div(shape.q_len, tuning.tile_queries))
+          : padded_rows_of(request, shape.heads, shape.q_len) / 16;
   const int summed_kv_heads = walked < shape.group() ? shape.kv_heads : 0;
   const bool wide = is_wide(tuning.head_dim);
   Schedule schedule = schedule_by_key(request, tuning.tile_keys, walked, ordered);
@@ -217,7 +289,8 @@ BackwardPlan plan_tiled_backward(const Request& request) {
 
   Divider workspace;
   const auto sums = [&](int heads, int length, int columns) {
-    return workspace.take<float>(rows_of(shape, heads, length, 16) * ceil_div(columns, 16) * 16);
+    return workspace.take<float>(padded_rows_of(request, heads, length) * ceil_div(columns, 16) *
+                                 16);
   };
   return {.tuning = row,
           .wide = wide,
@@ -227,11 +300,13 @@ BackwardPlan plan_tiled_backward(const Request& request) {
           .k_sums = sums(summed_kv_heads, shape.kv_len, shape.head_dim),
           .v_sums = sums(summed_kv_heads, shape.kv_len, shape.value_dim),
           .counter = workspace.take<unsigned>(1),
-          .turns = workspace.take<int>(ordered ? query_tiles * BackwardPlan::kComputeWarps : 0),
+          .turns = workspace.take<int>(ordered ? turn_takers * BackwardPlan::kComputeWarps : 0),
           .zeroed_bytes = workspace.bytes(),
           .delta = workspace.take<float>(queries),
           .mask = plan_mask(request, {.by_query = wide, .by_key = !wide}, workspace),
           .mask_gradient = plan_mask_gradient(request, workspace),
+          .packing = plan_packing(request, workspace, {}, 0, schedule, tuning.tile_keys,
+                                  ordered ? schedule.cohort : 1),
           .workspace_bytes = workspace.bytes()};
 }
 
@@ -239,9 +314,12 @@ Float32Plan plan_float32(const Request& request, bool backward) {
   const Shape& shape = request.shape;
   const int head_dim = shape.widest_dim() <= 64 ? 64 : 128;
   const int backward_heads = backward ? shape.heads : 0;
+  constexpr int kRows = Float32Plan::kOwnRows;
+  const Schedule by_query = schedule_by_query(request, kRows);
+  const Schedule by_key = schedule_by_key(request, kRows, shape.group(), false);
   Divider workspace;
   const auto row_values = [&](int heads, int length) {
-    return workspace.take<float>(rows_of(shape, heads, length, 16));
+    return workspace.take<float>(padded_rows_of(request, heads, length));
   };
   const auto split = [&](int heads, int length) {
     return Float32Plan::Split{.halves = workspace.take<std::uint16_t>(
@@ -249,17 +327,21 @@ Float32Plan plan_float32(const Request& request, bool backward) {
                               .units = row_values(heads, length)};
   };
   return {.head_dim = head_dim,
-          .by_query = schedule_by_query(request, Float32Plan::kOwnRows),
-          .by_key = schedule_by_key(request, Float32Plan::kOwnRows, shape.group(), false),
+          .by_query = by_query,
+          .by_key = by_key,
           .q = split(shape.heads, shape.q_len),
           .k = split(shape.kv_heads, shape.kv_len),
           .v = split(shape.kv_heads, shape.kv_len),
           .grad_out = split(backward_heads, shape.q_len),
-          .delta = row_values(backward_heads, shape.q_len),
+          .padded_delta = row_values(backward_heads, shape.q_len),
           .largest = row_values(backward_heads, shape.q_len),
           .inverse_sum = row_values(backward_heads, shape.q_len),
+          .delta = workspace.take<float>(
+              rows_of(shape, request.sinks ? backward_heads : 0, shape.q_len)),
           .mask = plan_mask(request, {.by_query = true, .by_key = backward}, workspace),
           .mask_gradient = plan_mask_gradient(request, workspace),
+          .packing = plan_packing(request, workspace, by_query, kRows,
+                                  backward ? by_key : Schedule{}, kRows),
           .workspace_bytes = workspace.bytes()};
 }
 

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "attention/mask_plan.h"
+#include "attention/packing.h"
 #include "attention/request.h"
 #include "attention/schedule.h"
 #include "attention/workspace.h"
@@ -18,6 +19,7 @@ struct ForwardPlan {
   Schedule schedule;
   Region counter;
   MaskPlan mask;
+  PackingPlan packing;
   std::size_t workspace_bytes;
 };
 
@@ -31,7 +33,8 @@ struct DecodePlan {
   int tuning;  // A row of kDecodeTunings.
   int packed_heads;
   int row_tiles;
-  int items;  // Row tiles in the whole call.
+  int items;   // Row tiles in the whole call.
+  Tiles keys;  // That any query sees.
   int splits;
   int tiles_per_split;
   Region partial_out, partial_totals;  // With more than one split: each one's results, in float.
@@ -51,13 +54,15 @@ struct BackwardPlan {
   int heads_per_item;
 
   // These come first, take `zeroed_bytes` and start as zeros. With `turns`, key tiles add to the
-  // sums of grad_q in their own order.
+  // sums of grad_q in their own order. Kernels with spans have counters for each strip of queries,
+  // and the others for each tile.
   Region q_sums, k_sums, v_sums, counter, turns;
   std::size_t zeroed_bytes;
 
   Region delta;
   MaskPlan mask;
   MaskGradientPlan mask_gradient;
+  PackingPlan packing;
   std::size_t workspace_bytes;
 };
 
@@ -73,9 +78,11 @@ struct Float32Plan {
   int head_dim;  // Of the kernels: 64 or 128.
   Schedule by_query, by_key;
   Split q, k, v, grad_out;
-  Region delta, largest, inverse_sum;
+  Region padded_delta, largest, inverse_sum;
+  Region delta;  // In the order of `lse`, for the gradient of the sinks.
   MaskPlan mask;
   MaskGradientPlan mask_gradient;
+  PackingPlan packing;
   std::size_t workspace_bytes;
 };
 

@@ -6,6 +6,7 @@
 
 #include "attention/mask_blocks.h"
 #include "attention/shape.h"
+#include "attention/span.h"
 #include "tilewave/tensor.h"
 
 namespace tilewave::attention {
@@ -18,6 +19,19 @@ struct Request {
   bool deterministic = false;
   std::int64_t grad_mask_entries = 0;  // 0 if that gradient is not wanted.
   int grad_mask_keys = 0;
+  Reach reach = {};  // Endless unless it hides more, or other keys, than `shape.causal` does.
+  int pieces = 0;    // Two more than the packed sequences, or 0: see packing.h.
+  bool softcap = false;
+  bool sinks = false;
+
+  constexpr bool is_packed() const { return pieces > 0; }
+  constexpr bool needs_spans() const { return is_packed() || !reach.is_endless(); }
+
+  // The span of a call that is not packed.
+  constexpr Span whole() const {
+    return Span::of({0, shape.q_len, 0}, {0, shape.kv_len, 0},
+                    shape.causal ? Reach{.right = 0} : reach);
+  }
 };
 
 }  // namespace tilewave::attention

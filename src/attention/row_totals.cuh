@@ -8,7 +8,9 @@
 #include <cstdint>
 
 #include "attention/dense_mask.cuh"
+#include "attention/packing.h"
 #include "attention/rows.cuh"
+#include "attention/softcap.cuh"
 #include "attention/softmax.cuh"
 #include "sm90/mma.cuh"
 
@@ -20,22 +22,34 @@ struct RowTotals {
   DenseMask mask;
   Shape shape;
   float scale;
+  Softcap softcap;
+  Span whole;
+  const Span* spans;  // In its place, if the sequences are packed.
+  int pieces;
 
+  // The strip's rows may be of several sequences.
   __device__ __forceinline__ OnlineSoftmax of(sm90::TileOrigin strip) const {
+    const Keys own = keys_of(strip.row + (sm90::lane_index() % 16));
+    const int first = __reduce_min_sync(sm90::kAllLanes, own.first) / kKeys * kKeys;
+    const int end = __reduce_max_sync(sm90::kAllLanes, own.limit);
     OnlineSoftmax softmax;
-    const int end = shape.key_limit(strip.row + 15);
 #pragma unroll 1
-    for (Corner corner{strip.batch, strip.head, strip.row, 0}; corner.key < end;
+    for (Corner corner{strip.batch, strip.head, strip.row, first}; corner.key < end;
          corner.key += kKeys) {
       const Block block = mask.blocks_at<kBlockSide, kBlockSide>(corner).at(0, 0);
       if (block == Block::kHidden) continue;
       const Place place = Place::of<Down::kQueries>(corner);
       sm90::Accumulator<kKeys> logits = scores(corner, place);
+      if (softcap.is_on) softcap.squash(logits);
       sm90::scale_rows(logits, scale, scale);
       if (block != Block::kKept) {
         mask.apply_entries<T>(logits, block, corner.batch, corner.head, place);
       }
-      hide_unseen<Down::kQueries>(logits, shape, corner, -INFINITY);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Keys seen = keys_of(place.rows[half]);
+        keep_of_row(logits, half, seen.first - corner.key, seen.limit - corner.key, -INFINITY);
+      }
       softmax.weigh</*kAlwaysSubtract=*/true>(logits);
     }
     return softmax;
@@ -43,6 +57,19 @@ struct RowTotals {
 
  private:
   static constexpr int kKeys = 16;
+
+  struct Keys {
+    int first;
+    int limit;
+  };
+
+  __device__ __forceinline__ Keys keys_of(int row) const {
+    row = smaller(row, q.length - 1);
+    Span span = whole;
+    if (spans != nullptr)
+      span = span_at(spans, pieces, row, [](const Span& s) { return s.q.begin; });
+    return {span.first_key(row), span.key_limit(row)};
+  }
 
   __device__ __forceinline__ sm90::Accumulator<kKeys> scores(const Corner& corner,
                                                              const Place& place) const {

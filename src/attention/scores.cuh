@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "attention/shape.h"
+#include "attention/span.h"
 #include "sm90/tiles.cuh"
 
 namespace tilewave::attention {
@@ -22,6 +23,10 @@ struct Corner {
 
   __device__ __forceinline__ Corner moved_by_keys(int keys) const {
     return {batch, head, query, key + keys};
+  }
+
+  __device__ __forceinline__ Corner moved_by_queries(int queries) const {
+    return {batch, head, query + queries, key};
   }
 
   template <Down kDown>
@@ -94,6 +99,36 @@ __device__ __forceinline__ void hide_unseen(sm90::Accumulator<kColumns>& tile, c
     } else {
       cut_row<Hide::kBeforeCut>(tile, half, shape.first_query(row) - corner.query, replacement);
     }
+  }
+}
+
+// Leaves of a thread's upper or lower row only the columns from `first` up to `limit`.
+template <int kColumns>
+__device__ __forceinline__ void keep_of_row(sm90::Accumulator<kColumns>& tile, int half, int first,
+                                            int limit, float replacement) {
+  static_assert(kColumns <= 128);
+  const auto from = [](int cut) {
+    return __funnelshift_lc(0U, ~0U, larger(sm90::elements_before(sm90::lane_index(), cut), 0));
+  };
+  const std::uint32_t kept = from(first) & ~from(limit);
+#pragma unroll
+  for (int element = 0; element < kColumns / 4; ++element) {
+    float& value = tile[(element / 2 * 4) + (2 * half) + (element % 2)];
+    value = (kept & (1U << element)) != 0 ? value : replacement;
+  }
+}
+
+// Hides all that is outside a span's band or past its keys.
+template <Down kDown, int kColumns>
+__device__ __forceinline__ void hide_unseen(sm90::Accumulator<kColumns>& tile, const Span& span,
+                                            const Corner& corner, float replacement) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = corner.row<kDown>() + sm90::fragment_row(sm90::lane_index(), half);
+    const int first = kDown == Down::kQueries ? span.first_key(row) : span.first_query(row);
+    const int limit = kDown == Down::kQueries ? span.key_limit(row) : span.query_limit(row);
+    keep_of_row(tile, half, first - corner.column<kDown>(), limit - corner.column<kDown>(),
+                replacement);
   }
 }
 

@@ -13,7 +13,7 @@ struct Shape {
   int kv_len;
   int head_dim;
   int value_dim;
-  bool causal;
+  bool causal;  // From the top left, with no window. A Span says the rest.
 
   // Query heads to a key head.
   TILEWAVE_HOST_DEVICE constexpr int group() const { return heads / kv_heads; }
@@ -32,34 +32,41 @@ struct Shape {
   }
 };
 
-// The key tiles of a query tile. Those from `unmasked` on hold a key that some row must not see.
-struct KeyTiles {
-  int unmasked;
+// The tiles that one tile meets on the other side of the scores. A tile is cut if it holds a pair
+// that is not seen. Keys past the end count as such: they load as 0, a score like any other.
+struct Tiles {
+  int begin;
   int end;
+  int first_uncut;
+  int uncut_limit;
+
+  TILEWAVE_HOST_DEVICE static constexpr Tiles none_at(int tile) { return {tile, tile, 0, 0}; }
+
+  TILEWAVE_HOST_DEVICE constexpr int size() const { return end - begin; }
+  TILEWAVE_HOST_DEVICE constexpr bool is_cut(int tile) const {
+    return tile < first_uncut || tile >= uncut_limit;
+  }
 };
 
-TILEWAVE_HOST_DEVICE constexpr KeyTiles key_tiles_of(const Shape& shape, int first_row, int rows,
-                                                     int tile_keys) {
+// The key tiles of a query tile.
+TILEWAVE_HOST_DEVICE constexpr Tiles key_tiles_of(const Shape& shape, int first_row, int rows,
+                                                  int tile_keys) {
   const int last_row = smaller(first_row + rows, shape.q_len) - 1;
-  return {.unmasked = shape.key_limit(first_row) / tile_keys,
-          .end = ceil_div(shape.key_limit(last_row), tile_keys)};
+  return {.begin = 0,
+          .end = ceil_div(shape.key_limit(last_row), tile_keys),
+          .first_uncut = 0,
+          .uncut_limit = shape.key_limit(first_row) / tile_keys};
 }
 
-// The query tiles that see a key tile. Those before `unmasked` hold a query that must not see one
-// of its keys. Keys past kv_len count as such: they load as 0, which is a score like any other.
-struct QueryTiles {
-  int begin;
-  int unmasked;
-  int end;
-};
-
-TILEWAVE_HOST_DEVICE constexpr QueryTiles query_tiles_of(const Shape& shape, int first_key,
-                                                         int keys, int tile_queries) {
+// The query tiles that see a key tile.
+TILEWAVE_HOST_DEVICE constexpr Tiles query_tiles_of(const Shape& shape, int first_key, int keys,
+                                                    int tile_queries) {
   const int first_row = shape.first_query(first_key);
   const int end = ceil_div(shape.q_len, tile_queries);
   return {.begin = first_row < shape.q_len ? first_row / tile_queries : end,
-          .unmasked = ceil_div(shape.first_query(first_key + keys - 1), tile_queries),
-          .end = end};
+          .end = end,
+          .first_uncut = ceil_div(shape.first_query(first_key + keys - 1), tile_queries),
+          .uncut_limit = end};
 }
 
 }  // namespace tilewave::attention

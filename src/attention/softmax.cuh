@@ -14,6 +14,19 @@ inline constexpr float kLog2e = std::numbers::log2e_v<float>;
 // Whether a scale is unfit to be the factor of OnlineSoftmax.
 constexpr bool is_extreme(float scale) { return scale < 0x1p-64F || scale > 0x1p64F; }
 
+// How a row ends: a weight, exp(logit - largest), times `factor` is its share of the row.
+struct RowEnd {
+  float factor;
+  float lse;
+
+  // Where `whole_lse` is of more keys than these, as in ring attention. Two that differ by less
+  // than `slack` of their size are of the same keys, and differ by rounding.
+  __device__ __forceinline__ float factor_within(float whole_lse, float slack) const {
+    const float gap = lse - whole_lse;
+    return gap < -slack * fabsf(whole_lse) ? factor * sm90::fast_exp2(gap * kLog2e) : factor;
+  }
+};
+
 // A row's sum of exp(logit) is `sum` * exp(`largest`).
 struct RowTotal {
   float largest;
@@ -24,7 +37,24 @@ struct RowTotal {
   __device__ __forceinline__ float lse() const {
     return fmaf(__log2f(sum), std::numbers::ln2_v<float>, largest);
   }
+
+  __device__ __forceinline__ RowEnd end() const { return {inverse_sum(), lse()}; }
+
+  // With one more logit. Minus infinity changes nothing.
+  __device__ __forceinline__ RowEnd end(float sink) const {
+    const float own = fmaxf(largest, -FLT_MAX);
+    const float top = fmaxf(own, sink);
+    const float kept = sm90::fast_exp2((own - top) * kLog2e);
+    const RowTotal all{.largest = top,
+                       .sum = fmaf(sum, kept, sm90::fast_exp2((sink - top) * kLog2e))};
+    return {kept * all.inverse_sum(), all.lse()};
+  }
 };
+
+// `sinks` may be null.
+__device__ __forceinline__ float sink_of(const float* sinks, int head) {
+  return sinks != nullptr ? sinks[head] : -INFINITY;
+}
 
 class OnlineSoftmax {
  public:

@@ -1,11 +1,13 @@
 // The fp32 sums of a gradient [batch, heads, rows, head_dim] to which several items add.
 //
 // They are kept in the order of wgmma's registers, so that every access is coalesced and needs no
-// shuffle: 16x16 squares, across and then down, each as two float4 for each of 32 lanes.
+// shuffle: 16x16 squares, across and then down, each as two float4 for each of 32 lanes. Rows are
+// the padded ones of packing.h.
 #pragma once
 
 #include <cstdint>
 
+#include "attention/packing.h"
 #include "sm90/atomics.cuh"
 #include "sm90/global_memory.cuh"
 #include "tilewave/tensor.h"
@@ -20,10 +22,10 @@ struct Sums {
 
   static constexpr int kSquareSize = 64;
 
-  static Sums of(const TensorView& gradient, float4* memory) {
+  static Sums of(const TensorView& gradient, float4* memory, int pieces) {
     return {.data = memory,
             .heads = static_cast<int>(gradient.sizes[1]),
-            .squares_down = static_cast<int>(ceil_div(gradient.sizes[2], 16)),
+            .squares_down = padded_length(static_cast<int>(gradient.sizes[2]), pieces) / 16,
             .squares_across = static_cast<int>(ceil_div(gradient.sizes[3], 16))};
   }
 

@@ -1,6 +1,7 @@
 // The tile sizes and pipeline depths of the 16-bit kernels. Each row is compiled for both dtypes.
-// A call takes, of the rows that can serve it, the one with the least head dim and then the least
-// features. Rates are TFLOP/s on an H200, for the benchmark's workloads of those names.
+// A call takes, of the rows that can serve it, the one with the least head dim, and then the
+// least extras and features. Rates are TFLOP/s on an H200, for the benchmark's workloads of those
+// names.
 #pragma once
 
 #include <array>
@@ -10,6 +11,10 @@ namespace tilewave::attention {
 
 // Each includes the ones before it. From kMasks on, tiles consist of whole blocks of the mask.
 enum class Features : std::uint8_t { kPlain, kDeterminism, kMasks, kDropout };
+
+// So does each of these. kSpans serves windows, the bottom-right diagonal, packed sequences and
+// sinks. They have rows of their own, so that other calls do not pay for their registers.
+enum class Extras : std::uint8_t { kNone, kSpans, kSoftcap };
 
 struct ForwardTuning {
   int head_dim;
@@ -21,6 +26,7 @@ struct ForwardTuning {
   int kv_stages;
   bool q_in_registers;  // Then its stage is free for the next item's q almost at once.
   bool take_turns;
+  Extras extras = Extras::kNone;
 };
 
 inline constexpr std::array kForwardTunings{
@@ -30,14 +36,23 @@ inline constexpr std::array kForwardTunings{
     ForwardTuning{64, 64, Features::kPlain, 3, 128, 2, 4, false, true},
     ForwardTuning{64, 64, Features::kMasks, 2, 128, 2, 4, false, false},
     ForwardTuning{64, 64, Features::kDropout, 2, 128, 2, 4, false, false},
+    ForwardTuning{64, 64, Features::kPlain, 2, 128, 2, 4, false, false, Extras::kSpans},
+    ForwardTuning{64, 64, Features::kPlain, 2, 128, 2, 4, false, false, Extras::kSoftcap},
+    ForwardTuning{64, 64, Features::kDropout, 2, 128, 2, 4, false, false, Extras::kSoftcap},
     ForwardTuning{96, 96, Features::kMasks, 2, 128, 1, 3, true, true},
     // llama3-8b 696, against 687 with q in shared memory and 679 without turns as well.
     ForwardTuning{128, 128, Features::kPlain, 2, 128, 1, 3, true, true},
     ForwardTuning{128, 128, Features::kMasks, 2, 128, 2, 2, false, true},
     ForwardTuning{128, 128, Features::kDropout, 2, 128, 2, 2, false, true},
+    ForwardTuning{128, 128, Features::kPlain, 2, 128, 1, 3, true, true, Extras::kSpans},
+    ForwardTuning{128, 128, Features::kPlain, 2, 128, 1, 3, true, true, Extras::kSoftcap},
+    ForwardTuning{128, 128, Features::kDropout, 2, 128, 2, 2, false, true, Extras::kSoftcap},
     ForwardTuning{192, 128, Features::kMasks, 2, 128, 1, 2, false, true},
     ForwardTuning{256, 256, Features::kPlain, 2, 80, 1, 2, false, true},
     ForwardTuning{256, 256, Features::kDropout, 2, 64, 1, 2, false, true},
+    ForwardTuning{256, 256, Features::kPlain, 2, 80, 1, 2, false, true, Extras::kSpans},
+    ForwardTuning{256, 256, Features::kPlain, 2, 80, 1, 2, false, true, Extras::kSoftcap},
+    ForwardTuning{256, 256, Features::kDropout, 2, 64, 1, 2, false, true, Extras::kSoftcap},
 };
 
 struct DecodeTuning {
@@ -64,6 +79,7 @@ struct BackwardTuning {
   int grad_out_stages;
   bool kv_in_registers;
   bool grad_q_last;  // Its product starts after grad_k's, not before.
+  Extras extras = Extras::kNone;
 };
 
 inline constexpr std::array kBackwardTunings{
@@ -71,14 +87,23 @@ inline constexpr std::array kBackwardTunings{
     BackwardTuning{64, Features::kPlain, 128, 128, 2, 2, 2, 2, true, true},
     BackwardTuning{64, Features::kMasks, 128, 128, 2, 2, 2, 2, true, true},
     BackwardTuning{64, Features::kDropout, 128, 128, 2, 2, 2, 2, false, true},
+    BackwardTuning{64, Features::kPlain, 128, 128, 2, 2, 2, 2, true, true, Extras::kSpans},
+    BackwardTuning{64, Features::kPlain, 128, 128, 2, 2, 2, 2, true, true, Extras::kSoftcap},
+    BackwardTuning{64, Features::kDropout, 128, 128, 2, 2, 2, 2, false, true, Extras::kSoftcap},
     BackwardTuning{96, Features::kMasks, 64, 128, 2, 1, 2, 2, false, false},
     // dit 563, against 540 with grad_q last.
     BackwardTuning{128, Features::kPlain, 64, 128, 2, 1, 2, 2, false, false},
     BackwardTuning{128, Features::kMasks, 64, 128, 2, 1, 2, 2, false, false},
     BackwardTuning{128, Features::kDropout, 64, 128, 2, 1, 2, 2, false, false},
+    BackwardTuning{128, Features::kPlain, 64, 128, 2, 1, 2, 2, false, false, Extras::kSpans},
+    BackwardTuning{128, Features::kPlain, 64, 128, 2, 1, 2, 2, false, false, Extras::kSoftcap},
+    BackwardTuning{128, Features::kDropout, 64, 128, 2, 1, 2, 2, false, false, Extras::kSoftcap},
     BackwardTuning{256, Features::kPlain, 64, 80, 1, 1, 2, 1, false, false},
     BackwardTuning{256, Features::kDeterminism, 64, 80, 1, 1, 2, 1, false, false},
     BackwardTuning{256, Features::kDropout, 64, 64, 1, 1, 2, 2, false, false},
+    BackwardTuning{256, Features::kPlain, 64, 80, 1, 1, 2, 1, false, false, Extras::kSpans},
+    BackwardTuning{256, Features::kPlain, 64, 80, 1, 1, 2, 1, false, false, Extras::kSoftcap},
+    BackwardTuning{256, Features::kDropout, 64, 64, 1, 1, 2, 2, false, false, Extras::kSoftcap},
 };
 
 }  // namespace tilewave::attention

@@ -26,27 +26,50 @@ __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
-// One thread starts a TMA load. It counts as one arrival on `filled` once the tile is there.
-template <class T, int kRows, int kColumns>
-__device__ __forceinline__ void load_tile(SharedTile<T, kRows, kColumns>& tile,
-                                          const TensorMap& source, TileOrigin origin,
-                                          Barrier& filled) {
+// A ragged map, with the row at which a packed sequence ends.
+struct RowsBefore {
+  const RaggedMap& source;
+  int end;
+};
+
+// `corner` is that of the tile's first panel.
+template <class T, int kRows, int kColumns, int kRank>
+__device__ __forceinline__ void load_panels(SharedTile<T, kRows, kColumns>& tile,
+                                            const CUtensorMap& map, std::int32_t (&corner)[kRank],
+                                            Barrier& filled) {
   filled.arrive_expecting(sizeof(tile));
 #pragma unroll
   for (int column = 0; column < kColumns; column += kPanelColumns) {
-    const std::int32_t corner[4] = {column, origin.row, origin.head * source.head_step,
-                                    origin.batch * source.batch_step};
+    corner[0] = column;
     cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global,
-                                    tile.elements + (column * kRows), &source.map, corner,
-                                    &filled.state);
+                                    tile.elements + (column * kRows), &map, corner, &filled.state);
   }
+}
+
+// One thread starts a TMA load. It counts as one arrival on `filled` once the tile is there.
+template <class Tile>
+__device__ __forceinline__ void load_tile(Tile& tile, const TensorMap& source, TileOrigin origin,
+                                          Barrier& filled) {
+  std::int32_t corner[] = {0, origin.row, origin.head * source.head_step,
+                           origin.batch * source.batch_step};
+  load_panels(tile, source.map, corner, filled);
+}
+template <class Tile>
+__device__ __forceinline__ void load_tile(Tile& tile, RowsBefore rows, TileOrigin origin,
+                                          Barrier& filled) {
+  const RaggedMap& source = rows.source;
+  const int forward = source.is_packed * rows.end;
+  const int back = source.is_packed * RaggedMap::kRows;
+  std::int32_t corner[] = {0, origin.row + back - forward, origin.head * source.head_step,
+                           (origin.batch * source.batch_step) + forward, back};
+  load_panels(tile, source.map, corner, filled);
 }
 
 // A converged warp waits for a ring's next stage, and starts its load. One lane first calls
 // `describe(index)`, and the stage's readers see what that writes.
-template <class Tile, int kStages, class Describe>
+template <class Tile, int kStages, class Source, class Describe>
 __device__ __forceinline__ void load_next(Tile (&ring)[kStages], Pipe<kStages>& pipe,
-                                          Stage<kStages>& stage, const TensorMap& source,
+                                          Stage<kStages>& stage, const Source& source,
                                           TileOrigin origin, Describe describe) {
   Barrier& filled = pipe.claim(stage);
   if (elect_one()) {
@@ -56,9 +79,9 @@ __device__ __forceinline__ void load_next(Tile (&ring)[kStages], Pipe<kStages>& 
   __syncwarp();
   stage.advance();
 }
-template <class Tile, int kStages>
+template <class Tile, int kStages, class Source>
 __device__ __forceinline__ void load_next(Tile (&ring)[kStages], Pipe<kStages>& pipe,
-                                          Stage<kStages>& stage, const TensorMap& source,
+                                          Stage<kStages>& stage, const Source& source,
                                           TileOrigin origin) {
   load_next(ring, pipe, stage, source, origin, [](int /*index*/) {});
 }

@@ -18,8 +18,8 @@ CUtensorMap encode(void* data, const std::array<cuuint64_t, kRank>& sizes,
                    const std::array<cuuint64_t, kRank - 1>& strides_bytes, int box_lines) {
   static const auto function =
       driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
-  const std::array<cuuint32_t, 4> box{kPanelColumns, static_cast<cuuint32_t>(box_lines), 1, 1};
-  const std::array<cuuint32_t, 4> element_steps{1, 1, 1, 1};
+  const std::array<cuuint32_t, 5> box{kPanelColumns, static_cast<cuuint32_t>(box_lines), 1, 1, 1};
+  const std::array<cuuint32_t, 5> element_steps{1, 1, 1, 1, 1};
   CUtensorMap map{};
   check_driver(function(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, data, sizes.data(),
                         strides_bytes.data(), box.data(), element_steps.data(),
@@ -29,21 +29,47 @@ CUtensorMap encode(void* data, const std::array<cuuint64_t, kRank>& sizes,
   return map;
 }
 
+// A view's dimensions, innermost first. The stride of one that is never stepped along may be
+// anything in the view, but has to be valid in the map.
+template <std::size_t kRank>
+struct Dimensions {
+  std::array<cuuint64_t, kRank> sizes{};
+  std::array<cuuint64_t, kRank - 1> strides_bytes{};
+
+  explicit Dimensions(const TensorView& view) {
+    sizes.fill(1);
+    sizes[0] = view.sizes[3];
+    strides_bytes.fill(view.sizes[3] * kElementBytes);
+    for (int dim = 0; dim < 3; ++dim) {
+      if (view.sizes[dim] == 1 || view.strides[dim] == 0) continue;
+      sizes[3 - dim] = view.sizes[dim];
+      strides_bytes[2 - dim] = view.strides[dim] * kElementBytes;
+    }
+  }
+
+  TensorMap map(void* data, int tile_rows) const {
+    return {.map = encode(data, sizes, strides_bytes, tile_rows),
+            .batch_step = sizes[3] > 1 ? 1 : 0,
+            .head_step = sizes[2] > 1 ? 1 : 0};
+  }
+};
+
 }  // namespace
 
 TensorMap make_tensor_map(const TensorView& view, int tile_rows) {
-  // Innermost first. The stride of a dimension that is never stepped along may be anything in the
-  // view, but has to be valid in the map.
-  std::array<cuuint64_t, 4> sizes{static_cast<cuuint64_t>(view.sizes[3])};
-  std::array<cuuint64_t, 3> strides_bytes{};
-  for (int dim = 0; dim < 3; ++dim) {
-    const bool stepped = view.sizes[dim] > 1 && view.strides[dim] != 0;
-    sizes[3 - dim] = stepped ? view.sizes[dim] : 1;
-    strides_bytes[2 - dim] = (stepped ? view.strides[dim] : view.sizes[3]) * kElementBytes;
+  return Dimensions<4>(view).map(view.data, tile_rows);
+}
+
+RaggedMap make_ragged_map(const TensorView& view, int tile_rows, bool is_packed) {
+  Dimensions<5> dimensions(view);
+  if (is_packed) {
+    const cuuint64_t row_bytes = dimensions.strides_bytes[0];
+    dimensions.sizes[1] = RaggedMap::kRows;
+    dimensions.sizes[3] = dimensions.sizes[4] = RaggedMap::kRows + 1;
+    dimensions.strides_bytes[2] = row_bytes;
+    dimensions.strides_bytes[3] = RaggedMap::kWrapBytes - row_bytes;
   }
-  return {.map = encode(view.data, sizes, strides_bytes, tile_rows),
-          .batch_step = sizes[3] > 1 ? 1 : 0,
-          .head_step = sizes[2] > 1 ? 1 : 0};
+  return {dimensions.map(view.data, tile_rows), is_packed ? 1 : 0};
 }
 
 CUtensorMap make_matrix_map(void* data, std::int64_t lines, std::int64_t length,

@@ -21,6 +21,19 @@ struct TensorMap {
 // rows. What lies past the view's end reads as 0. The thread must have a CUDA context.
 TensorMap make_tensor_map(const TensorView& view, int tile_rows);
 
+// The same for a view whose rows may be packed sequences. Each load then names a row, and all from
+// there on read as 0. The map has 2^30 rows, and two more dimensions that move their end there: one
+// steps forward by a row, and the other steps back, by wrapping around the 64-bit addresses.
+struct RaggedMap : TensorMap {
+  static constexpr int kRows = 1 << 30;
+  static constexpr std::int64_t kWrapBytes = std::int64_t{1} << 35;  // Over any row's stride.
+
+  int is_packed;  // 1 or 0.
+};
+
+// A packed view has a batch of 1.
+RaggedMap make_ragged_map(const TensorView& view, int tile_rows, bool is_packed);
+
 // The same for a matrix of contiguous lines, which is moved in panels of `box_lines` lines.
 CUtensorMap make_matrix_map(void* data, std::int64_t lines, std::int64_t length,
                             std::int64_t line_stride, int box_lines);

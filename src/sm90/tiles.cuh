@@ -88,6 +88,13 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return power;
 }
 
+// To 2^-11 of its value, in one instruction.
+__device__ __forceinline__ float fast_tanh(float x) {
+  float result = 0;
+  asm volatile("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // Transposes an 8x8 block of 16-bit values, of which each lane holds a pair.
 __device__ __forceinline__ std::uint32_t transpose_block(std::uint32_t pair) {
   std::uint32_t transposed = 0;

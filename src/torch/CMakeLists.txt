@@ -25,11 +25,14 @@ set(TILEWAVE_TORCH_DIR "${torch_dir}" PARENT_SCOPE)
 
 add_library(tilewave_torch MODULE
   allocation.cpp
+  attend.cpp
+  attend_checks.cpp
   autocast.cpp
   autograd.cpp
   composite.cpp
   copies.cpp
   dropout.cpp
+  flash_ops.cpp
   fold.cpp
   fused_ops.cpp
   launch.cpp
@@ -41,6 +44,7 @@ add_library(tilewave_torch MODULE
   stats.cpp
   support.cpp
   switch.cpp
+  unfused.cpp
   validity.cpp)
 set(meter_sources
   meter/attention_formulas.cpp

@@ -3,6 +3,8 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include <cstddef>
+
 namespace tilewave::binding {
 namespace {
 
@@ -11,10 +13,11 @@ void cast_and_call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(
       at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
   const at::ScalarType dtype = at::autocast::get_autocast_dtype(kDevice);
-  const auto count = static_cast<std::ptrdiff_t>(op.schema().arguments().size());
-  for (auto argument = stack->end() - count; argument != stack->end(); ++argument) {
-    if (argument->isTensor()) {
-      *argument = at::autocast::cached_cast(dtype, argument->toTensor(), kDevice);
+  const auto& arguments = op.schema().arguments();
+  for (std::size_t index = 0; index < arguments.size(); ++index) {
+    c10::IValue& value = torch::jit::peek(*stack, index, arguments.size());
+    if (value.isTensor() && arguments[index].name() != "sinks") {
+      value = at::autocast::cached_cast(dtype, value.toTensor(), kDevice);
     }
   }
   op.callBoxed(stack);
@@ -22,7 +25,7 @@ void cast_and_call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 template <c10::DeviceType kDevice>
 void register_autocast(torch::Library& library) {
-  for (const char* name : {"attention", "gemm", "scaled_dot_product_attention"}) {
+  for (const char* name : {"attend", "attention", "gemm", "scaled_dot_product_attention"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&cast_and_call<kDevice>>());
   }
 }

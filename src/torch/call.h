@@ -43,6 +43,12 @@ std::optional<std::string> why_invalid(const Call& call);
 // For a valid call: the reason that tilewave.stats() reports, or nothing if the kernels take it.
 std::optional<std::string> why_not_served(const Call& call);
 
+// The same for an input that needs a derivative which tilewave::attention cannot give.
+std::optional<std::string> why_no_derivative(const at::Tensor& input);
+
+// Either of those two.
+std::optional<std::string> why_not_own_op(const Call& call);
+
 // For a valid call: the sizes of its result before length and value dim.
 Shape leading_sizes(const Call& call);
 

@@ -16,31 +16,13 @@
 namespace tilewave::binding {
 namespace {
 
-// Adds to why_not_served() the derivatives that tilewave::attention cannot give.
-std::optional<std::string> why_not_own_op(const Call& call) {
-  if (auto reason = why_not_served(call)) return reason;
-  constexpr c10::DispatchKeySet kTransforms(
-      {c10::DispatchKey::FuncTorchGradWrapper, c10::DispatchKey::FuncTorchBatched});
-  if (call.any_tensor([&](const at::Tensor& t) { return t.key_set().has_any(kTransforms); })) {
-    return "torch.func transform";
-  }
-  if (call.any_tensor([](const at::Tensor& t) { return t._fw_grad(/*level=*/0).defined(); })) {
-    return "forward-mode gradient";
-  }
-  return std::nullopt;
-}
-
 at::Tensor route_direct_call(const Call& call) {
   if (const auto problem = why_invalid(call)) {
     C10_THROW_ERROR(ValueError, "scaled_dot_product_attention: " + *problem);
   }
   const std::optional<std::string> reason = why_not_own_op(call);
   if (!reason) return serve(call);
-  if (!is_traced(call.query)) {
-    count_handed_back(Pass::kForward, *reason, call.query.is_cuda());
-  } else if (call.query.is_cuda()) {
-    refuse_if_strict(Pass::kForward, *reason);
-  }
+  count_direct_hand_back(call.query, *reason);
   const HandBackScope scope;
   return call.pass_to(at::scaled_dot_product_attention);
 }

@@ -170,7 +170,8 @@ at::Tensor fold_and_serve(const Call& call) {
   if (mask) mask = fold(fold.expand_mask(*mask, leading));
 
   at::Tensor out = fold.unfold(stage_and_attend({fold(q), fold(k), fold(v), mask, call.dropout_p,
-                                                 call.is_causal, call.scale}),
+                                                 call.is_causal, call.scale})
+                                   .out,
                                q);
   while (std::cmp_greater(out.dim(), own_rank)) out = out.squeeze(0);
   return out;
@@ -195,7 +196,8 @@ std::optional<at::Tensor> kernel_mask(const Call& call) {
 at::Tensor serve(const Call& call) {
   if (!has_kernel_shapes(call)) return fold_and_serve(call);
   return stage_and_attend({call.query, call.key, call.value, kernel_mask(call), call.dropout_p,
-                           call.is_causal, call.scale});
+                           call.is_causal, call.scale})
+      .out;
 }
 
 }  // namespace tilewave::binding

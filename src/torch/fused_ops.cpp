@@ -1,7 +1,6 @@
 // Overrides of PyTorch's fused attention operators. Their results have the shapes, dtypes and
 // strides of PyTorch's meta functions, which compiled code asserts. Without dropout a backward
 // needs only `out` and `lse`, so either half may be ours and the other PyTorch's.
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
@@ -12,7 +11,6 @@
 #include <array>
 #include <cstdint>
 #include <limits>
-#include <memory>
 #include <string_view>
 #include <utility>
 
@@ -21,9 +19,9 @@
 #include "call.h"
 #include "fold.h"
 #include "launch.h"
+#include "override_op.h"
 #include "overrides.h"
 #include "stats.h"
-#include "switch.h"
 
 namespace tilewave::binding {
 namespace {
@@ -38,15 +36,10 @@ constexpr auto kKnownArguments = std::to_array<std::string_view>({
     "max_q", "max_k", "philox_seed", "philox_offset", "grad_input_mask"});
 // clang-format on
 
-// The flash operators align their causal mask to the bottom right, so a lone query has none.
-bool sees_every_key(Backend backend, const at::Tensor& q) {
-  return backend == Backend::kFlash && q.dim() == 4 && q.size(2) == 1;
-}
-
 // One call of a fused operator, forward or backward.
 class FusedCall {
  public:
-  FusedCall(Backend backend, Pass pass, const Arguments& arguments)
+  FusedCall(Pass pass, const Arguments& arguments, Backend backend)
       : backend_(backend),
         pass_(pass),
         arguments_(arguments),
@@ -59,7 +52,7 @@ class FusedCall {
               .value = v_,
               .attn_mask = bias_,
               .dropout_p = arguments.number("dropout_p").value_or(0),
-              .is_causal = arguments.flag("is_causal") && !sees_every_key(backend, q_),
+              .is_causal = arguments.flag("is_causal"),
               .scale = arguments.number("scale"),
               .enable_gqa = true} {}
   FusedCall(const FusedCall&) = delete;  // `call_` refers to the other members.
@@ -77,10 +70,7 @@ class FusedCall {
     if (backend_ == Backend::kEfficient && call_.mask() != nullptr && call_.mask()->dim() != 4) {
       return "invalid arguments";
     }
-    if (backend_ == Backend::kFlash) {
-      if (q_.size(3) != v_.size(3)) return "invalid arguments";
-      if (call_.is_causal && q_.size(2) != k_.size(2)) return "bottom-right causal mask";
-    }
+    if (backend_ == Backend::kFlash && q_.size(3) != v_.size(3)) return "invalid arguments";
     return std::nullopt;
   }
 
@@ -88,8 +78,13 @@ class FusedCall {
 
  private:
   Operands operands(const std::optional<at::Tensor>& mask) const {
-    return {
-        .q = q_, .k = k_, .v = v_, .mask = mask, .causal = call_.is_causal, .scale = call_.scale};
+    return {.q = q_,
+            .k = k_,
+            .v = v_,
+            .mask = mask,
+            .causal = call_.is_causal,
+            .scale = call_.scale,
+            .extras = {.bottom_right = backend_ == Backend::kFlash}};
   }
 
   // For the gradient of `input`, or with the query and the value dim, for `out`.
@@ -169,7 +164,7 @@ class FusedCall {
         grad_bias = empty_bias_gradient(arguments_.tensor("attn_bias"));
         grads.mask = grad_bias.view(mask->sizes());
       }
-      launch_backward(operands(mask), saved(), grad_out, grads);
+      launch_backward(operands(mask), saved(), {grad_out}, grads);
     }
     Stack results{grads.q, grads.k, grads.v};
     if (is_efficient) results.emplace_back(grad_bias);
@@ -195,68 +190,24 @@ class FusedCall {
   Call call_;
 };
 
-class FusedOverride final : public c10::OperatorKernel {
+// A call of an operator that the cuDNN and efficient ones are built on. Jagged tensors and
+// causal_lower_right() make them. None is served, but each is counted.
+class InnerCall {
  public:
-  FusedOverride(Backend backend, Pass pass, c10::SafeKernelFunction stock)
-      : backend_(backend), pass_(pass), stock_(std::move(stock)) {}
+  InnerCall(Pass /*pass*/, const Arguments& arguments) : arguments_(arguments) {}
 
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-    if (is_enabled()) {
-      const FusedCall call(backend_, pass_, Arguments(op.schema(), *stack));
-      const std::optional<std::string> reason = call.why_handed_back();
-      if (!reason) {
-        const Stack results = call.run();
-        torch::jit::drop(stack, op.schema().arguments().size());
-        stack->insert(stack->end(), results.begin(), results.end());
-        return;
-      }
-      count_handed_back(pass_, *reason, /*on_cuda=*/true);
-    }
-    const HandBackScope scope;
-    stock_.callBoxed(op, keys, stack);
-  }
-
- private:
-  Backend backend_;
-  Pass pass_;
-  c10::SafeKernelFunction stock_;
-};
-
-// The operators that the fused ones are built on. Jagged tensors and causal_lower_right() call them
-// directly. No such call is served, but each is counted.
-class InnerOverride final : public c10::OperatorKernel {
- public:
-  InnerOverride(Pass pass, c10::SafeKernelFunction stock) : pass_(pass), stock_(std::move(stock)) {}
-
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-    if (is_enabled())
-      count_handed_back(pass_, reason(Arguments(op.schema(), *stack)), /*on_cuda=*/true);
-    const HandBackScope scope;
-    stock_.callBoxed(op, keys, stack);
-  }
-
- private:
-  static const char* reason(const Arguments& arguments) {
+  std::optional<std::string> why_handed_back() const {
     constexpr std::int64_t kCausalFromBottomRight = 2;
-    if (arguments.tensor("cum_seq_q").defined() || arguments.tensor("cu_seqlens_q").defined()) {
-      return "nested tensor";
-    }
-    if (arguments.integer("custom_mask_type") == kCausalFromBottomRight)
+    if (arguments_.any_tensor({"cum_seq_q", "cu_seqlens_q"}).defined()) return "nested tensor";
+    if (arguments_.integer("custom_mask_type") == kCausalFromBottomRight) {
       return "bottom-right causal mask";
+    }
     return "private operator";
   }
 
-  Pass pass_;
-  c10::SafeKernelFunction stock_;
+ private:
+  Arguments arguments_;
 };
-
-template <typename Override, typename... Options>
-void override_op(torch::Library& aten, const std::string& name, Options... options) {
-  constexpr c10::DispatchKey kKey = c10::DispatchKey::CUDA;
-  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
-  auto kernel = std::make_unique<Override>(options..., op.getComputedKernelForDispatchKey(kKey));
-  aten.impl(name.c_str(), kKey, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
-}
 
 }  // namespace
 
@@ -265,11 +216,12 @@ void override_fused_ops(torch::Library& aten) {
        {std::pair{Backend::kCudnn, "cudnn"}, std::pair{Backend::kFlash, "flash"},
         std::pair{Backend::kEfficient, "efficient"}}) {
     const std::string name = c10::str("aten::_scaled_dot_product_", word, "_attention");
-    override_op<FusedOverride>(aten, name, backend, Pass::kForward);
-    override_op<FusedOverride>(aten, name + "_backward", backend, Pass::kBackward);
+    override_op<FusedCall>(aten, name, Pass::kForward, backend);
+    override_op<FusedCall>(aten, name + "_backward", Pass::kBackward, backend);
+    if (backend == Backend::kFlash) continue;
     const std::string inner = c10::str("aten::_", word, "_attention");
-    override_op<InnerOverride>(aten, inner + "_forward", Pass::kForward);
-    override_op<InnerOverride>(aten, inner + "_backward", Pass::kBackward);
+    override_op<InnerCall>(aten, inner + "_forward", Pass::kForward);
+    override_op<InnerCall>(aten, inner + "_backward", Pass::kBackward);
   }
 }
 

@@ -31,13 +31,27 @@ class Launch {
 
   cudaStream_t stream() const { return c10::cuda::getCurrentCUDAStream(device_.index()); }
 
-  AttentionOptions options(const Operands& operands) const {
+  AttentionOptions options(const Operands& operands) {
     TORCH_CHECK_VALUE(operands.k.size(-1) == operands.q.size(-1), "attention: k has head_dim ",
                       operands.k.size(-1), ", but must have that of q, ", operands.q.size(-1));
     AttentionOptions options;
     options.causal = operands.causal;
     options.scale = static_cast<float>(scale_of(operands));
     if (operands.mask) options.mask = view_on_device("mask", *operands.mask);
+
+    const Extras& extras = operands.extras;
+    options.window = {.left = extras.left, .right = extras.right};
+    options.bottom_right = extras.bottom_right;
+    options.softcap = static_cast<float>(extras.softcap);
+    if (extras.sinks) options.sinks = array<float>("sinks", *extras.sinks, {operands.q.size(1)});
+    if (extras.q_starts) {
+      const std::int64_t entries = extras.q_starts->numel();
+      options.packed = {
+          .count = entries - 1,
+          .q_starts = array<std::int32_t>("cu_seqlens_q", *extras.q_starts, {entries}),
+          .kv_starts = array<std::int32_t>("cu_seqlens_k",
+                                           extras.kv_starts.value_or(*extras.q_starts), {entries})};
+    }
     return options;
   }
 
@@ -60,15 +74,17 @@ class Launch {
     return stand_in(tensor, at::empty(tensor.sizes(), tensor.options().dtype(at::kFloat)));
   }
 
-  const float* saved_lse(const at::Tensor& lse, const at::Tensor& q) {
-    const c10::IntArrayRef rows = q.sizes().slice(0, 3);
+  // The elements of an input that the core takes as a contiguous array.
+  template <typename Element>
+  const Element* array(const char* name, const at::Tensor& tensor, c10::IntArrayRef sizes) {
+    constexpr at::ScalarType kType = c10::CppTypeToScalarType<Element>::value;
     TORCH_CHECK_VALUE(
-        lse.scalar_type() == at::kFloat && lse.device() == device_ && lse.sizes() == rows,
-        "attention: lse is ", dtype_name(lse), lse.sizes(), " on ", lse.device(),
-        ", but must be float32", rows, " on ", device_);
-    if (lse.is_contiguous()) return lse.const_data_ptr<float>();
+        tensor.scalar_type() == kType && tensor.device() == device_ && tensor.sizes() == sizes,
+        "attention: ", name, " is ", dtype_name(tensor), tensor.sizes(), " on ", tensor.device(),
+        ", but must be ", c10::getDtypeNames(kType).first, sizes, " on ", device_);
+    if (tensor.is_contiguous()) return tensor.const_data_ptr<Element>();
     count_copy();
-    return copies_.emplace_back(lse.contiguous()).const_data_ptr<float>();
+    return copies_.emplace_back(tensor.contiguous()).const_data_ptr<Element>();
   }
 
   // Not a tensor, which deterministic mode would spend a kernel on filling.
@@ -113,7 +129,8 @@ class Launch {
 
 double scale_of(const Operands& operands) {
   // With no columns every score is 0, whatever the factor.
-  const std::int64_t head_dim = std::max<std::int64_t>(operands.q.size(-1), 1);
+  const std::int64_t head_dim =
+      std::max<std::int64_t>(operands.q.sym_size(-1).guard_int(__FILE__, __LINE__), 1);
   return operands.scale.value_or(1 / std::sqrt(static_cast<double>(head_dim)));
 }
 
@@ -133,21 +150,27 @@ void launch_forward(const Operands& operands, const Saved& results) {
   launch.finish(Pass::kForward);
 }
 
-void launch_backward(const Operands& operands, const Saved& saved, const at::Tensor& grad_out,
+void launch_backward(const Operands& operands, const Saved& saved, const Upstream& upstream,
                      const Gradients& results) {
   Launch launch(operands.q);
+  const auto row_values = [&](const char* name, const at::Tensor& values) {
+    return launch.array<float>(name, values, operands.q.sizes().slice(0, 3));
+  };
   AttentionBackward call{.q = launch.input("q", operands.q),
                          .k = launch.input("k", operands.k),
                          .v = launch.input("v", operands.v),
                          .options = launch.options(operands),
                          .out = launch.input("out", saved.out),
-                         .lse = launch.saved_lse(saved.lse, operands.q),
-                         .grad_out = launch.input("grad_out", grad_out),
+                         .lse = row_values("lse", saved.lse),
+                         .grad_out = launch.input("grad_out", upstream.out),
                          .grad_q = launch.result(results.q),
                          .grad_k = launch.result(results.k),
                          .grad_v = launch.result(results.v),
                          .grad_mask = launch.mask_gradient(results.mask)};
-  call.options.deterministic = at::globalContext().deterministicAlgorithms();
+  if (results.sinks.defined()) call.grad_sinks = results.sinks.mutable_data_ptr<float>();
+  if (upstream.lse.defined()) call.grad_lse = row_values("grad_lse", upstream.lse);
+  call.options.deterministic =
+      operands.extras.deterministic || at::globalContext().deterministicAlgorithms();
   if (operands.dropout_p != 0) {
     call.options.dropout =
         repeat_dropout(operands.dropout_p, saved.dropout_state, operands.q.device());

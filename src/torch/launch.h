@@ -5,9 +5,29 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
 #include <optional>
+#include <tuple>
 
 namespace tilewave::binding {
+
+// The options that scaled_dot_product_attention has no argument for: see tilewave/attention.h.
+struct Extras {
+  std::optional<std::int64_t> left = std::nullopt;
+  std::optional<std::int64_t> right = std::nullopt;
+  bool bottom_right = false;
+  double softcap = 0;
+  std::optional<at::Tensor> sinks = std::nullopt;     // float32.
+  std::optional<at::Tensor> q_starts = std::nullopt;  // int32, both or neither.
+  std::optional<at::Tensor> kv_starts = std::nullopt;
+  bool deterministic = false;  // Even if PyTorch's setting is not.
+  bool differentiable_lse = false;
+
+  auto members() const {
+    return std::tie(left, right, bottom_right, softcap, sinks, q_starts, kv_starts, deterministic,
+                    differentiable_lse);
+  }
+};
 
 // What both passes take.
 struct Operands {
@@ -18,6 +38,7 @@ struct Operands {
   double dropout_p = 0;
   bool causal = false;
   std::optional<double> scale;
+  Extras extras = {};
 };
 
 // Results of the forward, and inputs of the backward. `dropout_state` is only for dropout.
@@ -25,16 +46,22 @@ struct Saved {
   at::Tensor out, lse, dropout_state;
 };
 
-// `mask` is undefined unless it is wanted.
+// The gradients of the forward's results. That of `lse` may be undefined.
+struct Upstream {
+  at::Tensor out;
+  at::Tensor lse = {};
+};
+
+// `mask` and `sinks` are undefined unless they are wanted.
 struct Gradients {
-  at::Tensor q, k, v, mask;
+  at::Tensor q, k, v, mask, sinks;
 };
 
 // The factor on q k^T.
 double scale_of(const Operands& operands);
 
 void launch_forward(const Operands& operands, const Saved& results);
-void launch_backward(const Operands& operands, const Saved& saved, const at::Tensor& grad_out,
+void launch_backward(const Operands& operands, const Saved& saved, const Upstream& upstream,
                      const Gradients& results);
 
 }  // namespace tilewave::binding

@@ -27,17 +27,21 @@ Saved run_forward(const Operands& operands) {
 }
 
 template <Kernel kKernel>
-Gradients run_backward(const Operands& operands, const Saved& saved, const at::Tensor& grad_out,
+Gradients run_backward(const Operands& operands, const Saved& saved, const Upstream& upstream,
                        bool mask_needs_grad) {
   const std::optional<at::Tensor>& mask = operands.mask;
-  Gradients grads{.q = empty_in_order_of(operands.q),
-                  .k = empty_in_order_of(operands.k),
-                  .v = empty_in_order_of(operands.v),
-                  .mask = mask && mask_needs_grad
-                              ? at::empty_symint(mask->sym_sizes(), mask->options())
-                              : at::Tensor()};
-  if constexpr (kKernel == Kernel::kReal) launch_backward(operands, saved, grad_out, grads);
-  if (!grads.mask.defined()) grads.mask = at::empty({0}, operands.q.options());
+  const std::optional<at::Tensor>& sinks = operands.extras.sinks;
+  Gradients grads{
+      .q = empty_in_order_of(operands.q),
+      .k = empty_in_order_of(operands.k),
+      .v = empty_in_order_of(operands.v),
+      .mask = mask && mask_needs_grad ? at::empty_symint(mask->sym_sizes(), mask->options())
+                                      : at::Tensor(),
+      .sinks = sinks ? at::empty_symint(sinks->sym_sizes(), sinks->options()) : at::Tensor()};
+  if constexpr (kKernel == Kernel::kReal) launch_backward(operands, saved, upstream, grads);
+  for (at::Tensor* optional : {&grads.mask, &grads.sinks}) {
+    if (!optional->defined()) *optional = at::empty({0}, operands.q.options());
+  }
   return grads;
 }
 
@@ -49,47 +53,63 @@ c10::TypedOperatorHandle<Signature> find_op(const char* name) {
 }  // namespace
 
 Saved attention_op(const Operands& operands) {
-  static const auto op = find_op<decltype(forward_kernel<attention_op>)>("tilewave::attention");
-  const auto& [q, k, v, mask, dropout_p, causal, scale] = operands;
+  static const auto op = find_op<decltype(Kernels::forward<attention_op>)>("tilewave::attention");
   // The compiler merges calls with equal arguments, random or not, but never two new tensors.
   std::optional<at::Tensor> tag;
-  if (dropout_p != 0 && is_traced(q)) tag = at::empty({0}, q.options());
-  auto [out, lse, dropout_state] = op.call(q, k, v, mask, dropout_p, causal, scale, tag);
+  if (operands.dropout_p != 0 && is_traced(operands.q)) tag = at::empty({0}, operands.q.options());
+  auto [out, lse, dropout_state] = std::apply(
+      [&](const auto&... extras) {
+        return op.call(operands.q, operands.k, operands.v, operands.mask, operands.dropout_p,
+                       operands.causal, operands.scale, tag, extras...);
+      },
+      operands.extras.members());
   return {std::move(out), std::move(lse), dropout_state.value_or(at::Tensor())};
 }
 
 Gradients attention_backward_op(const Operands& operands, const Saved& saved,
-                                const at::Tensor& grad_out, bool mask_needs_grad) {
+                                const Upstream& upstream, bool mask_needs_grad) {
   static const auto op =
-      find_op<decltype(backward_kernel<attention_backward_op>)>("tilewave::attention_backward");
-  const auto& [q, k, v, mask, dropout_p, causal, scale] = operands;
-  auto [grad_q, grad_k, grad_v, grad_mask] =
-      op.call(grad_out, q, k, v, mask, saved.out, saved.lse, if_defined(saved.dropout_state),
-              dropout_p, causal, scale, mask_needs_grad);
-  return {std::move(grad_q), std::move(grad_k), std::move(grad_v), std::move(grad_mask)};
+      find_op<decltype(Kernels::backward<attention_backward_op>)>("tilewave::attention_backward");
+  auto [grad_q, grad_k, grad_v, grad_mask, grad_sinks] = std::apply(
+      [&](const auto&... extras) {
+        return op.call(upstream.out, operands.q, operands.k, operands.v, operands.mask, saved.out,
+                       saved.lse, if_defined(saved.dropout_state), operands.dropout_p,
+                       operands.causal, operands.scale, mask_needs_grad, if_defined(upstream.lse),
+                       extras...);
+      },
+      operands.extras.members());
+  return {std::move(grad_q), std::move(grad_k), std::move(grad_v), std::move(grad_mask),
+          std::move(grad_sinks)};
 }
 
 TORCH_LIBRARY(tilewave, library) {
   library.def(
-      "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout_p, bool causal, "
-      "float? scale, Tensor? tag=None) -> (Tensor out, Tensor lse, Tensor? dropout_state)",
+      c10::str(
+          "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout_p, bool causal, "
+          "float? scale, Tensor? tag=None, ",
+          kExtrasSchema, ") -> (Tensor out, Tensor lse, Tensor? dropout_state)")
+          .c_str(),
       {at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides, at::Tag::nondeterministic_seeded});
   library.def(
-      "attention_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor out, "
-      "Tensor lse, Tensor? dropout_state, float dropout_p, bool causal, float? scale, "
-      "bool mask_needs_grad) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_mask)",
+      c10::str("attention_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor? mask, "
+               "Tensor out, Tensor lse, Tensor? dropout_state, float dropout_p, bool causal, "
+               "float? scale, bool mask_needs_grad, Tensor? grad_lse=None, ",
+               kExtrasSchema,
+               ") -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_mask, "
+               "Tensor grad_sinks)")
+          .c_str(),
       {at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides,
        at::Tag::nondeterministic_bitwise});
 }
 
 TORCH_LIBRARY_IMPL(tilewave, CUDA, library) {
-  library.impl("attention", TORCH_FN(forward_kernel<run_forward<Kernel::kReal>>));
-  library.impl("attention_backward", TORCH_FN(backward_kernel<run_backward<Kernel::kReal>>));
+  library.impl("attention", TORCH_FN(Kernels::forward<run_forward<Kernel::kReal>>));
+  library.impl("attention_backward", TORCH_FN(Kernels::backward<run_backward<Kernel::kReal>>));
 }
 
 TORCH_LIBRARY_IMPL(tilewave, Meta, library) {
-  library.impl("attention", TORCH_FN(forward_kernel<run_forward<Kernel::kFake>>));
-  library.impl("attention_backward", TORCH_FN(backward_kernel<run_backward<Kernel::kFake>>));
+  library.impl("attention", TORCH_FN(Kernels::forward<run_forward<Kernel::kFake>>));
+  library.impl("attention_backward", TORCH_FN(Kernels::backward<run_backward<Kernel::kFake>>));
 }
 
 }  // namespace tilewave::binding

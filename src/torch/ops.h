@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
 #include <optional>
 #include <tuple>
 #include <utility>
@@ -16,39 +17,68 @@ namespace tilewave::binding {
 using ForwardTuple = std::tuple<at::Tensor, at::Tensor, std::optional<at::Tensor>>;
 
 // What tilewave::attention_backward returns. None is optional, or vmap could not loop over it.
-using BackwardTuple = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
+using BackwardTuple = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
 
-// tilewave::attention. It is differentiable in `out` alone.
+// tilewave::attention. It is differentiable in `out`, and on request in `lse`.
 Saved attention_op(const Operands& operands);
 
-// tilewave::attention_backward. The result has a `mask` in any case, which is empty unless wanted.
+// tilewave::attention_backward. The result has a `mask` and `sinks` in any case, which are empty
+// unless wanted.
 Gradients attention_backward_op(const Operands& operands, const Saved& saved,
-                                const at::Tensor& grad_out, bool mask_needs_grad);
+                                const Upstream& upstream, bool mask_needs_grad);
 
 inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
   return tensor.defined() ? std::optional(tensor) : std::nullopt;
 }
 
-// The kernel, with the signature of tilewave::attention, that runs `kForward`.
-template <Saved (*kForward)(const Operands&)>
-ForwardTuple forward_kernel(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                            const std::optional<at::Tensor>& mask, double dropout_p, bool causal,
-                            std::optional<double> scale, const std::optional<at::Tensor>& /*tag*/) {
-  Saved saved = kForward({q, k, v, mask, dropout_p, causal, scale});
-  return {std::move(saved.out), std::move(saved.lse), if_defined(saved.dropout_state)};
-}
+// The members of Extras, as the last arguments of a schema.
+inline constexpr const char* kExtrasSchema =
+    "int? window_size_left=None, int? window_size_right=None, bool bottom_right=False, "
+    "float softcap=0., Tensor? sinks=None, Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, "
+    "bool deterministic=False, bool differentiable_lse=False";
 
-// The kernel, with the signature of tilewave::attention_backward, that runs `kBackward`.
-template <Gradients (*kBackward)(const Operands&, const Saved&, const at::Tensor&, bool)>
-BackwardTuple backward_kernel(const at::Tensor& grad_out, const at::Tensor& q, const at::Tensor& k,
-                              const at::Tensor& v, const std::optional<at::Tensor>& mask,
-                              const at::Tensor& out, const at::Tensor& lse,
-                              const std::optional<at::Tensor>& dropout_state, double dropout_p,
-                              bool causal, std::optional<double> scale, bool mask_needs_grad) {
-  Gradients grads =
-      kBackward({q, k, v, mask, dropout_p, causal, scale},
-                {out, lse, dropout_state.value_or(at::Tensor())}, grad_out, mask_needs_grad);
-  return {std::move(grads.q), std::move(grads.k), std::move(grads.v), std::move(grads.mask)};
-}
+// Kernels with the operators' signatures, which gather their arguments and call `kRun`.
+template <typename... Extra>
+struct KernelsEndingIn {
+  template <Saved (*kRun)(const Operands&)>
+  static ForwardTuple forward(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                              const std::optional<at::Tensor>& mask, double dropout_p, bool causal,
+                              std::optional<double> scale, const std::optional<at::Tensor>& /*tag*/,
+                              Extra... extras) {
+    Saved saved = kRun({q, k, v, mask, dropout_p, causal, scale, {extras...}});
+    return {std::move(saved.out), std::move(saved.lse), if_defined(saved.dropout_state)};
+  }
+
+  template <Gradients (*kRun)(const Operands&, const Saved&, const Upstream&, bool)>
+  static BackwardTuple backward(const at::Tensor& grad_out, const at::Tensor& q,
+                                const at::Tensor& k, const at::Tensor& v,
+                                const std::optional<at::Tensor>& mask, const at::Tensor& out,
+                                const at::Tensor& lse,
+                                const std::optional<at::Tensor>& dropout_state, double dropout_p,
+                                bool causal, std::optional<double> scale, bool mask_needs_grad,
+                                const std::optional<at::Tensor>& grad_lse, Extra... extras) {
+    Gradients grads = kRun({q, k, v, mask, dropout_p, causal, scale, {extras...}},
+                           {out, lse, dropout_state.value_or(at::Tensor())},
+                           {grad_out, grad_lse.value_or(at::Tensor())}, mask_needs_grad);
+    return {std::move(grads.q), std::move(grads.k), std::move(grads.v), std::move(grads.mask),
+            std::move(grads.sinks)};
+  }
+
+  // That of tilewave::attend, which is behind tilewave.attention().
+  template <Saved (*kRun)(const Operands&)>
+  static std::tuple<at::Tensor, at::Tensor> attend(const at::Tensor& q, const at::Tensor& k,
+                                                   const at::Tensor& v,
+                                                   const std::optional<at::Tensor>& mask,
+                                                   double dropout_p, bool causal,
+                                                   std::optional<double> scale, Extra... extras) {
+    Saved saved = kRun({q, k, v, mask, dropout_p, causal, scale, {extras...}});
+    return {std::move(saved.out), std::move(saved.lse)};
+  }
+};
+
+using Kernels =
+    KernelsEndingIn<std::optional<std::int64_t>, std::optional<std::int64_t>, bool, double,
+                    const std::optional<at::Tensor>&, const std::optional<at::Tensor>&,
+                    const std::optional<at::Tensor>&, bool, bool>;
 
 }  // namespace tilewave::binding

@@ -31,6 +31,7 @@ void install_overrides() {
   aten.reset();
   quietly(override_composite, aten);
   quietly(override_fused_ops, aten);
+  quietly(override_flash_ops, aten);
 }
 
 }  // namespace

@@ -13,7 +13,10 @@ void override_composite(torch::Library& aten);
 // nothing if the operator is overridden already, by us or by anyone else.
 void install_composite_override();
 
-// The cuDNN, flash and efficient operators, which a traced graph calls, and their inner ones.
+// The cuDNN, flash and efficient operators, which a traced graph calls, and most inner ones.
 void override_fused_ops(torch::Library& aten);
+
+// The inner flash operators, which varlen_attn() calls.
+void override_flash_ops(torch::Library& aten);
 
 }  // namespace tilewave::binding

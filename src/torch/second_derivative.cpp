@@ -1,19 +1,17 @@
 #include "second_derivative.h"
 
-#include <ATen/ops/_safe_softmax.h>
 #include <ATen/ops/full_like.h>
-#include <ATen/ops/ones.h>
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include <cmath>
-#include <cstdint>
-#include <limits>
+#include <cstddef>
 
 #include "ops.h"
 #include "stats.h"
+#include "unfused.h"
 
 namespace tilewave::binding {
 namespace {
@@ -21,6 +19,8 @@ namespace {
 // Which weights the forward pass kept. The backward kernel tells: with equal scores, a positive
 // grad_out v^T and an `out` of 0, the gradient of a score is positive if it is kept and 0 if not.
 at::Tensor kept_weights(const Operands& operands, const Saved& saved) {
+  TORCH_CHECK_NOT_IMPLEMENTED(!operands.extras.q_starts,
+                              "attention: packed sequences with dropout have no second derivative");
   const at::NoGradGuard no_grad;
   const at::Tensor q = at::zeros_like(operands.q);
   const at::Tensor k = at::zeros_like(operands.k);
@@ -30,66 +30,70 @@ at::Tensor kept_weights(const Operands& operands, const Saved& saved) {
   const Saved uniform{.out = at::zeros_like(saved.out),
                       .lse = at::full_like(saved.lse, std::log(static_cast<double>(k.size(2)))),
                       .dropout_state = saved.dropout_state};
-  const Operands probe{q, k, v, bias, operands.dropout_p, operands.causal, operands.scale};
-  return attention_backward_op(probe, uniform, at::ones_like(saved.out), /*mask_needs_grad=*/true)
+  const Operands probe{q, k, v, bias, operands.dropout_p, /*causal=*/false, operands.scale};
+  return attention_backward_op(probe, uniform, {at::ones_like(saved.out)}, /*mask_needs_grad=*/true)
       .mask.gt(0);
-}
-
-// Attention by its definition, in float32 at least.
-at::Tensor unfused_attention(const Operands& operands, const Saved& saved) {
-  constexpr double kHidden = -std::numeric_limits<double>::infinity();
-  const at::Tensor& q = operands.q;
-  const at::ScalarType dtype = c10::promoteTypes(q.scalar_type(), at::kFloat);
-  const auto per_query_head = [&](const at::Tensor& t) {
-    return t.size(1) == q.size(1) ? t.to(dtype)
-                                  : t.to(dtype).repeat_interleave(q.size(1) / t.size(1), 1);
-  };
-
-  at::Tensor scores = q.to(dtype).matmul(per_query_head(operands.k).mT()).mul(scale_of(operands));
-  if (const auto& mask = operands.mask) {
-    scores = mask->is_floating_point() ? scores.add(*mask)
-                                       : scores.masked_fill(mask->logical_not(), kHidden);
-  }
-  if (operands.causal) {
-    const at::Tensor all = at::ones(scores.sizes().slice(2), q.options().dtype(at::kBool));
-    scores = scores.masked_fill(all.triu(1), kHidden);
-  }
-  at::Tensor weights = at::_safe_softmax(scores, -1);
-  if (const double p = operands.dropout_p; p != 0) {
-    weights = weights.mul(kept_weights(operands, saved)).mul(p < 1 ? 1 / (1 - p) : 0);
-  }
-  return weights.matmul(per_query_head(operands.v)).to(q.scalar_type());
 }
 
 // An alias keeps gradients apart when one tensor is passed twice, or one is made from another.
 at::Tensor as_variable(const at::Tensor& tensor) {
+  if (!tensor.defined()) return tensor;
   return tensor.requires_grad() ? tensor.alias() : tensor.detach().requires_grad_();
+}
+
+using Tensors = std::vector<at::Tensor>;
+
+// Autograd's grad(), but any of the tensors may be undefined, as is then its gradient.
+Tensors differentiate(const Tensors& outputs, const Tensors& weights, const Tensors& inputs,
+                      bool create_graph) {
+  Tensors used_outputs, used_weights, used_inputs;
+  for (std::size_t index = 0; index < outputs.size(); ++index) {
+    const at::Tensor& output = outputs[index];
+    if (!weights[index].defined() || !output.defined() || !output.requires_grad()) continue;
+    used_outputs.push_back(output);
+    used_weights.push_back(weights[index]);
+  }
+  Tensors grads(inputs.size());
+  if (used_outputs.empty()) return grads;
+  for (const at::Tensor& input : inputs) {
+    if (input.defined()) used_inputs.push_back(input);
+  }
+  const Tensors found = torch::autograd::grad(used_outputs, used_inputs, used_weights,
+                                              /*retain_graph=*/true, create_graph,
+                                              /*allow_unused=*/true);
+  for (std::size_t index = 0, next = 0; index < inputs.size(); ++index) {
+    if (inputs[index].defined()) grads[index] = found[next++];
+  }
+  return grads;
 }
 
 }  // namespace
 
 std::vector<at::Tensor> second_derivative(const Operands& operands, const Saved& saved,
-                                          const at::Tensor& grad_out,
-                                          const std::vector<at::Tensor>& grad_grads) {
-  count_handed_back(Pass::kBackward, "second derivative", grad_out.is_cuda());
+                                          const Upstream& upstream, const Gradients& of_gradients) {
+  count_handed_back(Pass::kBackward, "second derivative", upstream.out.is_cuda());
   const bool create_graph = at::GradMode::is_enabled();
   const at::AutoGradMode with_grad(true);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
 
-  std::vector<at::Tensor> inputs{as_variable(operands.q), as_variable(operands.k),
-                                 as_variable(operands.v)};
-  std::optional<at::Tensor> mask = operands.mask;
-  if (mask && grad_grads.size() > inputs.size()) mask = inputs.emplace_back(as_variable(*mask));
-  const at::Tensor out = unfused_attention(
-      {inputs[0], inputs[1], inputs[2], mask, operands.dropout_p, operands.causal, operands.scale},
-      saved);
+  const at::Tensor none;
+  Tensors inputs{as_variable(operands.q), as_variable(operands.k), as_variable(operands.v),
+                 as_variable(of_gradients.mask.defined() ? operands.mask.value_or(none) : none),
+                 as_variable(operands.extras.sinks.value_or(none))};
+  const std::optional<at::Tensor> mask = inputs[3].defined() ? inputs[3] : operands.mask;
+  Operands variables{inputs[0],          inputs[1],       inputs[2],      mask,
+                     operands.dropout_p, operands.causal, operands.scale, operands.extras};
+  variables.extras.sinks = if_defined(inputs[4]);
+  variables.extras.differentiable_lse = upstream.lse.defined();
+  const Saved results =
+      unfused_attention(variables, operands.dropout_p != 0 ? kept_weights(operands, saved) : none);
 
-  const at::Tensor upstream = as_variable(grad_out);
-  const std::vector<at::Tensor> grads = torch::autograd::grad(
-      {out}, inputs, {upstream}, /*retain_graph=*/true, /*create_graph=*/true);
-  inputs.insert(inputs.begin(), upstream);
-  return torch::autograd::grad(grads, inputs, grad_grads, /*retain_graph=*/true, create_graph,
-                               /*allow_unused=*/true);
+  const Tensors weights{as_variable(upstream.out), as_variable(upstream.lse)};
+  const Tensors grads =
+      differentiate({results.out, results.lse}, weights, inputs, /*create_graph=*/true);
+  inputs.insert(inputs.end(), weights.begin(), weights.end());
+  const auto& [q, k, v, of_mask, sinks] = of_gradients;
+  return differentiate(grads, {q, k, v, of_mask, sinks}, inputs, create_graph);
 }
 
 }  // namespace tilewave::binding

@@ -9,11 +9,10 @@
 
 namespace tilewave::binding {
 
-// Takes the gradients of grad_q, grad_k, grad_v and, if there is one, grad_mask. Returns those of
-// grad_out, q, k, v and that mask. It differentiates PyTorch's unfused operators, which takes
-// memory for all the scores, and is counted as handed back.
+// Takes the gradients of the backward pass's results, where those that it did not make are
+// undefined. Returns those of q, k, v, the mask, the sinks, grad_out and grad_lse. It
+// differentiates unfused_attention(), and is counted as handed back.
 std::vector<at::Tensor> second_derivative(const Operands& operands, const Saved& saved,
-                                          const at::Tensor& grad_out,
-                                          const std::vector<at::Tensor>& grad_grads);
+                                          const Upstream& upstream, const Gradients& of_gradients);
 
 }  // namespace tilewave::binding

@@ -38,7 +38,7 @@ at::Tensor staged(const at::Tensor& tensor) {
 }
 
 bool gains_from_staging(const Operands& operands) {
-  const auto& [q, k, v, mask, dropout_p, causal, scale] = operands;
+  const auto& [q, k, v, mask, dropout_p, causal, scale, extras] = operands;
   // A traced tensor has no address yet.
   return torch::autograd::compute_requires_grad(q, k, v, mask) && !at::isTensorSubclassLike(q) &&
          !at::isTensorSubclassLike(k) && !at::isTensorSubclassLike(v) &&
@@ -47,15 +47,16 @@ bool gains_from_staging(const Operands& operands) {
 
 }  // namespace
 
-at::Tensor stage_and_attend(const Operands& operands) {
-  if (!gains_from_staging(operands)) return attention_op(operands).out;
-  const auto& [q, k, v, mask, dropout_p, causal, scale] = operands;
-  at::Tensor out =
-      attention_op({staged(q), staged(k), staged(v), mask, dropout_p, causal, scale_of(operands)})
-          .out;
+Saved stage_and_attend(const Operands& operands) {
+  if (!gains_from_staging(operands)) return attention_op(operands);
+  const auto& [q, k, v, mask, dropout_p, causal, scale, extras] = operands;
+  Saved saved = attention_op(
+      {staged(q), staged(k), staged(v), mask, dropout_p, causal, scale_of(operands), extras});
   const std::int64_t value_dim = v.size(3);
-  if (out.size(3) == value_dim) return out;
-  return empty_in_order_of(q, value_dim).copy_(out.slice(3, 0, value_dim));
+  if (saved.out.size(3) != value_dim) {
+    saved.out = empty_in_order_of(q, value_dim).copy_(saved.out.slice(3, 0, value_dim));
+  }
+  return saved;
 }
 
 }  // namespace tilewave::binding

@@ -8,7 +8,7 @@
 
 namespace tilewave::binding {
 
-// The `out` of tilewave::attention, for operands that the kernels take.
-at::Tensor stage_and_attend(const Operands& operands);
+// tilewave::attention, for operands that the kernels take.
+Saved stage_and_attend(const Operands& operands);
 
 }  // namespace tilewave::binding

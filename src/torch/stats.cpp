@@ -11,6 +11,8 @@
 #include <tuple>
 #include <vector>
 
+#include "call.h"
+
 namespace tilewave::binding {
 namespace {
 
@@ -92,6 +94,14 @@ void count_handed_back(Pass pass, const std::string& reason, bool on_cuda) {
   const std::scoped_lock lock(all.mutex);
   all.handed_back.add(pass);
   ++all.reasons[reason];
+}
+
+void count_direct_hand_back(const at::Tensor& q, const std::string& reason) {
+  if (!is_traced(q)) {
+    count_handed_back(Pass::kForward, reason, q.is_cuda());
+  } else if (q.is_cuda()) {
+    refuse_if_strict(Pass::kForward, reason);
+  }
 }
 
 TORCH_LIBRARY_FRAGMENT(tilewave, library) {

@@ -1,6 +1,8 @@
 // The counters behind tilewave.stats(), and strict mode.
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
 #include <cstdint>
 #include <string>
 
@@ -21,5 +23,8 @@ void refuse_if_strict(const char* call, const std::string& reason);
 
 // Counts a call that is about to go to PyTorch, unless strict mode refuses it.
 void count_handed_back(Pass pass, const std::string& reason, bool on_cuda);
+
+// The same for a forward call of one of our own functions. Tracing it is refused, but not counted.
+void count_direct_hand_back(const at::Tensor& q, const std::string& reason);
 
 }  // namespace tilewave::binding

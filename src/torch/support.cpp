@@ -37,4 +37,21 @@ std::optional<std::string> why_not_served(const Call& call) {
   return std::nullopt;
 }
 
+std::optional<std::string> why_no_derivative(const at::Tensor& input) {
+  constexpr c10::DispatchKeySet kTransforms(
+      {c10::DispatchKey::FuncTorchGradWrapper, c10::DispatchKey::FuncTorchBatched});
+  if (input.key_set().has_any(kTransforms)) return "torch.func transform";
+  if (input._fw_grad(/*level=*/0).defined()) return "forward-mode gradient";
+  return std::nullopt;
+}
+
+std::optional<std::string> why_not_own_op(const Call& call) {
+  std::optional<std::string> reason = why_not_served(call);
+  call.any_tensor([&](const at::Tensor& input) {
+    if (!reason) reason = why_no_derivative(input);
+    return reason.has_value();
+  });
+  return reason;
+}
+
 }  // namespace tilewave::binding

@@ -48,6 +48,9 @@ constexpr std::int64_t padded_dim(std::int64_t dim) {
   return std::max(kMultiple, (dim + kMultiple - 1) / kMultiple * kMultiple);
 }
 
+// Packed tokens [tokens, heads, dim] as a batch of one, [1, heads, tokens, dim].
+inline at::Tensor as_batch(const at::Tensor& packed) { return packed.unsqueeze(0).transpose(1, 2); }
+
 // A view with one element along each of the first `dims` dimensions that `tensor` is expanded over.
 inline at::Tensor unexpanded(at::Tensor tensor, std::int64_t dims) {
   for (std::int64_t dim = 0; dim < dims; ++dim) {

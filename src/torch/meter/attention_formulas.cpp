@@ -16,6 +16,7 @@ namespace {
 struct Convention {
   bool tokens_first = false;  // [batch, tokens, heads, dim], not [batch, heads, tokens, dim].
   bool bottom_right = false;
+  bool is_ours = false;  // PyTorch's operators put tokens first whenever they are packed.
 };
 
 using PassWork = Work (*)(const AttentionSizes&);
@@ -29,7 +30,8 @@ Band band_of(const Arguments& arguments, Convention convention) {
   const std::int64_t mask_type = arguments.integer("custom_mask_type").value_or(0);
   Band band{.left = window("window_size_left", 0),
             .right = window("window_size_right", 0),
-            .bottom_right = convention.bottom_right || mask_type == kFromBottomRight};
+            .bottom_right = convention.bottom_right || arguments.flag("bottom_right") ||
+                            mask_type == kFromBottomRight};
   // The efficient operator's window includes the diagonal.
   if (!band.left) band.left = window("window_size", 1);
   if (arguments.flag("is_causal") || arguments.flag("causal") || mask_type != 0) band.right = 0;
@@ -53,7 +55,6 @@ Work packed_work(PassWork pass_work, AttentionSizes sizes, const Integers& value
   return work;
 }
 
-// Packed operands end in [tokens, heads, dim].
 void count_packed(Entry& entry, const Arguments& arguments, PassWork pass_work,
                   const AttentionSizes& sizes, const at::Tensor& starts) {
   const auto longest = [&](std::string_view name, std::string_view other, std::int64_t tokens) {
@@ -77,7 +78,7 @@ Entry attention(const Arguments& arguments) {
   const at::Tensor k = arguments.any_tensor({"key", "k"});
   const at::Tensor starts = arguments.any_tensor({"cum_seq_q", "cu_seqlens_q"});
   const bool is_packed = starts.defined() && starts.numel() > 1;
-  const bool tokens_first = is_packed || kConvention.tokens_first;
+  const bool tokens_first = kConvention.tokens_first || (is_packed && !kConvention.is_ours);
   const std::int64_t token_dim = tokens_first ? -3 : -2;
   const AttentionSizes sizes{.heads = q.size(tokens_first ? -2 : -3) * (is_packed ? 1 : q.size(-4)),
                              .q_len = q.size(token_dim),
@@ -113,13 +114,14 @@ constexpr Formula kAttentionForward = attention<attention_forward_work, kConvent
 template <Convention kConvention = {}>
 constexpr Formula kAttentionBackward = attention<attention_backward_work, kConvention>;
 
+constexpr Convention kOurs{.is_ours = true};
 constexpr Convention kFlash{.bottom_right = true};
 constexpr Convention kInnerFlash{.tokens_first = true, .bottom_right = true};
 constexpr Convention kInnerEfficient{.tokens_first = true};
 
 constexpr auto kAttentionFormulas = std::to_array<NamedFormula>({
-    {"tilewave::attention", kAttentionForward<>},
-    {"tilewave::attention_backward", kAttentionBackward<>},
+    {"tilewave::attention", kAttentionForward<kOurs>},
+    {"tilewave::attention_backward", kAttentionBackward<kOurs>},
     {"aten::_scaled_dot_product_cudnn_attention", kAttentionForward<>},
     {"aten::_scaled_dot_product_cudnn_attention_backward", kAttentionBackward<>},
     {"aten::_scaled_dot_product_efficient_attention", kAttentionForward<>},

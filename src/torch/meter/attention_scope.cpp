@@ -15,7 +15,8 @@ bool hides_its_sizes(const at::Tensor& tensor) {
   return tensor.key_set().has_any(kWrappers) || tensor.is_nested();
 }
 
-AttentionSizes sizes_of(const Call& call) {
+AttentionSizes sizes_of(const Call& call, Band band) {
+  if (call.is_causal) band.right = 0;
   std::int64_t heads = 1;
   for (const c10::SymInt& size : leading_sizes(call)) heads *= size.expect_int();
   return {.heads = heads,
@@ -23,7 +24,7 @@ AttentionSizes sizes_of(const Call& call) {
           .kv_len = call.key.size(-2),
           .head_dim = call.query.size(-1),
           .value_dim = call.value.size(-1),
-          .band = call.is_causal ? Band{.right = 0} : Band{}};
+          .band = band};
 }
 
 }  // namespace
@@ -39,7 +40,7 @@ void AttentionScope::open() {
 
 void AttentionScope::claim(Entry& entry) {
   Work model;
-  if (!sizes_) model = attention_forward_work(sizes_.emplace(sizes_of(call_)));
+  if (!sizes_) model = attention_forward_work(sizes_.emplace(sizes_of(call_, band_)));
   entry.work.useful = model.useful;
   entry.work.conventional = model.conventional;
   entry.key.op = kAttention;

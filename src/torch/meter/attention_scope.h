@@ -15,7 +15,8 @@ namespace tilewave::binding::meter {
 
 class AttentionScope {
  public:
-  explicit AttentionScope(const Call& call) : call_(call) {
+  // `band` applies beside the call's is_causal.
+  explicit AttentionScope(const Call& call, const Band& band = {}) : call_(call), band_(band) {
     if (is_metering()) open();
   }
   AttentionScope(const AttentionScope&) = delete;
@@ -35,6 +36,7 @@ class AttentionScope {
   void close();
 
   const Call& call_;
+  Band band_;
   bool is_open_ = false;
   std::optional<AttentionSizes> sizes_;  // Known from the first operator on.
   std::uint64_t first_sequence_nr_ = 0;
