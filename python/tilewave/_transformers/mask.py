@@ -1,0 +1,169 @@
+"""What a model is given as its attention mask."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from tilewave._transformers.band import Band, band_of
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether the host may wait for the values: not in a trace, nor while capturing a graph."""
+    from transformers.utils.import_utils import is_tracing
+
+    return not (is_tracing(tensor) or tensor.is_meta)
+
+
+class Mask:
+    """Which keys each query sees: a `band` that needs no memory, or else a boolean tensor.
+
+    It is never None or a bare boolean tensor, since `transformers` does not check that a model
+    supports a registered implementation. One with attention code of its own would take None for no
+    mask and add booleans to its scores. To such code this behaves as the additive mask of eager
+    attention, which every model supports, and which is built on first use.
+
+    Attributes:
+        diagonal: the key at which the band of the first query is centred.
+        has_padding: some keys are, or in a trace may be, padding.
+        may_be_packed: no 2-D mask was given, so position ids that restart separate sequences.
+        memo: what the layers of one forward work out once and share.
+    """
+
+    ndim = 4
+
+    def __init__(
+        self,
+        shape: tuple[int, int, int, int],
+        dtype: torch.dtype,
+        device: torch.device,
+        pattern: Band | Tensor,
+        diagonal: int = 0,
+        has_padding: bool = False,
+        may_be_packed: bool = False,
+    ) -> None:
+        self.shape, self.dtype, self.device = shape, dtype, device
+        self.pattern, self.diagonal = pattern, diagonal
+        self.has_padding, self.may_be_packed = has_padding, may_be_packed
+        self.memo: dict[str, Any] = {}
+
+    def visible(self) -> Tensor:
+        """A boolean tensor that broadcasts to `shape`."""
+        band = self.pattern
+        if isinstance(band, Tensor):
+            return band
+        centres = torch.arange(self.shape[2], device=self.device)[:, None] + self.diagonal
+        keys = torch.arange(self.shape[3], device=self.device)
+        visible = torch.ones(1, 1, *self.shape[2:], dtype=torch.bool, device=self.device)
+        if band.left is not None:
+            visible = visible & (keys >= centres - band.left)
+        if band.right is not None:
+            visible = visible & (keys <= centres + band.right)
+        if (ids := band.sequence_ids) is not None:
+            visible = visible & (ids[:, None, :, None] == ids[:, None, None, :])
+        return visible
+
+    def additive(self) -> Tensor:
+        additive: Tensor | None = self.memo.get("additive")
+        if additive is None:
+            zero = torch.zeros((), dtype=self.dtype, device=self.device)
+            additive = zero.where(self.visible().expand(self.shape), torch.finfo(self.dtype).min)
+            if not torch.compiler.is_compiling():
+                self.memo["additive"] = additive
+        return additive
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def to(self, *args: Any, **kwargs: Any) -> "Mask | Tensor":
+        """A move between devices, as before each layer of a split model, builds nothing."""
+        like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        return self if like.dtype == self.dtype else self.additive().to(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.additive(), name)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(Mask, Mask.additive, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _on_the_additive_mask(name: str) -> Callable[..., Any]:
+    return lambda self, *args: getattr(self.additive(), name)(*args)
+
+
+# Python looks for operators on the class, past `__getattr__`.
+for _name in "getitem neg add radd sub rsub mul rmul truediv eq ne lt le gt ge".split():  # noqa: SIM905
+    setattr(Mask, f"__{_name}__", _on_the_additive_mask(f"__{_name}__"))
+
+
+def make_mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    mask_function: Callable[..., object],
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    attention_mask: Tensor | Mask | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    **kwargs: Any,
+) -> Mask:
+    """The entry of `AttentionMaskInterface`. `attention_mask` is [batch, tokens], false at pads."""
+    from transformers.masking_utils import sdpa_mask
+
+    if isinstance(attention_mask, Mask):  # `generate` makes it ahead for a static cache.
+        return attention_mask
+
+    # Only a function that is not transformers' own needs vmap.
+    band = None if kwargs.get("use_vmap") else band_of(mask_function)
+    # The skip is forbidden for packed sequences, and where a compiled step of decoding must get the
+    # same kind of mask each time.
+    may_skip = kwargs.get("allow_is_causal_skip", True) or kwargs.get("allow_is_bidirectional_skip")
+    if band is not None and band.sequence_ids is None and not may_skip:
+        band = None
+    if band is not None and isinstance(q_offset, Tensor) and can_read(q_offset):
+        q_offset = int(q_offset)
+
+    diagonal, keys = 0, kv_length
+    if isinstance(q_offset, Tensor):
+        band = None
+    elif band is not None and (band.left is not None or band.right is not None):
+        diagonal = q_offset - kv_offset
+        if band.right == 0 and 0 <= diagonal <= kv_length - q_length:
+            keys = diagonal + q_length  # The rest of a static cache is still empty.
+        elif diagonal != 0 and diagonal != kv_length - q_length:
+            band = None
+
+    has_padding = attention_mask is not None and not (
+        (band is not None or q_length == kv_length)
+        and attention_mask.size(-1) >= kv_offset + keys
+        and can_read(attention_mask)
+        and attention_mask[:, kv_offset : kv_offset + keys].all()
+    )
+    pattern: Any = band
+    if band is None or has_padding:
+        diagonal = 0
+        pattern = sdpa_mask(
+            batch_size=batch_size,
+            q_length=q_length,
+            kv_length=kv_length,
+            q_offset=q_offset,
+            kv_offset=kv_offset,
+            mask_function=mask_function,
+            attention_mask=attention_mask,
+            device=device,
+            **{**kwargs, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False},
+        )
+    shape = (batch_size, 1, q_length, kv_length)
+    return Mask(
+        shape, dtype, torch.device(device), pattern, diagonal, has_padding, attention_mask is None
+    )

@@ -1,0 +1,301 @@
+"""FlashAttention-2's functions on tilewave's kernels: changing the import is the whole port.
+
+Tensors have their tokens before their heads. `causal` and `window_size` are aligned to the bottom
+right, and a negative side of `window_size` has no limit. `return_attn_probs=True` gives
+`(out, lse, placeholder)`, where `lse` is +inf for a query that sees no key.
+
+`alibi_slopes`, `block_table`, and `return_attn_probs` with dropout raise `NotImplementedError`.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tilewave
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+]
+
+# `out`, or three tensors with `return_attn_probs`. A union would make every caller narrow it.
+_Result = Any
+
+_DENSE = ("batch", "seqlen")
+_PACKED = ("tokens",)
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> _Result:
+    """Attention of `q`, `k` and `v`, each [batch, seqlen, heads, head_dim].
+
+    `k` and `v` may have fewer heads than `q`, and another length. `lse` is [batch, heads, q_len].
+    """
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        _check_layout(name, tensor, _DENSE)
+    options = _options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    )
+    out, rest = _attend(
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), options, return_attn_probs
+    )
+    out = out.transpose(1, 2)
+    return (out, *rest) if return_attn_probs else out
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> _Result:
+    """`flash_attn_func`, with `kv` as [batch, seqlen, 2, heads, head_dim]."""
+    k, v = _split("kv", kv, _DENSE)
+    return flash_attn_func(
+        q,
+        k,
+        v,
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        deterministic,
+        return_attn_probs,
+    )
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> _Result:
+    """`flash_attn_func`, with `qkv` as [batch, seqlen, 3, heads, head_dim]."""
+    q, k, v = _split("qkv", qkv, _DENSE)
+    return flash_attn_func(
+        q,
+        k,
+        v,
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        deterministic,
+        return_attn_probs,
+    )
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> _Result:
+    """Attention within packed sequences, of `q`, `k` and `v`, each [tokens, heads, head_dim].
+
+    Sequence i has the tokens from `cu_seqlens[i]` to `cu_seqlens[i + 1]`. The kernels need no
+    `max_seqlen`, so it is only checked, and never read from a device. `lse` is [heads, tokens].
+    """
+    if block_table is not None:
+        raise NotImplementedError("flash_attn: tilewave has no paged cache, so no block_table")
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        _check_layout(name, tensor, _PACKED)
+    _check_lengths("q", cu_seqlens_q, max_seqlen_q)
+    _check_lengths("k", cu_seqlens_k, max_seqlen_k)
+    options = _options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    )
+    options.update(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    out, rest = _attend(q, k, v, options, return_attn_probs)
+    return (out, *rest) if return_attn_probs else out
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> _Result:
+    """`flash_attn_varlen_func`, with `kv` as [tokens, 2, heads, head_dim]."""
+    k, v = _split("kv", kv, _PACKED)
+    return flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        deterministic,
+        return_attn_probs,
+    )
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int | Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> _Result:
+    """`flash_attn_varlen_func`, with `qkv` as [tokens, 3, heads, head_dim]."""
+    q, k, v = _split("qkv", qkv, _PACKED)
+    return flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        cu_seqlens,
+        cu_seqlens,
+        max_seqlen,
+        max_seqlen,
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        deterministic,
+        return_attn_probs,
+    )
+
+
+def _wrong_layout(name: str, tensor: Tensor, leading: tuple[str, ...]) -> ValueError:
+    layout = ", ".join([*leading, "heads", "head_dim"])
+    return ValueError(f"flash_attn: {name} must be [{layout}], got {list(tensor.shape)}")
+
+
+def _check_layout(name: str, tensor: Tensor, leading: tuple[str, ...]) -> None:
+    if tensor.dim() != len(leading) + 2:
+        raise _wrong_layout(name, tensor, leading)
+
+
+def _split(name: str, stacked: Tensor, leading: tuple[str, ...]) -> tuple[Tensor, ...]:
+    """Views of the parts of `stacked`, which has one for each letter of its name."""
+    if stacked.dim() != len(leading) + 3 or stacked.size(-3) != len(name):
+        raise _wrong_layout(name, stacked, (*leading, str(len(name))))
+    return stacked.unbind(-3)
+
+
+def _check_lengths(side: str, cu_seqlens: Tensor, max_seqlen: int | Tensor) -> None:
+    if not isinstance(cu_seqlens, Tensor):
+        raise ValueError(
+            f"flash_attn: cu_seqlens_{side} must be a tensor, got {type(cu_seqlens).__name__}"
+        )
+    # In a trace, a test of max_seqlen would be a guard on a number that changes with each batch.
+    if torch.compiler.is_compiling() or (isinstance(max_seqlen, Tensor) and not max_seqlen.is_cpu):
+        return
+    least = 0
+    if cu_seqlens.is_cpu and cu_seqlens.dim() == 1 and len(cu_seqlens) > 1:
+        least = max(0, int(cu_seqlens.diff().max()))
+    if max_seqlen < least:
+        raise ValueError(
+            f"flash_attn: max_seqlen_{side} must be at least {least}, got {int(max_seqlen)}"
+        )
+
+
+def _options(
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: tuple[int, int],
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+) -> dict[str, Any]:
+    """The same options, as `tilewave.attention` takes them."""
+    if alibi_slopes is not None:
+        raise NotImplementedError(
+            "flash_attn: tilewave has no alibi_slopes; give tilewave.attention the bias as its mask"
+        )
+    if len(window_size) != 2:
+        raise ValueError(f"flash_attn: window_size must be (left, right), got {window_size}")
+    left, right = window_size
+    return {
+        "causal": causal,
+        "window": (None if left < 0 else left, None if right < 0 else right),
+        "align": "bottom_right",
+        "scale": softmax_scale,
+        "softcap": None if softcap <= 0 else softcap,
+        "dropout_p": dropout_p,
+        "deterministic": deterministic,
+    }
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], return_attn_probs: bool
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """The output, and what `return_attn_probs` adds to it."""
+    if not return_attn_probs:
+        return tilewave.attention(q, k, v, **options), ()
+    if options["dropout_p"] > 0:
+        raise NotImplementedError(
+            "flash_attn: tilewave never stores the weights, so return_attn_probs needs dropout_p=0"
+        )
+    out, lse = tilewave.attention(q, k, v, **options, return_lse=True)
+    return out, (lse.masked_fill(lse == -math.inf, math.inf), out.new_empty(0))
