@@ -5,12 +5,14 @@ add_executable(
   cases.cpp
   cases_test.cpp
   device_call.cpp
+  extras_cases.cpp
   flops_test.cpp
   gemm_arguments_test.cpp
   gemm_order_test.cpp
   inputs.cpp
   kernels_test.cpp
   mask_blocks_test.cpp
+  packing_test.cpp
   philox_test.cpp
   plan_test.cpp
   planner_test.cpp
@@ -19,6 +21,7 @@ add_executable(
   reference.cpp
   requests.cpp
   shape_test.cpp
+  span_test.cpp
   tensor_test.cpp
   tile_layout_test.cpp
   tuning_test.cpp

@@ -12,6 +12,7 @@
 #include <string>
 #include <string_view>
 #include <tuple>
+#include <type_traits>
 
 #include "tilewave/attention.h"
 #include "tilewave/device.h"
@@ -38,9 +39,9 @@ void* shifted(int bytes) { return reinterpret_cast<std::byte*>(memory.data()) + 
 
 // Everything but the workspace is in order, so that a check that is missing launches nothing.
 template <class Call>
-Call valid_call() {
-  const TensorView q = dense(2, 12, 30, 64);
-  const TensorView k = dense(2, 4, 50, 64);
+Call valid_call(int batch = 2) {
+  const TensorView q = dense(batch, 12, 30, 64);
+  const TensorView k = dense(batch, 4, 50, 64);
   Call call{.q = q, .k = k, .v = k, .out = q, .lse = memory.data()};
   if constexpr (requires { call.grad_out; }) {
     call.grad_out = call.grad_q = q;
@@ -229,6 +230,52 @@ TYPED_TEST(Arguments, DropoutCountersMustBeAligned) {
   EXPECT_TRUE(is_refused(this->call_, {"device_offset is 0x", "aligned to 8 bytes"}));
 }
 
+TYPED_TEST(Arguments, WindowMustNotBeNegative) {
+  this->call_.options.window = {.left = -1};
+  EXPECT_TRUE(is_refused(this->call_, {"window.left (-1)", "not be negative"}));
+  this->call_.options.window = {.right = -7};
+  this->call_.options.causal = true;  // Which would override it.
+  EXPECT_TRUE(is_refused(this->call_, {"window.right (-7)", "not be negative"}));
+  this->call_.options.window = {0, std::numeric_limits<std::int64_t>::max()};
+  EXPECT_TRUE(is_in_order(this->call_));
+}
+
+TYPED_TEST(Arguments, SoftcapMustBeFiniteAndNotNegative) {
+  for (const auto& [softcap, text] :
+       {std::tuple(-2.0F, "softcap (-2)"), {INFINITY, "softcap (inf)"}, {NAN, "softcap (nan)"}}) {
+    this->call_.options.softcap = softcap;
+    EXPECT_TRUE(is_refused(this->call_, {text, "finite and positive"}));
+  }
+  this->call_.options.softcap = 1e-30F;
+  EXPECT_TRUE(is_in_order(this->call_));
+  this->call_.options.scale = 1e30F;
+  EXPECT_TRUE(is_refused(this->call_, {"scale (1e+30) over softcap (1e-30)", "finite"}));
+}
+
+TYPED_TEST(Arguments, SinksMustBeAligned) {
+  this->call_.options.sinks = static_cast<const float*>(shifted(4));
+  EXPECT_TRUE(is_in_order(this->call_));
+  this->call_.options.sinks = static_cast<const float*>(shifted(2));
+  EXPECT_TRUE(is_refused(this->call_, {"sinks is 0x", "aligned to 4 bytes"}));
+}
+
+TYPED_TEST(Arguments, ExtrasEndAtALengthOf2To29) {
+  constexpr int kLongest = 1 << 29;
+  this->call_.q = dense(1, 1, 30, 64);
+  for (const AttentionOptions& options : {AttentionOptions{.window = {.left = 3}},
+                                          {.causal = true, .bottom_right = true},
+                                          {.softcap = 30},
+                                          {.sinks = memory.data()}}) {
+    this->call_.options = options;
+    this->call_.k = this->call_.v = dense(1, 1, kLongest, 64);
+    EXPECT_NO_THROW(workspace_bytes(this->call_));
+    this->call_.k = this->call_.v = dense(1, 1, kLongest + 1, 64);
+    EXPECT_TRUE(is_refused(this->call_, {"length (536870913)", "at most 2^29"}));
+  }
+  this->call_.options = {.causal = true};
+  EXPECT_NO_THROW(workspace_bytes(this->call_));
+}
+
 TYPED_TEST(Arguments, LseMustBeAlignedFloats) {
   for (void* address : {static_cast<void*>(nullptr), shifted(2)}) {
     this->call_.lse = static_cast<float*>(address);
@@ -258,6 +305,68 @@ TYPED_TEST(Arguments, GoodCallFailsOnlyForWantOfADevice) {
   if (is_supported_device(0)) GTEST_SKIP() << "there is a device";
   EXPECT_THROW(start(this->call_, {memory.data(), workspace_bytes(this->call_)}),
                std::runtime_error);
+}
+
+template <class Call>
+class PackedArguments : public testing::Test {
+ protected:
+  Call call_ = valid_call<Call>(1);
+  const std::int32_t* starts_ = static_cast<const std::int32_t*>(shifted(4));
+  PackedSequences& packed_ = call_.options.packed.emplace(
+      PackedSequences{.count = 3, .q_starts = starts_, .kv_starts = starts_});
+};
+TYPED_TEST_SUITE(PackedArguments, Calls);
+
+TYPED_TEST(PackedArguments, BatchMustBeOne) {
+  EXPECT_TRUE(is_in_order(this->call_));
+  auto call = valid_call<TypeParam>();
+  call.options.packed = this->packed_;
+  EXPECT_TRUE(is_refused(call, {"batch (2) must be 1", "packed"}));
+}
+
+TYPED_TEST(PackedArguments, TakeNoMask) {
+  this->call_.options.mask = dense(1, 1, 30, 50);
+  EXPECT_TRUE(is_refused(this->call_, {"packed sequences take no mask"}));
+}
+
+TYPED_TEST(PackedArguments, SequencesMustBeCountable) {
+  for (const std::int64_t count : {0, 1 << 24}) {
+    this->packed_.count = count;
+    EXPECT_TRUE(is_in_order(this->call_)) << count;
+  }
+  for (const std::int64_t count :
+       {std::int64_t{-1}, std::int64_t{1} << 25, std::numeric_limits<std::int64_t>::max()}) {
+    this->packed_.count = count;
+    EXPECT_TRUE(
+        is_refused(this->call_, {std::to_string(count) + " packed sequences", "from 0 to"}));
+  }
+}
+
+TYPED_TEST(PackedArguments, StartsMustBeAlignedIntegers) {
+  for (const auto& [name, starts] : {std::tuple(": q_starts is 0x", &this->packed_.q_starts),
+                                     {": kv_starts is 0x", &this->packed_.kv_starts}}) {
+    *starts = nullptr;
+    EXPECT_TRUE(is_refused(this->call_, {"need both q_starts and kv_starts"}));
+    EXPECT_NO_THROW(workspace_bytes(this->call_));
+    *starts = static_cast<const std::int32_t*>(shifted(2));
+    EXPECT_TRUE(is_refused(this->call_, {name, "aligned to 4 bytes"}));
+    *starts = this->starts_;
+  }
+}
+
+TYPED_TEST(PackedArguments, TokenStridesMustBeUnder2To34) {
+  const auto expect_checked = [&](const std::string& name, TensorView& view) {
+    view.strides[2] = std::int64_t{1} << 34;
+    EXPECT_TRUE(is_refused(this->call_, {": " + name + " has strides", "under 2^34"}));
+    view.strides[2] -= 8;
+    EXPECT_TRUE(is_in_order(this->call_));
+  };
+  expect_checked("q", this->call_.q);
+  expect_checked("k", this->call_.k);
+  expect_checked("v", this->call_.v);
+  if constexpr (std::is_same_v<TypeParam, AttentionBackward>) {
+    expect_checked("grad_out", this->call_.grad_out);
+  }
 }
 
 template <class Call>
@@ -309,6 +418,24 @@ TEST(ForwardArguments, DropoutStateMustBeAligned) {
   EXPECT_TRUE(is_refused(call, {"dropout_state is 0x", "aligned to 8 bytes"}));
 }
 
+TEST(BackwardArguments, GradSinksNeedsSinksAndAlignment) {
+  auto call = valid_call<AttentionBackward>();
+  call.grad_sinks = memory.data();
+  EXPECT_TRUE(is_refused(call, {"grad_sinks needs sinks"}));
+  call.options.sinks = memory.data();
+  EXPECT_TRUE(is_in_order(call));
+  call.grad_sinks = static_cast<float*>(shifted(2));
+  EXPECT_TRUE(is_refused(call, {"grad_sinks is 0x", "aligned to 4 bytes"}));
+}
+
+TEST(BackwardArguments, GradLseMustBeAligned) {
+  auto call = valid_call<AttentionBackward>();
+  call.grad_lse = static_cast<const float*>(shifted(4));
+  EXPECT_TRUE(is_in_order(call));
+  call.grad_lse = static_cast<const float*>(shifted(2));
+  EXPECT_TRUE(is_refused(call, {"grad_lse is 0x", "aligned to 4 bytes"}));
+}
+
 class GradMaskArguments : public testing::Test {
  protected:
   AttentionBackward call_ = valid_call<AttentionBackward>();
@@ -322,6 +449,13 @@ TEST_F(GradMaskArguments, NeedsAnAdditiveMask) {
   EXPECT_TRUE(is_refused(call_, {"grad_mask needs an additive mask"}));
   call_.options.mask.reset();
   EXPECT_TRUE(is_refused(call_, {"grad_mask needs an additive mask"}));
+}
+
+TEST_F(GradMaskArguments, RulesOutASoftcap) {
+  call_.options.softcap = 30;
+  EXPECT_TRUE(is_refused(call_, {"grad_mask cannot be combined with softcap"}));
+  call_.grad_mask.reset();
+  EXPECT_TRUE(is_in_order(call_));
 }
 
 TEST_F(GradMaskArguments, MustBeFloat32) {

@@ -1,8 +1,11 @@
 #include "cases.h"
 
+#include <algorithm>
 #include <array>
-#include <cstddef>
 #include <initializer_list>
+#include <iterator>
+
+#include "widths.h"
 
 namespace tilewave::test {
 namespace {
@@ -10,30 +13,6 @@ namespace {
 using enum DType;
 using enum Layout;
 using enum Pattern;
-using Problems = std::vector<Problem>;
-
-struct Width {
-  DType dtype;
-  int head_dim;
-  int value_dim = head_dim;
-
-  Problem operator()(Problem problem) const {
-    problem.dtype = dtype;
-    problem.head_dim = head_dim;
-    problem.value_dim = value_dim;
-    return problem;
-  }
-};
-
-// The widths that have kernels for every feature.
-constexpr std::array<Width, 8> kMainWidths{{{kBFloat16, 64},
-                                            {kFloat16, 128},
-                                            {kBFloat16, 256},
-                                            {kFloat32, 64},
-                                            {kFloat16, 64},
-                                            {kBFloat16, 128},
-                                            {kFloat16, 256},
-                                            {kFloat32, 128}}};
 
 // Those that have kernels for masks.
 constexpr std::array<Width, 12> kMaskWidths{{{kBFloat16, 64},
@@ -48,12 +27,6 @@ constexpr std::array<Width, 12> kMaskWidths{{{kBFloat16, 64},
                                              {kBFloat16, 192, 128},
                                              {kFloat16, 256},
                                              {kFloat32, 128}}};
-
-// Where all combinations would be too many, each problem takes the next of a list's choices.
-template <class T, std::size_t kSize>
-T next_of(const std::array<T, kSize>& choices, const Problems& so_far) {
-  return choices[so_far.size() % kSize];
-}
 
 Problems tile_edges() {
   Problems problems;
@@ -281,11 +254,13 @@ Problems dropout() {
 }  // namespace
 
 std::vector<CaseGroup> case_groups() {
-  return {{"TileEdges", tile_edges()},         {"ManyHeads", many_heads()},
-          {"EmptySizes", empty_sizes()},       {"HeadDims", head_dims()},
-          {"MaskPatterns", mask_patterns()},   {"MaskShapes", mask_shapes()},
-          {"MaskGradients", mask_gradients()}, {"Decoding", decoding()},
-          {"Determinism", determinism()},      {"Dropout", dropout()}};
+  std::vector<CaseGroup> groups{{"TileEdges", tile_edges()},         {"ManyHeads", many_heads()},
+                                {"EmptySizes", empty_sizes()},       {"HeadDims", head_dims()},
+                                {"MaskPatterns", mask_patterns()},   {"MaskShapes", mask_shapes()},
+                                {"MaskGradients", mask_gradients()}, {"Decoding", decoding()},
+                                {"Determinism", determinism()},      {"Dropout", dropout()}};
+  std::ranges::move(extras_case_groups(), std::back_inserter(groups));
+  return groups;
 }
 
 }  // namespace tilewave::test

@@ -18,4 +18,7 @@ inline void PrintTo(const CaseGroup& group, std::ostream* stream) { *stream << g
 
 std::vector<CaseGroup> case_groups();
 
+// Those of them with windows, packed sequences, a soft cap, sinks or a gradient of lse.
+std::vector<CaseGroup> extras_case_groups();
+
 }  // namespace tilewave::test

@@ -53,6 +53,9 @@ Sizes contiguous_strides(const Sizes& sizes) {
   return {sizes[1] * sizes[2] * sizes[3], sizes[2] * sizes[3], sizes[3], 1};
 }
 
+// Null if the array is empty.
+float* floats_of(const DeviceArray& array) { return static_cast<float*>(array.view().data); }
+
 }  // namespace
 
 void check(cudaError_t status) {
@@ -68,6 +71,10 @@ DeviceMemory::DeviceMemory(std::size_t bytes) : bytes_(bytes) {
 
 void DeviceMemory::fill_with_nan() const {
   if (bytes_ > 0) check(cudaMemset(data(), 0xFF, bytes_));
+}
+
+void DeviceMemory::fill_with_zeros() const {
+  if (bytes_ > 0) check(cudaMemset(data(), 0, bytes_));
 }
 
 DeviceArray::DeviceArray(const Sizes& sizes, DType dtype)
@@ -108,6 +115,11 @@ DeviceCall::DeviceCall(const Problem& problem, const Inputs& inputs)
       grad_v_(inputs.v.sizes, problem.dtype),
       grad_mask_(problem.grad_mask ? problem.sizes_along(*problem.grad_mask) : Sizes{},
                  DType::kFloat32),
+      sinks_(inputs.sinks, DType::kFloat32),
+      grad_lse_(inputs.grad_lse, DType::kFloat32),
+      grad_sinks_(problem.wants_grad_sinks() ? inputs.sinks.sizes : Sizes{}, DType::kFloat32),
+      q_starts_(problem.packed ? sizeof(std::int32_t) * problem.packed->q.size() : 0),
+      kv_starts_(q_starts_.bytes()),
       dropout_source_(problem.seed_on_device ? sizeof(kOnDevice) : 0),
       dropout_state_(dropout_source_.bytes()),
       forward_workspace_(workspace_bytes(forward())),
@@ -115,6 +127,27 @@ DeviceCall::DeviceCall(const Problem& problem, const Inputs& inputs)
   if (problem.seed_on_device) {
     check(cudaMemcpy(dropout_source_.data(), kOnDevice.data(), sizeof(kOnDevice),
                      cudaMemcpyHostToDevice));
+  }
+  if (problem.packed) set_starts(*problem.packed);
+  reset_results();
+}
+
+void DeviceCall::set_starts(const Starts& starts) const {
+  check(cudaMemcpy(q_starts_.data(), starts.q.data(), q_starts_.bytes(), cudaMemcpyHostToDevice));
+  check(
+      cudaMemcpy(kv_starts_.data(), starts.kv.data(), kv_starts_.bytes(), cudaMemcpyHostToDevice));
+  check(cudaDeviceSynchronize());
+}
+
+void DeviceCall::reset_results() const {
+  for (const auto* array : {&out_, &lse_}) {
+    problem_.is_malformed() ? array->fill_with_zeros() : array->fill_with_nan();
+  }
+  for (const auto* array : {&grad_q_, &grad_k_, &grad_v_, &grad_mask_, &grad_sinks_}) {
+    array->fill_with_nan();
+  }
+  for (const auto* memory : {&dropout_state_, &forward_workspace_, &backward_workspace_}) {
+    memory->fill_with_nan();
   }
   check(cudaDeviceSynchronize());
 }
@@ -138,10 +171,12 @@ TensorView DeviceCall::mask_view(const MaskKind& kind) const {
 }
 
 AttentionOptions DeviceCall::options() const {
-  AttentionOptions options{
-      .causal = problem_.causal,
-      .dropout = {.probability = problem_.dropout, .seed = kDropoutSeed, .offset = kDropoutOffset},
-      .deterministic = problem_.deterministic};
+  AttentionOptions options = problem_.options();
+  options.sinks = floats_of(sinks_);
+  if (options.packed) {
+    options.packed->q_starts = static_cast<const std::int32_t*>(q_starts_.data());
+    options.packed->kv_starts = static_cast<const std::int32_t*>(kv_starts_.data());
+  }
   if (problem_.mask) options.mask = mask_view(*problem_.mask);
   if (const auto* source = static_cast<const std::uint64_t*>(dropout_source_.data())) {
     options.dropout.seed -= kOnDevice[0];
@@ -158,7 +193,7 @@ AttentionForward DeviceCall::forward() const {
           .v = v_.view(),
           .options = options(),
           .out = out_.view(),
-          .lse = static_cast<float*>(lse_.view().data),
+          .lse = floats_of(lse_),
           .dropout_state = static_cast<std::uint64_t*>(dropout_state_.data())};
 }
 
@@ -173,7 +208,9 @@ AttentionBackward DeviceCall::backward() const {
                          .grad_out = grad_out_.view(),
                          .grad_q = grad_q_.view(),
                          .grad_k = grad_k_.view(),
-                         .grad_v = grad_v_.view()};
+                         .grad_v = grad_v_.view(),
+                         .grad_sinks = floats_of(grad_sinks_),
+                         .grad_lse = floats_of(grad_lse_)};
   if (problem_.grad_mask) call.grad_mask = grad_mask_.view();
   if (first.dropout_state != nullptr) {
     call.options.dropout = {.probability = problem_.dropout,
@@ -195,14 +232,9 @@ Results DeviceCall::take_results() const {
                   .grad_q = grad_q_.download(),
                   .grad_k = grad_k_.download(),
                   .grad_v = grad_v_.download(),
-                  .grad_mask = grad_mask_.download()};
-  for (const auto* array : {&out_, &lse_, &grad_q_, &grad_k_, &grad_v_, &grad_mask_}) {
-    array->fill_with_nan();
-  }
-  for (const auto* memory : {&dropout_state_, &forward_workspace_, &backward_workspace_}) {
-    memory->fill_with_nan();
-  }
-  check(cudaDeviceSynchronize());
+                  .grad_mask = grad_mask_.download(),
+                  .grad_sinks = grad_sinks_.download()};
+  reset_results();
   return results;
 }
 

@@ -2,6 +2,8 @@
 
 #include <cmath>
 #include <cstddef>
+#include <initializer_list>
+#include <vector>
 
 #include "attention/mask_blocks.h"
 #include "elements.h"
@@ -45,6 +47,28 @@ Array random_mask(const Problem& problem, Random& random) {
   return mask;
 }
 
+// The first column makes the offset. The others become coarse, so that no score is rounded.
+void offset_logits(const Problem& problem, Inputs& inputs) {
+  constexpr double kOfKeys = 4;
+  const auto rewrite = [&](Array& array, double first_column) {
+    for (std::size_t i = 0; i < array.values.size(); ++i) {
+      double& value = array.values[i];
+      value = i % problem.head_dim == 0 ? first_column : std::round(4 * value) / 4;
+    }
+  };
+  rewrite(inputs.q, problem.logit_offset * std::sqrt(problem.head_dim) / kOfKeys);
+  rewrite(inputs.k, kOfKeys);
+}
+
+void spoil_outside(const std::vector<std::int32_t>& starts, std::initializer_list<Array*> arrays) {
+  for (Array* array : arrays) {
+    for (std::size_t i = 0; i < array->values.size(); ++i) {
+      const int token = array->score_at(i).query;
+      if (token < starts.front() || token >= starts.back()) array->values[i] = NAN;
+    }
+  }
+}
+
 }  // namespace
 
 Inputs random_inputs(const Problem& problem, std::uint32_t seed) {
@@ -54,11 +78,21 @@ Inputs random_inputs(const Problem& problem, std::uint32_t seed) {
     for (double& value : array.values) value = rounded(problem.dtype, random.value());
     return array;
   };
-  return {.q = make(problem.heads, problem.q_len, problem.head_dim),
-          .k = make(problem.kv_heads, problem.kv_len, problem.head_dim),
-          .v = make(problem.kv_heads, problem.kv_len, problem.value_dim),
-          .grad_out = make(problem.heads, problem.q_len, problem.value_dim),
-          .mask = random_mask(problem, random)};
+  Inputs inputs{.q = make(problem.heads, problem.q_len, problem.head_dim),
+                .k = make(problem.kv_heads, problem.kv_len, problem.head_dim),
+                .v = make(problem.kv_heads, problem.kv_len, problem.value_dim),
+                .grad_out = make(problem.heads, problem.q_len, problem.value_dim),
+                .mask = random_mask(problem, random),
+                .sinks = Array(problem.sinks ? problem.sizes_along("h") : Sizes{}),
+                .grad_lse = make(problem.grad_lse ? problem.heads : 0, problem.q_len, 1)};
+  // Large enough to count beside a few hundred keys.
+  for (double& sink : inputs.sinks.values) sink = problem.logit_offset + 2 + random.value();
+  if (problem.logit_offset != 0) offset_logits(problem, inputs);
+  if (problem.packed && !problem.is_malformed()) {
+    spoil_outside(problem.packed->q, {&inputs.q, &inputs.grad_out, &inputs.grad_lse});
+    spoil_outside(problem.packed->kv, {&inputs.k, &inputs.v});
+  }
+  return inputs;
 }
 
 }  // namespace tilewave::test

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <cfloat>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "cases.h"
 #include "device_call.h"
@@ -17,13 +19,15 @@
 namespace tilewave::test {
 namespace {
 
-// Only an lse gets this far, under a mask of the lowest float. It must not set the scale for
-// others.
-bool is_huge(double value) { return std::abs(value) > 30000; }
+// An lse gets past this under a mask of the lowest float.
+constexpr double kHugeLse = 30000;
 
-// `tolerance` is relative to the largest expected value, or to 1/4 if that is larger.
-void expect_close(const char* name, const Array& actual, const Array& expected, double tolerance) {
+// `tolerance` is relative to the largest expected value, or to 1/4 if that is larger. Values past
+// `huge` do not set that scale, and are held to the precision of a float.
+void expect_close(const char* name, const Array& actual, const Array& expected, double tolerance,
+                  double huge = DBL_MAX) {
   ASSERT_EQ(actual.sizes, expected.sizes) << name;
+  const auto is_huge = [huge](double value) { return std::abs(value) > huge; };
   double largest = 0.25;
   for (const double value : expected.values) {
     if (!is_huge(value)) largest = std::max(largest, std::abs(value));
@@ -36,6 +40,7 @@ void expect_close(const char* name, const Array& actual, const Array& expected, 
   std::size_t first = 0;
   for (std::size_t i = 0; i < expected.values.size(); ++i) {
     const bool close = actual.values[i] == expected.values[i] ||
+                       (std::isnan(actual.values[i]) && std::isnan(expected.values[i])) ||
                        std::abs(actual.values[i] - expected.values[i]) <= limit(expected.values[i]);
     if (!close && wrong++ == 0) first = i;
   }
@@ -53,14 +58,15 @@ double tolerance_of(DType dtype) {
   return 3 * (dtype == DType::kBFloat16 ? 0x1p-7 : 0x1p-10);
 }
 
-void expect_close(const Results& actual, const Results& expected, DType dtype) {
-  const double tolerance = tolerance_of(dtype);
+void expect_close(const Results& actual, const Results& expected, const Problem& problem) {
+  const double tolerance = problem.is_malformed() ? 0 : tolerance_of(problem.dtype);
   expect_close("out", actual.out, expected.out, tolerance);
-  expect_close("lse", actual.lse, expected.lse, std::min(tolerance, 1e-4));
+  expect_close("lse", actual.lse, expected.lse, std::min(tolerance, 1e-4), kHugeLse);
   expect_close("grad_q", actual.grad_q, expected.grad_q, tolerance);
   expect_close("grad_k", actual.grad_k, expected.grad_k, tolerance);
   expect_close("grad_v", actual.grad_v, expected.grad_v, tolerance);
   expect_close("grad_mask", actual.grad_mask, expected.grad_mask, tolerance);
+  expect_close("grad_sinks", actual.grad_sinks, expected.grad_sinks, tolerance);
 }
 
 bool have_same_bits(const Array& a, const Array& b) {
@@ -75,6 +81,7 @@ void expect_same_bits(const Results& first, const Results& second) {
   EXPECT_TRUE(have_same_bits(first.grad_k, second.grad_k));
   EXPECT_TRUE(have_same_bits(first.grad_v, second.grad_v));
   EXPECT_TRUE(have_same_bits(first.grad_mask, second.grad_mask));
+  EXPECT_TRUE(have_same_bits(first.grad_sinks, second.grad_sinks));
 }
 
 class Gpu : public testing::Test {
@@ -93,7 +100,7 @@ TEST_P(GpuKernels, AgreeWithThePlainLoop) {
     const DeviceCall call(problem, inputs);
     call.launch(nullptr);
     const Results results = call.take_results();
-    expect_close(results, solve(problem, inputs), problem.dtype);
+    expect_close(results, solve(problem, inputs), problem);
     if (!problem.deterministic) continue;
     call.launch(nullptr);
     expect_same_bits(results, call.take_results());
@@ -103,10 +110,9 @@ TEST_P(GpuKernels, AgreeWithThePlainLoop) {
 INSTANTIATE_TEST_SUITE_P(Cases, GpuKernels, testing::ValuesIn(case_groups()),
                          testing::PrintToStringParamName());
 
-void expect_graph_replays(const Problem& problem) {
-  SCOPED_TRACE(problem);
+// The second replay has `later_starts`, if they are given.
+void expect_graph_replays(Problem problem, const std::optional<Starts>& later_starts = {}) {
   const Inputs inputs = random_inputs(problem, 7);
-  const Results expected = solve(problem, inputs);
   const DeviceCall call(problem, inputs);
 
   cudaStream_t stream = nullptr;
@@ -118,8 +124,10 @@ void expect_graph_replays(const Problem& problem) {
   check(cudaStreamEndCapture(stream, &graph));
   check(cudaGraphInstantiate(&executable, graph, 0));
   for (int replay = 0; replay < 2; ++replay) {
+    if (replay == 1 && later_starts) call.set_starts(problem.packed.emplace(*later_starts));
+    SCOPED_TRACE(problem);
     check(cudaGraphLaunch(executable, stream));
-    expect_close(call.take_results(), expected, problem.dtype);
+    expect_close(call.take_results(), solve(problem, inputs), problem);
   }
   check(cudaGraphExecDestroy(executable));
   check(cudaGraphDestroy(graph));
@@ -138,6 +146,22 @@ TEST_F(Gpu, CapturedGraphReplays) {
                         .dropout = 0.25,
                         .seed_on_device = true,
                         .deterministic = true});
+}
+
+TEST_F(Gpu, CapturedGraphFollowsPackedLengths) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
+    expect_graph_replays({.heads = 2,
+                          .q_len = 300,
+                          .kv_len = 300,
+                          .dtype = dtype,
+                          .causal = true,
+                          .deterministic = true,
+                          .packed = Starts{{0, 5, 140, 300}},
+                          .softcap = 2,
+                          .sinks = true,
+                          .grad_lse = true},
+                         Starts{{9, 290, 290, 297}});
+  }
 }
 
 }  // namespace

@@ -16,12 +16,23 @@ namespace {
 
 using test::for_each_plan;
 
-void expect_covers(const Schedule& schedule, int heads, int length, int tile) {
+void expect_covers(const Request& request, const Schedule& schedule, int heads, int length,
+                   int tile) {
   EXPECT_EQ(schedule.heads, heads);
-  EXPECT_GE(schedule.tiles * tile, length);
-  EXPECT_LT((schedule.tiles - 1) * tile, length);
+  EXPECT_EQ(schedule.tiles, request.is_packed() ? Tiling::most_slots(length, request.pieces, tile)
+                                                : ceil_div(length, tile));
   EXPECT_GE(schedule.cohort, 1);
   EXPECT_LE(schedule.cohort, schedule.heads);
+}
+
+// Kernels find a ticket's slot by their schedule, so the table has to be made for that.
+void expect_table_for(const Schedule& schedule, const Tiling& tiling, bool by_key, int tile) {
+  EXPECT_EQ(tiling.by_key, by_key);
+  EXPECT_EQ(tiling.tile_rows, tile);
+  EXPECT_EQ(tiling.slots, schedule.tiles);
+  EXPECT_EQ(tiling.heads, schedule.heads);
+  ASSERT_GE(tiling.sharing, 1);
+  EXPECT_EQ(tiling.heads % tiling.sharing, 0);
 }
 
 TEST(Plan, Float32AndNothingElseTakesItsPath) {
@@ -37,7 +48,7 @@ TEST(Plan, Float32AndNothingElseTakesItsPath) {
 TEST(Plan, ForwardCoversEveryQueryOfEveryHead) {
   for_each_plan<ForwardPlan>(plan_forward, [](const Request& request, const ForwardPlan& plan) {
     const Shape& shape = request.shape;
-    expect_covers(plan.schedule, shape.batch * shape.heads, shape.q_len,
+    expect_covers(request, plan.schedule, shape.batch * shape.heads, shape.q_len,
                   64 * kForwardTunings.at(plan.tuning).warpgroups);
   });
 }
@@ -53,12 +64,15 @@ TEST(Plan, DecodeCoversEveryQueryOfHeadsThatShareKeysAndMask) {
   });
 }
 
-TEST(Plan, DecodeSplitsHaveEveryKeyTileOnceAndNoneIsEmpty) {
+TEST(Plan, DecodeSplitsHaveEverySeenKeyTileOnceAndNoneIsEmpty) {
   int most_splits = 0;
   for_each_plan<DecodePlan>(plan_forward, [&](const Request& request, const DecodePlan& plan) {
     std::vector<int> tiles_by_split(plan.splits);
-    for (int key = 0; key < request.shape.kv_len; key += DecodePlan::kKeys) {
-      const int split = key / DecodePlan::kKeys / plan.tiles_per_split;
+    const Span span = request.whole();
+    EXPECT_EQ(plan.keys.begin, span.first_key(0) / DecodePlan::kKeys);
+    EXPECT_EQ(plan.keys.end, ceil_div(span.key_limit(request.shape.q_len - 1), DecodePlan::kKeys));
+    for (int tile = 0; tile < plan.keys.size(); ++tile) {
+      const int split = tile / plan.tiles_per_split;
       ASSERT_LT(split, plan.splits);
       ++tiles_by_split[split];
     }
@@ -87,15 +101,16 @@ TEST(Plan, BackwardCoversEveryKeyOfEveryHead) {
   for_each_plan<BackwardPlan>(plan_backward, [](const Request& request, const BackwardPlan& plan) {
     const Shape& shape = request.shape;
     ASSERT_EQ(shape.group() % plan.heads_per_item, 0);
-    expect_covers(plan.schedule, shape.batch * shape.heads / plan.heads_per_item, shape.kv_len,
-                  kBackwardTunings.at(plan.tuning).tile_keys);
+    expect_covers(request, plan.schedule, shape.batch * shape.heads / plan.heads_per_item,
+                  shape.kv_len, kBackwardTunings.at(plan.tuning).tile_keys);
   });
 }
 
 TEST(Plan, DeterministicBackwardKeepsGroupsWholeAndOrdersThreeOrMoreTiles) {
   for_each_plan<BackwardPlan>(plan_backward, [](const Request& request, const BackwardPlan& plan) {
     EXPECT_TRUE(!request.deterministic || plan.heads_per_item == request.shape.group());
-    EXPECT_EQ(plan.turns.bytes > 0, request.deterministic && plan.schedule.tiles > 2);
+    const int tiles = ceil_div(request.shape.kv_len, kBackwardTunings.at(plan.tuning).tile_keys);
+    EXPECT_EQ(plan.turns.bytes > 0, request.deterministic && tiles > 2);
   });
 }
 
@@ -103,11 +118,31 @@ TEST(Plan, Float32CoversEveryQueryAndEveryKeyWithTheNarrowerKernel) {
   const auto check = [](const Request& request, const Float32Plan& plan) {
     const Shape& shape = request.shape;
     EXPECT_EQ(plan.head_dim, shape.head_dim > 64 || shape.value_dim > 64 ? 128 : 64);
-    expect_covers(plan.by_query, shape.batch * shape.heads, shape.q_len, Float32Plan::kOwnRows);
-    expect_covers(plan.by_key, shape.batch * shape.kv_heads, shape.kv_len, Float32Plan::kOwnRows);
+    expect_covers(request, plan.by_query, shape.batch * shape.heads, shape.q_len,
+                  Float32Plan::kOwnRows);
+    expect_covers(request, plan.by_key, shape.batch * shape.kv_heads, shape.kv_len,
+                  Float32Plan::kOwnRows);
   };
   for_each_plan<Float32Plan>(plan_forward, check);
   for_each_plan<Float32Plan>(plan_backward, check);
+}
+
+TEST(Plan, PackedTablesFollowTheSchedules) {
+  for_each_plan<ForwardPlan>(plan_forward, [](const Request& request, const ForwardPlan& plan) {
+    if (!request.is_packed()) return;
+    expect_table_for(plan.schedule, plan.packing.by_query.tiling, false,
+                     64 * kForwardTunings.at(plan.tuning).warpgroups);
+  });
+  for_each_plan<BackwardPlan>(plan_backward, [](const Request& request, const BackwardPlan& plan) {
+    if (!request.is_packed()) return;
+    expect_table_for(plan.schedule, plan.packing.by_key.tiling, true,
+                     kBackwardTunings.at(plan.tuning).tile_keys);
+  });
+  for_each_plan<Float32Plan>(plan_backward, [](const Request& request, const Float32Plan& plan) {
+    if (!request.is_packed()) return;
+    expect_table_for(plan.by_query, plan.packing.by_query.tiling, false, Float32Plan::kOwnRows);
+    expect_table_for(plan.by_key, plan.packing.by_key.tiling, true, Float32Plan::kOwnRows);
+  });
 }
 
 template <class Plan>

@@ -5,9 +5,10 @@
 #include <optional>
 #include <ostream>
 #include <string_view>
+#include <vector>
 
 #include "array.h"
-#include "tilewave/tensor.h"
+#include "tilewave/attention.h"
 
 namespace tilewave::test {
 
@@ -41,6 +42,18 @@ struct MaskKind {
 inline constexpr std::uint64_t kDropoutSeed = 0x0123'4567'89AB'CDEF;
 inline constexpr std::uint64_t kDropoutOffset = 0x0000'0A50'0000'1234;
 
+// As in PackedSequences. They may be malformed.
+struct Starts {
+  std::vector<std::int32_t> q;
+  std::vector<std::int32_t> kv = q;
+};
+
+struct Sequence {
+  int index;
+  int q_begin, q_end;
+  int kv_begin, kv_end;
+};
+
 struct Problem {
   int batch = 1;
   int heads = 1;
@@ -56,6 +69,24 @@ struct Problem {
   float dropout = 0;
   bool seed_on_device = false;  // The backward pass then reads what the forward pass left.
   bool deterministic = false;
+  Window window;
+  bool bottom_right = false;
+  std::optional<Starts> packed;
+  float softcap = 0;
+  bool sinks = false;
+  bool grad_lse = false;
+  // Added to every scaled score and sink. A power of two, with a head_dim of 64 or 256.
+  float logit_offset = 0;
+
+  // Without the mask, and without any address.
+  AttentionOptions options() const;
+
+  bool is_malformed() const;
+  bool wants_grad_sinks() const { return sinks && !is_malformed(); }
+
+  // The one that has this query, if any does. The lengths must not be malformed.
+  std::optional<Sequence> sequence_of(int query) const;
+  bool sees(const Sequence& sequence, int query, int key) const;
 
   Sizes sizes_along(Dims dims) const {
     const auto size = [dims](char dim, int full) {

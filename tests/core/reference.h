@@ -9,7 +9,7 @@ namespace tilewave::test {
 
 struct Results {
   Array out, lse, grad_q, grad_k, grad_v;
-  Array grad_mask;  // Empty unless the problem asks for it.
+  Array grad_mask, grad_sinks;  // Each is empty unless the problem asks for it.
 };
 
 Results solve(const Problem& problem, const Inputs& inputs);

@@ -1,7 +1,9 @@
 #include "requests.h"
 
 #include <cstdint>
+#include <optional>
 
+#include "attention/arguments.h"
 #include "random.h"
 #include "runtime/dtype.h"
 
@@ -36,38 +38,65 @@ MaskShape random_broadcast(Random& random, const Shape& shape) {
           .additive = random.coin()};
 }
 
-Request random_request(Random& random) {
+void add_extras(Random& random, AttentionOptions& options) {
+  const auto side = [&]() -> std::optional<std::int64_t> {
+    if (random.coin()) return std::nullopt;
+    return random.between(0, random.one_of({2, 300, 30000}));
+  };
+  options.window = {.left = side(), .right = side()};
+  options.bottom_right = random.coin();
+  if (random.between(0, 2) == 0) {
+    options.packed = PackedSequences{.count = random.between(0, random.one_of({3, 40, 2000}))};
+  }
+  if (random.between(0, 2) == 0) options.softcap = 30;
+  if (random.between(0, 2) == 0) options.sinks = &kSomeSink;
+}
+
+// Nothing, if it is too large to count.
+std::optional<Request> random_request(Random& random) {
   const DType dtype = random.one_of({DType::kFloat16, DType::kBFloat16, DType::kFloat32});
-  Request request{.shape = random_shape(random, dtype == DType::kFloat32 ? 128 : 256),
-                  .dtype = dtype,
-                  .dropout = random.between(0, 3) == 0,
-                  .deterministic = random.between(0, 2) == 0};
-  if (random.coin()) request.mask = random_broadcast(random, request.shape);
-  if (request.mask && request.mask->additive && random.coin()) {
-    const MaskShape own = random_broadcast(random, request.shape);
+  Shape shape = random_shape(random, dtype == DType::kFloat32 ? 128 : 256);
+  AttentionOptions options{.causal = shape.causal,
+                           .dropout = {.probability = random.one_of({0.0F, 0.0F, 0.0F, 0.5F})},
+                           .deterministic = random.between(0, 2) == 0};
+  if (random.coin()) add_extras(random, options);
+  if (options.packed) shape.batch = 1;
+  const int strips = ceil_div(larger(shape.q_len, shape.kv_len), 16);
+  if (std::int64_t{shape.batch} * shape.heads * strips > 1 << 30) return std::nullopt;
+
+  Request request = request_for(shape, dtype, options);
+  if (options.packed || random.coin()) return request;
+  const MaskShape mask = request.mask.emplace(random_broadcast(random, shape));
+  if (mask.additive && !request.softcap && random.coin()) {
+    const MaskShape own = random_broadcast(random, shape);
     request.grad_mask_entries = std::int64_t{own.batch} * own.heads * own.queries * own.keys;
     request.grad_mask_keys = own.keys;
+  }
+  if (mask.blocks() > 1 << 30 || request.grad_mask_entries > std::int64_t{1} << 42) {
+    return std::nullopt;
   }
   return request;
 }
 
-bool is_countable(const Request& request) {
-  const Shape& shape = request.shape;
-  const int strips = ceil_div(larger(shape.q_len, shape.kv_len), 16);
-  return std::int64_t{shape.batch} * shape.heads * strips <= 1 << 30 &&
-         (!request.mask || request.mask->blocks() <= 1 << 30) &&
-         request.grad_mask_entries <= std::int64_t{1} << 42;
-}
-
 }  // namespace
+
+Request request_for(const Shape& shape, DType dtype, const AttentionOptions& options) {
+  const auto view = [&](int heads, int length, int dim) {
+    return TensorView{.dtype = dtype, .sizes = {shape.batch, heads, length, dim}};
+  };
+  return attention::checked_request(
+      AttentionForward{.q = view(shape.heads, shape.q_len, shape.head_dim),
+                       .k = view(shape.kv_heads, shape.kv_len, shape.head_dim),
+                       .v = view(shape.kv_heads, shape.kv_len, shape.value_dim),
+                       .options = options});
+}
 
 const std::vector<Request>& random_requests() {
   static const std::vector<Request> requests = [] {
     Random random(4);
     std::vector<Request> countable;
-    while (countable.size() < 10000) {
-      const Request request = random_request(random);
-      if (is_countable(request)) countable.push_back(request);
+    while (countable.size() < 20000) {
+      if (const auto request = random_request(random)) countable.push_back(*request);
     }
     return countable;
   }();
@@ -80,7 +109,10 @@ testing::Message text(const Request& request) {
   message << "batch " << shape.batch << ", heads " << shape.heads << " / " << shape.kv_heads << ", "
           << shape.q_len << " x " << shape.kv_len << ", dims " << shape.head_dim << " / "
           << shape.value_dim << ", " << dtype_name(request.dtype) << ", causal " << shape.causal
-          << ", dropout " << request.dropout << ", deterministic " << request.deterministic;
+          << ", dropout " << request.dropout << ", deterministic " << request.deterministic
+          << ", reach " << request.reach.left << " and " << request.reach.right << ", bottom right "
+          << request.reach.bottom_right << ", pieces " << request.pieces << ", softcap "
+          << request.softcap << ", sinks " << request.sinks;
   if (const auto& mask = request.mask) {
     message << ", mask [" << mask->batch << ", " << mask->heads << ", " << mask->queries << ", "
             << mask->keys << "], additive " << mask->additive << ", grad_mask of "

@@ -7,8 +7,16 @@
 #include <vector>
 
 #include "attention/plan.h"
+#include "tilewave/attention.h"
 
 namespace tilewave::test {
+
+// What the checks make of a call with these sizes. They decide `causal` from the options.
+attention::Request request_for(const attention::Shape& shape, DType dtype,
+                               const AttentionOptions& options);
+
+// Stands for sinks in a call that is only planned.
+inline constexpr float kSomeSink = 0;
 
 // Each could have passed the checks of arguments.cpp, and has no size of 0.
 const std::vector<attention::Request>& random_requests();

@@ -75,12 +75,13 @@ TEST(Shape, KeyTilesAreTheVisibleOnesAndMaskOnlyWhereNeeded) {
   for (const Tiling& tiling : random_tilings()) {
     SCOPED_TRACE(tiling.text());
     for (int query_tile = 0; query_tile < tiling.query_tiles(); ++query_tile) {
-      const KeyTiles tiles = key_tiles_of(tiling.shape, query_tile * tiling.tile_queries,
-                                          tiling.tile_queries, tiling.tile_keys);
+      const Tiles tiles = key_tiles_of(tiling.shape, query_tile * tiling.tile_queries,
+                                       tiling.tile_queries, tiling.tile_keys);
+      ASSERT_EQ(tiles.begin, 0);
       for (int key_tile = 0; key_tile <= tiling.key_tiles(); ++key_tile) {
         const auto [any, all] = tiling.any_and_all(query_tile, key_tile);
         ASSERT_EQ(key_tile < tiles.end, any) << query_tile << ", " << key_tile;
-        ASSERT_EQ(key_tile < tiles.unmasked, all) << query_tile << ", " << key_tile;
+        ASSERT_EQ(!tiles.is_cut(key_tile), all) << query_tile << ", " << key_tile;
       }
     }
   }
@@ -90,14 +91,14 @@ TEST(Shape, QueryTilesAreTheVisibleOnesAndMaskOnlyWhereNeeded) {
   for (const Tiling& tiling : random_tilings()) {
     SCOPED_TRACE(tiling.text());
     for (int key_tile = 0; key_tile < tiling.key_tiles(); ++key_tile) {
-      const QueryTiles tiles = query_tiles_of(tiling.shape, key_tile * tiling.tile_keys,
-                                              tiling.tile_keys, tiling.tile_queries);
+      const Tiles tiles = query_tiles_of(tiling.shape, key_tile * tiling.tile_keys,
+                                         tiling.tile_keys, tiling.tile_queries);
       ASSERT_EQ(tiles.end, tiling.query_tiles());
       ASSERT_LE(tiles.begin, tiles.end);
       for (int query_tile = 0; query_tile < tiles.end; ++query_tile) {
         const auto [any, all] = tiling.any_and_all(query_tile, key_tile);
         ASSERT_EQ(query_tile >= tiles.begin, any) << query_tile << ", " << key_tile;
-        ASSERT_EQ(query_tile >= tiles.unmasked, all) << query_tile << ", " << key_tile;
+        ASSERT_EQ(!tiles.is_cut(query_tile), all) << query_tile << ", " << key_tile;
       }
     }
   }

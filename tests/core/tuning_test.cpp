@@ -17,9 +17,11 @@ using test::for_each_plan;
 
 // Less is leaner.
 auto weight(const ForwardTuning& row) {
-  return std::tuple(row.head_dim, row.features, row.value_dim);
+  return std::tuple(row.head_dim, row.extras, row.features, row.value_dim);
 }
-auto weight(const BackwardTuning& row) { return std::tuple(row.head_dim, row.features); }
+auto weight(const BackwardTuning& row) {
+  return std::tuple(row.head_dim, row.extras, row.features);
+}
 int weight(const DecodeTuning& row) { return row.head_dim; }
 
 bool has_features(Features features, const Request& request) {
@@ -27,18 +29,25 @@ bool has_features(Features features, const Request& request) {
          (!request.dropout || features >= Features::kDropout);
 }
 
+bool has_extras(Extras extras, const Request& request) {
+  return (!request.needs_spans() || extras >= Extras::kSpans) &&
+         (!request.softcap || extras >= Extras::kSoftcap);
+}
+
+// Only the forward pass needs a kernel for sinks.
 bool serves(const ForwardTuning& row, const Request& request) {
   return row.head_dim >= request.shape.head_dim && row.value_dim >= request.shape.value_dim &&
-         has_features(row.features, request);
+         has_features(row.features, request) && has_extras(row.extras, request) &&
+         (!request.sinks || row.extras >= Extras::kSpans);
 }
 bool serves(const BackwardTuning& row, const Request& request) {
   return row.head_dim >= request.shape.head_dim && row.head_dim >= request.shape.value_dim &&
-         has_features(row.features, request) &&
+         has_features(row.features, request) && has_extras(row.extras, request) &&
          (!request.deterministic || row.features >= Features::kDeterminism);
 }
 bool serves(const DecodeTuning& row, const Request& request) {
   return row.head_dim >= request.shape.head_dim && row.head_dim >= request.shape.value_dim &&
-         !request.dropout && !request.shape.causal;
+         !request.dropout && !request.shape.causal && !request.is_packed();
 }
 
 template <class Table>
@@ -55,7 +64,7 @@ TEST(Tuning, TablesAreSorted) {
 TEST(Tuning, ForwardAlternativesServeTheSameCalls) {
   for (const ForwardTuning& a : kForwardTunings) {
     for (const ForwardTuning& b : kForwardTunings) {
-      if (a.head_dim != b.head_dim || a.features != b.features) continue;
+      if (a.head_dim != b.head_dim || a.features != b.features || a.extras != b.extras) continue;
       EXPECT_EQ(a.value_dim, b.value_dim) << a.head_dim;
     }
   }

@@ -27,6 +27,11 @@ using Parts = std::vector<Part>;
 
 std::size_t padded(int size) { return ceil_div(std::size_t{1} * size, 16) * 16; }
 
+// Each piece of packed tokens after the first may need one more strip.
+std::size_t padded_rows(const Request& request, int length) {
+  return padded(length) + (request.is_packed() ? 16 * (request.pieces - 1) : 0);
+}
+
 std::size_t heads_of(const Shape& shape) { return std::size_t{1} * shape.batch * shape.heads; }
 std::size_t kv_heads_of(const Shape& shape) {
   return std::size_t{1} * shape.batch * shape.kv_heads;
@@ -52,6 +57,14 @@ void add_sums(Parts& parts, const Request& request, const MaskGradientPlan& plan
       {"wide_sums", plan.wide_sums, wide ? sizeof(double) * request.grad_mask_entries : 0});
 }
 
+void add_packing(Parts& parts, const Request& request, const PackingPlan& plan, int query_tiles,
+                 int key_tiles) {
+  const std::size_t slot_bytes = request.is_packed() ? sizeof(Slot) : 0;
+  parts.insert(parts.end(), {{"spans", plan.spans, request.pieces * sizeof(Span)},
+                             {"slots by query", plan.by_query.slots, query_tiles * slot_bytes},
+                             {"slots by key", plan.by_key.slots, key_tiles * slot_bytes}});
+}
+
 void expect_aligned_apart_and_inside(Parts parts, std::size_t workspace_bytes) {
   std::ranges::sort(parts, {}, [](const Part& part) { return part.region.offset; });
   std::size_t end = 0;
@@ -71,6 +84,7 @@ TEST(Workspace, ForwardHoldsItsParts) {
   for_each_plan<ForwardPlan>(plan_forward, [](const Request& request, const ForwardPlan& plan) {
     Parts parts{{"counter", plan.counter, sizeof(unsigned)}};
     add_summary(parts, request, plan.mask, {.by_query = true});
+    add_packing(parts, request, plan.packing, plan.schedule.tiles, 0);
     expect_aligned_apart_and_inside(parts, plan.workspace_bytes);
   });
 }
@@ -89,11 +103,14 @@ TEST(Workspace, DecodeHoldsItsParts) {
 TEST(Workspace, BackwardHoldsItsPartsWithTheZeroedOnesFirst) {
   for_each_plan<BackwardPlan>(plan_backward, [](const Request& request, const BackwardPlan& plan) {
     const Shape& shape = request.shape;
-    const std::size_t queries = heads_of(shape) * padded(shape.q_len);
-    const std::size_t keys =
-        plan.heads_per_item < shape.group() ? kv_heads_of(shape) * padded(shape.kv_len) : 0;
-    // A counter for each of 8 warps and each query tile.
-    const int tiles = ceil_div(shape.q_len, kBackwardTunings.at(plan.tuning).tile_queries);
+    const std::size_t queries = heads_of(shape) * padded_rows(request, shape.q_len);
+    const std::size_t keys = plan.heads_per_item < shape.group()
+                                 ? kv_heads_of(shape) * padded_rows(request, shape.kv_len)
+                                 : 0;
+    // A counter for each of 8 warps and each query tile, or each strip in kernels with spans.
+    const BackwardTuning& tuning = kBackwardTunings.at(plan.tuning);
+    const std::size_t tiles = ceil_div(padded_rows(request, shape.q_len),
+                                       tuning.extras == Extras::kNone ? tuning.tile_queries : 16);
     const std::size_t turns = plan.turns.bytes > 0 ? heads_of(shape) * tiles * 8 : 0;
     Parts parts{{"q_sums", plan.q_sums, queries * padded(shape.head_dim) * sizeof(float)},
                 {"k_sums", plan.k_sums, keys * padded(shape.head_dim) * sizeof(float)},
@@ -106,6 +123,7 @@ TEST(Workspace, BackwardHoldsItsPartsWithTheZeroedOnesFirst) {
     const bool wide = is_wide(shape.widest_dim());
     parts.push_back({"delta", plan.delta, heads_of(shape) * shape.q_len * sizeof(float)});
     add_summary(parts, request, plan.mask, {.by_query = wide, .by_key = !wide});
+    add_packing(parts, request, plan.packing, 0, plan.schedule.tiles);
     add_sums(parts, request, plan.mask_gradient);
     expect_aligned_apart_and_inside(parts, plan.workspace_bytes);
   });
@@ -115,20 +133,24 @@ template <bool kBackward>
 void expect_float32_parts(const Request& request, const Float32Plan& plan) {
   const Shape& shape = request.shape;
   const std::size_t backward_heads = kBackward ? heads_of(shape) : 0;
-  const std::size_t total_bytes = backward_heads * padded(shape.q_len) * sizeof(float);
-  Parts parts{{"delta", plan.delta, total_bytes},
-              {"largest", plan.largest, total_bytes},
-              {"inverse_sum", plan.inverse_sum, total_bytes}};
+  const std::size_t total_bytes =
+      backward_heads * padded_rows(request, shape.q_len) * sizeof(float);
+  Parts parts{
+      {"delta", plan.delta, request.sinks ? backward_heads * shape.q_len * sizeof(float) : 0},
+      {"padded_delta", plan.padded_delta, total_bytes},
+      {"largest", plan.largest, total_bytes},
+      {"inverse_sum", plan.inverse_sum, total_bytes}};
   const auto add = [&](const char* name, Float32Plan::Split split, std::size_t heads, int length) {
     parts.push_back(
         {name, split.halves, heads * length * plan.head_dim * sizeof(float), kCacheLineBytes});
-    parts.push_back({name, split.units, heads * padded(length) * sizeof(float)});
+    parts.push_back({name, split.units, heads * padded_rows(request, length) * sizeof(float)});
   };
   add("q", plan.q, heads_of(shape), shape.q_len);
   add("k", plan.k, kv_heads_of(shape), shape.kv_len);
   add("v", plan.v, kv_heads_of(shape), shape.kv_len);
   add("grad_out", plan.grad_out, backward_heads, shape.q_len);
   add_summary(parts, request, plan.mask, {.by_query = true, .by_key = kBackward});
+  add_packing(parts, request, plan.packing, plan.by_query.tiles, kBackward ? plan.by_key.tiles : 0);
   add_sums(parts, request, plan.mask_gradient);
   expect_aligned_apart_and_inside(parts, plan.workspace_bytes);
 }
@@ -143,8 +165,8 @@ TEST(Workspace, Float32HoldsItsParts) {
 template <class Plan>
 void expect_linear(const Request& request, const Plan& plan) {
   const Shape& shape = request.shape;
-  const std::size_t rows =
-      2 * ((heads_of(shape) * padded(shape.q_len)) + (kv_heads_of(shape) * padded(shape.kv_len)));
+  const std::size_t rows = 2 * ((heads_of(shape) * padded_rows(request, shape.q_len)) +
+                                (kv_heads_of(shape) * padded_rows(request, shape.kv_len)));
   const std::size_t columns = (ceil_div(shape.widest_dim(), 64) * 64) + 4;
   const std::size_t for_mask = (blocks_of(request) * (1024 + 32)) + (8 * request.grad_mask_entries);
   EXPECT_LE(plan.workspace_bytes, (sizeof(float) * rows * columns) + for_mask + 1024);
