@@ -3,16 +3,19 @@
 from importlib import import_module as _import_module
 from importlib.metadata import version as _version
 
+from tilewave._attend import attention
 from tilewave._attention import scaled_dot_product_attention
 from tilewave._gemm import gemm
 from tilewave._meter.formulas import register_flop_formula
 from tilewave._meter.meter import FlopMeter
 from tilewave._stats import stats
 from tilewave._switch import disable, enable
+from tilewave._transformers.registration import register_when_imported as _register_when_imported
 
 __all__ = [
     "FlopMeter",
     "__version__",
+    "attention",
     "disable",
     "enable",
     "gemm",
@@ -23,8 +26,10 @@ __all__ = [
 
 __version__ = _version("tilewave")
 
+_register_when_imported()
+
 
 def __getattr__(name: str) -> object:
-    if name == "distributed":  # It is slow to import.
-        return _import_module("tilewave.distributed")
+    if name in ("distributed", "flash_attn"):  # Imported on first use, since the first is slow.
+        return _import_module(f"tilewave.{name}")
     raise AttributeError(f"module 'tilewave' has no attribute {name!r}")

@@ -386,7 +386,7 @@ class Computer {
         if constexpr (C::kExtras) {
           // Malformed lengths make the output NaN, but no gradient.
           const float offset = C::kResult == Result::kOut ? item_.work.sink_offset : 0;
-          ending = total.end(sink_of(params_.sinks, row.head) + offset);
+          ending = total.template end</*kExact=*/true>(sink_of(params_.sinks, row.head) + offset);
         }
         if constexpr (C::kResult == Result::kOut) {
           store_if(exists, params_.lse + params_.result.flat_index(row), ending.lse);

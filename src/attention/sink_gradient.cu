@@ -25,7 +25,7 @@ struct Params {
   std::int64_t rows;  // To a head, over the batch.
 };
 
-__device__ __forceinline__ float warp_sum(float value) {
+__device__ __forceinline__ double warp_sum(double value) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     value += __shfl_xor_sync(kAllLanes, value, distance);
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads) attention_sink_gradient_kernel(Param
   wait_for_previous_kernel();
   const int head = static_cast<int>(blockIdx.x);
   const float sink = params.sinks[head];
-  float sum = 0;
+  double sum = 0;
 #pragma unroll 4
   for (std::int64_t row = threadIdx.x; row < params.rows; row += kThreads) {
     const std::int64_t index =
@@ -47,11 +47,11 @@ __global__ void __launch_bounds__(kThreads) attention_sink_gradient_kernel(Param
     sum += lse == -INFINITY ? 0 : term;
   }
 
-  __shared__ float of_warps[kThreads / 32];
+  __shared__ double of_warps[kThreads / 32];
   of_warps[warp_index()] = warp_sum(sum);
   __syncthreads();
   sum = warp_sum(of_warps[lane_index()]);
-  if (threadIdx.x == 0) params.grad_sinks[head] = params.sign * sum;
+  if (threadIdx.x == 0) params.grad_sinks[head] = params.sign * static_cast<float>(sum);
 }
 
 }  // namespace

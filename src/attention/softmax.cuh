@@ -40,14 +40,16 @@ struct RowTotal {
 
   __device__ __forceinline__ RowEnd end() const { return {inverse_sum(), lse()}; }
 
-  // With one more logit. Minus infinity changes nothing.
+  // With one more logit. Minus infinity changes nothing. The fast logarithm is biased, which would
+  // show in a float32 sum over all rows, as the sinks' gradient is.
+  template <bool kExact = false>
   __device__ __forceinline__ RowEnd end(float sink) const {
     const float own = fmaxf(largest, -FLT_MAX);
     const float top = fmaxf(own, sink);
     const float kept = sm90::fast_exp2((own - top) * kLog2e);
     const RowTotal all{.largest = top,
                        .sum = fmaf(sum, kept, sm90::fast_exp2((sink - top) * kLog2e))};
-    return {kept * all.inverse_sum(), all.lse()};
+    return {kept * all.inverse_sum(), kExact ? top + logf(all.sum) : all.lse()};
   }
 };
 
