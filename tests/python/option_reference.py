@@ -172,6 +172,8 @@ def error_of_sum(errors, exact, like):
 
     levels = math.log2(max(1, exact.numel() / like.numel()))
     summing = total(exact.square()) * levels * torch.finfo(torch.float32).eps ** 2 / 12
+    # Terms of one sign make partial sums as large as the whole, and those round by a step in all.
+    summing += total(exact).square() * torch.finfo(torch.float32).eps ** 2
     rounding = total(exact).square() * torch.finfo(like.dtype).eps ** 2 / 12
     typical = (total(errors.square()) + summing + rounding).sqrt()
     return max(largest(typical), largest(total(errors)))

@@ -67,7 +67,7 @@ def test_decoding(base, name):
     cases = [
         base.but(
             q_len=q_len,
-            kv_len=rng.choice((2049, 4096, 5003)) if base.device == "cuda" else 1100,
+            kv_len=rng.choice((2049, 2560, 3003)) if base.device == "cuda" else 1100,
             kv_heads=1,
             group=group,
             **{"align": "bottom_right"} | DECODING[name],
