@@ -164,7 +164,7 @@ def test_failing_contenders_are_named_and_the_rest_are_timed():
         gpu.contender("sloppy", function=lambda *qkv, **options: 2 * sdpa(*qkv, **options)),
         gpu.contender("good"),
     ]
-    outcomes = measure_throughput(SMALL, torch.bfloat16, contenders, gpu).outcomes
+    outcomes = measure_throughput([SMALL], torch.bfloat16, contenders, gpu)[0].outcomes
     assert outcomes["picky"] == Failure("refused", "no kernel")
     assert outcomes["greedy"].status == "no memory"
     assert outcomes["sloppy"].status == "wrong"
@@ -182,14 +182,14 @@ def test_every_call_is_made_inside_its_contenders_scope():
         inside.pop()
 
     contender = replace(gpu.contender("x", lambda _: seen.append(bool(inside)) or 1), scope=scope)
-    measure_throughput(SMALL, torch.bfloat16, [contender], gpu)
+    measure_throughput([SMALL], torch.bfloat16, [contender], gpu)
     measure_host(SMALL_PLAN, torch.bfloat16, [contender], gpu)
     assert set(seen) == {True}
 
 
 def test_a_fallback_is_never_timed_as_ours(monkeypatch):
     monkeypatch.delenv("TILEWAVE_STRICT", raising=False)
-    outcome = measure_throughput(SMALL, torch.bfloat16, [TILEWAVE], ScriptedGpu()).outcomes
+    outcome = measure_throughput([SMALL], torch.bfloat16, [TILEWAVE], ScriptedGpu())[0].outcomes
     assert outcome["tilewave"] == Failure("refused", "tilewave's kernels did not serve the call")
     assert "TILEWAVE_STRICT" not in os.environ
 
@@ -202,7 +202,7 @@ def test_flash_attention_3_is_called_tokens_first_and_only_where_its_mask_is_our
     module = SimpleNamespace(flash_attn_func=flash_attn_func)
     monkeypatch.setitem(sys.modules, "flash_attn_interface", module)
     fa3 = find_peers()[0][-1]
-    outcomes = measure_throughput(SMALL, torch.bfloat16, [fa3], ScriptedGpu()).outcomes
+    outcomes = measure_throughput([SMALL], torch.bfloat16, [fa3], ScriptedGpu())[0].outcomes
     assert set(outcomes["FA3"]) == {"forward", "backward"}
     oblong = make_inputs(replace(SMALL, kv_len=50), torch.bfloat16, CPU)
     assert "bottom-right" in attempt(partial(fa3.bind, oblong)).reason

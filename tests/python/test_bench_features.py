@@ -30,7 +30,7 @@ FEATURES = {
 def outcome(workload, function, **changes):
     gpu = ScriptedGpu()
     contender = replace(gpu.contender("x", function=function), **changes)
-    return measure_throughput(workload, torch.bfloat16, [contender], gpu).outcomes["x"]
+    return measure_throughput([workload], torch.bfloat16, [contender], gpu)[0].outcomes["x"]
 
 
 def test_features_are_selected_by_name_or_all_together():

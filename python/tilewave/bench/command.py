@@ -1,14 +1,14 @@
 """The flags and the course of `tilewave bench attention`."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 import tilewave
 from tilewave import _device
 from tilewave._terminal import CommandError, progress_bar
-from tilewave.bench import output
+from tilewave.bench import options, output
 from tilewave.bench.contenders import (
     PYTORCH_DEFAULT,
     TILEWAVE,
@@ -29,6 +29,7 @@ from tilewave.bench.report import (
     feature_row,
     host_section,
     labelled_results,
+    option_rows,
     throughput_section,
 )
 from tilewave.bench.tables import print_report
@@ -52,7 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Time attention, forward and backward, beside cuDNN, FlashAttention-2 and, if it can be "
         "imported, FlashAttention-3; or with masks, dropout, float32 and decoding, beside "
-        "PyTorch's default and FlexAttention. Needs a Hopper GPU."
+        "PyTorch's default and FlexAttention; or with packed sequences, a window, a soft cap and "
+        "sinks. Needs a Hopper GPU."
     )
     plain, features = list(standard_workloads()), list(feature_workloads())
     parser.add_argument(
@@ -65,6 +67,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--features", action="store_true", help=f"time these workloads: {', '.join(features)}"
+    )
+    parser.add_argument(
+        "--options",
+        action="store_true",
+        help="time packed sequences, a sliding window, a soft cap and sinks",
     )
     parser.add_argument(
         "--deterministic",
@@ -94,7 +101,7 @@ def _size(text: str) -> int:
 
 
 def select_workloads(arguments: argparse.Namespace) -> list[Workload]:
-    """The named workloads and the shape given by flags; with neither, all the plain workloads."""
+    """The named workloads and the shape given by flags; if nothing is asked, the plain ones."""
     standard, features = standard_workloads(), feature_workloads()
     names = [*(arguments.workload or ()), *(features if arguments.features else ())]
     chosen = [(standard | features)[name] for name in dict.fromkeys(names)]
@@ -102,7 +109,7 @@ def select_workloads(arguments: argparse.Namespace) -> list[Workload]:
         for flag in (*_SIZE_FLAGS, "--causal"):
             if getattr(arguments, flag.removeprefix("--").replace("-", "_")):
                 raise CommandError(f"{flag} describes a shape of your own, which needs --q-len")
-        return chosen or list(standard.values())
+        return chosen if chosen or arguments.options else list(standard.values())
 
     heads = arguments.heads or 32
     kv_heads = arguments.kv_heads or heads
@@ -132,7 +139,11 @@ def run(arguments: argparse.Namespace) -> int:
 
     try:
         report = _measure(
-            workloads, arguments.dtype, host=arguments.host, deterministic=arguments.deterministic
+            workloads,
+            options.comparisons() if arguments.options else [],
+            arguments.dtype,
+            host=arguments.host,
+            deterministic=arguments.deterministic,
         )
     except torch.OutOfMemoryError as error:
         raise CommandError("the GPU ran out of memory; is another process using it?") from error
@@ -168,38 +179,60 @@ def _contenders(
 
 
 def _measure(
-    workloads: Sequence[Workload], dtype_name: str, *, host: bool, deterministic: bool
+    workloads: Sequence[Workload],
+    comparisons: Sequence[options.Comparison],
+    dtype_name: str,
+    *,
+    host: bool,
+    deterministic: bool,
 ) -> Json:
     tilewave.disable()  # Or the peers that are called through PyTorch would be ours.
     gpu, dtype = Gpu(), _DTYPES[dtype_name]
     needs_peers = host or not all(map(_is_feature, workloads))
     peers, missing_peers = find_peers() if needs_peers else ([], {})
+    packed_peers, missing_packed_peers = find_peers(packed=True) if comparisons else ([], {})
     report: Json = {
         "format_version": FORMAT_VERSION,
         "benchmark": "attention",
         "environment": gpu.describe(),
         "dtype": dtype_name,
-        "missing_peers": missing_peers,
+        "missing_peers": missing_peers | missing_packed_peers,
     }
-    results = []
     fault = None
+
+    def measured(
+        measure: Callable[..., list[Result]],
+        together: Sequence[Workload],
+        contenders: Sequence[Contender],
+    ) -> list[Result]:
+        nonlocal fault
+        name = together[-1].name
+        progress.update(task, description=name, refresh=True)
+        if fault is None:
+            try:
+                results = measure(together, dtype, contenders, gpu)
+            except torch.AcceleratorError as error:  # The device is lost to this process.
+                fault = Failure("fault", f"during {name}: {first_line(error)}")
+        if fault is not None:
+            results = [Result(w, {each.name: fault for each in contenders}) for w in together]
+        progress.advance(task)
+        return results
+
     with progress_bar() as progress:
-        task = progress.add_task("host figures" if host else "", total=host + len(workloads))
+        steps = host + len(workloads) + len(comparisons)
+        task = progress.add_task("host figures" if host else "", total=steps)
         if host:  # First, while every length is still new.
             figures = measure_host(HOST_PLAN, dtype, [TILEWAVE, TILEWAVE_ENABLED, *peers], gpu)
             report["host"] = host_section(HOST_PLAN, figures)
             progress.advance(task)
+        results = []
         for workload in workloads:
-            progress.update(task, description=workload.name, refresh=True)
             contenders = _contenders(workload, peers, deterministic=deterministic)
-            if fault is None:
-                try:
-                    results.append(measure_throughput(workload, dtype, contenders, gpu))
-                except torch.AcceleratorError as error:  # The device is lost to this process.
-                    fault = Failure("fault", f"during {workload.name}: {first_line(error)}")
-            if fault is not None:
-                results.append(Result(workload, {each.name: fault for each in contenders}))
-            progress.advance(task)
+            results += measured(measure_throughput, [workload], contenders)
+        for comparison in comparisons:
+            contenders = options.contenders_in(comparison, packed_peers)
+            rows = option_rows(measured(options.measure_comparison, comparison, contenders))
+            report.setdefault("options", []).extend(rows)
 
     plain = [result for result in results if not _is_feature(result.workload)]
     report |= throughput_section(plain, [peer.name for peer in peers])

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from types import ModuleType
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -65,14 +66,47 @@ def first_line(error: Exception) -> str:
 
 def bind_sdpa(function: Callable[..., torch.Tensor], inputs: Inputs) -> Forward:
     """The forward call of a function that has the signature of PyTorch's."""
-    q, k, v, _, causal, mask, dropout = inputs
+    q, k, v, _, causal, mask, dropout, _ = inputs
     grouped = q.shape[1] != k.shape[1]
     return partial(
         function, q, k, v, attn_mask=mask, dropout_p=dropout, is_causal=causal, enable_gqa=grouped
     )
 
 
-def _bind_flash_attention_3(function: Callable[..., torch.Tensor], inputs: Inputs) -> Forward:
+def _bind_options(inputs: Inputs) -> Forward:
+    starts, _, window, softcap, sinks = inputs.options
+    function = partial(
+        tilewave.attention,
+        causal=inputs.causal,
+        window=None if window is None else (window - 1, None),
+        softcap=softcap,
+        sinks=sinks,
+        cu_seqlens_q=starts,
+    )
+    return partial(function, *inputs[:3]) if starts is None else _packed(function, inputs)
+
+
+def _packed(function: Callable[..., Any], inputs: Inputs, *more: object) -> Forward:
+    """Calls a function of (tokens, heads, dim), through views whose backward copies nothing."""
+    q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in inputs[:3])
+    return lambda: function(q, k, v, *more).transpose(0, 1).unsqueeze(0)
+
+
+def _bind_varlen(function: Callable[..., Any], inputs: Inputs) -> Forward:
+    starts, longest, *_ = inputs.options
+    return _packed(function, inputs, starts, starts, longest, longest)
+
+
+def _bind_pytorch_varlen(inputs: Inputs) -> Forward:
+    from torch.nn.attention.varlen import varlen_attn  # Slow to import.
+
+    return _bind_varlen(partial(varlen_attn, window_size=(-1, 0 if inputs.causal else -1)), inputs)
+
+
+def _bind_flash_attention_3(module: ModuleType, inputs: Inputs) -> Forward:
+    if inputs.options.starts is not None:
+        return _bind_varlen(partial(module.flash_attn_varlen_func, causal=inputs.causal), inputs)
+    function = module.flash_attn_func
     if inputs.causal and inputs.q.shape[2] != inputs.k.shape[2]:
         raise ValueError("its causal mask is aligned bottom-right, and PyTorch's top-left")
     q, k, v = (tensor.transpose(1, 2) for tensor in (inputs.q, inputs.k, inputs.v))
@@ -128,13 +162,16 @@ CUDNN = Contender(
 FLASH_ATTENTION_2 = Contender(
     "FA2", partial(bind_sdpa, pytorch_sdpa), partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION)
 )
+TILEWAVE_OPTIONS = Contender(TILEWAVE.name, _bind_options, _our_kernels_only)
+TILEWAVE_VARLEN = Contender(TILEWAVE_ENABLED.name, _bind_pytorch_varlen, _enabled)
+PYTORCH_VARLEN = Contender(FLASH_ATTENTION_2.name, _bind_pytorch_varlen)
 
 
-def find_peers() -> tuple[list[Contender], dict[str, str]]:
+def find_peers(*, packed: bool = False) -> tuple[list[Contender], dict[str, str]]:
     """The peers on this machine, and the reason for each that is missing."""
-    peers = [CUDNN, FLASH_ATTENTION_2]
+    peers = [PYTORCH_VARLEN] if packed else [CUDNN, FLASH_ATTENTION_2]
     try:
-        function = importlib.import_module("flash_attn_interface").flash_attn_func
+        module = importlib.import_module("flash_attn_interface")
     except (ImportError, OSError, RuntimeError) as error:  # Also a build for another torch.
         return peers, {"FA3": str(error)}
-    return [*peers, Contender("FA3", partial(_bind_flash_attention_3, function))], {}
+    return [*peers, Contender("FA3", partial(_bind_flash_attention_3, module))], {}

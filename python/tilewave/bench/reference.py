@@ -7,7 +7,7 @@ import torch
 
 from tilewave.bench.workloads import Inputs
 
-_NAMES = ("out", "dq", "dk", "dv")
+_NAMES = ("out", "dq", "dk", "dv", "dsinks")
 _SCORES_AT_ONCE = 2**26
 _TOLERANCE_EPS = 4  # Rounding to 16 bits leaves an error of less than one machine epsilon.
 # In float32 the rounding of long sums shows. A single TF32 product is several times further off.
@@ -19,7 +19,8 @@ class Reference:
     """Plain attention in a wider dtype for the first, middle and last (batch, KV head) pair.
 
     Pairs are independent problems, so three of them are checked in full at little cost. With
-    dropout, `kept` says which weights survive, as (batch, heads, q_len, kv_len).
+    dropout, `kept` says which weights survive, as (batch, heads, q_len, kv_len). Sinks need a batch
+    of one, and their gradient is the last of the results.
     """
 
     def __init__(self, inputs: Inputs, kept: torch.Tensor | None = None) -> None:
@@ -30,6 +31,7 @@ class Reference:
             self._dtype = torch.float32
             self._limit = _TOLERANCE_EPS * torch.finfo(inputs.q.dtype).eps
         last = batch * self._kv_heads - 1
+        sinks = inputs.options.sinks
         self._expected = {
             pair: _plain_attention(
                 inputs._replace(
@@ -38,6 +40,9 @@ class Reference:
                     v=self._select(inputs.v, pair),
                     grad_out=self._select(inputs.grad_out, pair),
                     mask=None if inputs.mask is None else inputs.mask[pair // self._kv_heads],
+                    options=inputs.options._replace(
+                        sinks=None if sinks is None else self._select(sinks, pair)
+                    ),
                 ),
                 None if kept is None else self._select(kept, pair),
             )
@@ -67,35 +72,52 @@ class Reference:
     def _select(self, tensor: torch.Tensor, pair: int) -> torch.Tensor:
         """The heads of `tensor` that belong to a pair, without the batch, in the wider dtype."""
         batch, kv_head = divmod(pair, self._kv_heads)
-        return tensor.detach()[batch].chunk(self._kv_heads)[kv_head].to(self._dtype)
+        heads = tensor if tensor.dim() == 1 else tensor[batch]
+        return heads.detach().chunk(self._kv_heads)[kv_head].to(self._dtype)
 
 
 def _rms(tensor: torch.Tensor) -> float:
     return math.sqrt(tensor.square().mean().item())
 
 
+def _weights(inputs: Inputs, rows: torch.Tensor) -> torch.Tensor:
+    """The softmax of some rows."""
+    q, k, _, _, causal, mask, _, (starts, _, window, softcap, sinks) = inputs
+    keys = torch.arange(k.shape[1], device=q.device)
+    scores: torch.Tensor = (q[:, rows] / math.sqrt(q.shape[2])) @ k.mT
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    if causal:
+        scores = scores.masked_fill(keys > rows[:, None], -math.inf)
+    if window:
+        scores = scores.masked_fill(keys <= rows[:, None] - window, -math.inf)
+    if starts is not None:
+        sequence = (keys[:, None] >= starts).sum(dim=1)
+        scores = scores.masked_fill(sequence != sequence[rows, None], -math.inf)
+    if mask is not None and mask.dtype == torch.bool:
+        scores = scores.masked_fill(~mask[:, rows], -math.inf)
+    elif mask is not None:
+        scores = scores + mask[:, rows]
+    if sinks is None:
+        return scores.softmax(dim=-1)
+    column = sinks[:, None, None].expand(-1, len(rows), 1)
+    return torch.cat([scores, column], dim=-1).softmax(dim=-1)[..., :-1]
+
+
 def _plain_attention(inputs: Inputs, kept: torch.Tensor | None) -> list[torch.Tensor]:
-    """(out, dq, dk, dv) for one KV head, some rows at a time so that long sequences fit."""
-    q, k, v, grad_out, causal, mask, dropout = inputs
-    heads, q_len, head_dim = q.shape
+    """The results for one KV head, some rows at a time so that long sequences fit."""
+    q, k, v, grad_out = inputs[:4]
+    heads, q_len, _ = q.shape
     kv_len = k.shape[1]
-    leaves = [tensor.requires_grad_() for tensor in (q, k, v)]
+    leaves = [tensor.requires_grad_() for tensor in inputs.leaves]
     out = torch.empty_like(q)
     totals = [torch.zeros_like(leaf) for leaf in leaves]
 
-    keys = torch.arange(kv_len, device=q.device)
     rows_at_once = max(1, _SCORES_AT_ONCE // (heads * kv_len))
     for rows in torch.split(torch.arange(q_len, device=q.device), rows_at_once):
-        scores = (q[:, rows] / math.sqrt(head_dim)) @ k.mT
-        if causal:
-            scores = scores.masked_fill(keys > rows[:, None], -math.inf)
-        if mask is not None and mask.dtype == torch.bool:
-            scores = scores.masked_fill(~mask[:, rows], -math.inf)
-        elif mask is not None:
-            scores = scores + mask[:, rows]
-        weights = scores.softmax(dim=-1)
+        weights = _weights(inputs, rows)
         if kept is not None:
-            weights = weights * kept[:, rows] / (1 - dropout)
+            weights = weights * kept[:, rows] / (1 - inputs.dropout)
         part = weights @ v
         out[:, rows] = part.detach()
         gradients = torch.autograd.grad(part, leaves, grad_out[:, rows])

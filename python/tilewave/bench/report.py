@@ -5,7 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from tilewave.bench.contenders import PYTORCH_DEFAULT, TILEWAVE, TILEWAVE_DETERMINISTIC, Failure
+from tilewave.bench.contenders import (
+    FLASH_ATTENTION_2,
+    PYTORCH_DEFAULT,
+    TILEWAVE,
+    TILEWAVE_DETERMINISTIC,
+    Failure,
+)
 from tilewave.bench.host import HostFigures, HostPlan
 from tilewave.bench.throughput import Result
 from tilewave.bench.workloads import DIRECTIONS
@@ -43,6 +49,24 @@ def deterministic_section(results: Sequence[Result]) -> Json:
 
 def feature_row(result: Result) -> Json:
     """A feature workload's times, and each contender's speed-up over PyTorch's default."""
+    figures = _times(result)
+    speed_up = _speed_ups(figures, PYTORCH_DEFAULT.name)
+    return asdict(result.workload) | {"results": figures, "speed_up_over_default": speed_up}
+
+
+def option_rows(comparison: Sequence[Result]) -> list[Json]:
+    """A packed workload with its speed-ups over FA2, or a baseline and its variant."""
+    rows = [asdict(result.workload) | {"results": _times(result)} for result in comparison]
+    first, *others = rows
+    if FLASH_ATTENTION_2.name in first["results"]:
+        first["speed_up_over_fa2"] = _speed_ups(first["results"], FLASH_ATTENTION_2.name)
+    for row in others:
+        ours, baseline = (each["results"][TILEWAVE.name] for each in (row, first))
+        row |= {"baseline": first["name"], "time_over_baseline": _ratios(ours, baseline)}
+    return rows
+
+
+def _times(result: Result) -> Json:
     figures: Json = {}
     for name, outcome in result.outcomes.items():
         if isinstance(outcome, Failure):
@@ -52,17 +76,20 @@ def feature_row(result: Result) -> Json:
         for direction, timing in outcome.items():
             figures[name][direction] = {"ms": timing.seconds * 1e3, "host_bound": timing.host_bound}
         figures[name]["sum"] = {"ms": sum(timing.seconds for timing in outcome.values()) * 1e3}
-    default = figures[PYTORCH_DEFAULT.name]
-    speed_up = {
-        name: {
-            part: default[part]["ms"] / own[part]["ms"]
-            for part in (*DIRECTIONS, "sum")
-            if part in own
-        }
-        for name, own in figures.items()
-        if own is not default and own["status"] == default["status"] == "ok"
-    }
-    return asdict(result.workload) | {"results": figures, "speed_up_over_default": speed_up}
+        if name in result.peak_bytes:
+            figures[name]["peak_bytes"] = result.peak_bytes[name]
+    return figures
+
+
+def _ratios(above: Json, below: Json) -> Json:
+    """One contender's times over another's. It is empty if either has none."""
+    parts = [part for part in (*DIRECTIONS, "sum") if part in above and part in below]
+    return {part: above[part]["ms"] / below[part]["ms"] for part in parts}
+
+
+def _speed_ups(figures: Json, standard: str) -> Json:
+    ratios = {name: _ratios(figures[standard], own) for name, own in figures.items()}
+    return {name: parts for name, parts in ratios.items() if parts and name != standard}
 
 
 def host_section(plan: HostPlan, outcomes: Mapping[str, HostFigures | Failure]) -> Json:
@@ -79,7 +106,7 @@ def host_section(plan: HostPlan, outcomes: Mapping[str, HostFigures | Failure]) 
 
 def labelled_results(report: Json) -> list[tuple[str, Json]]:
     """The contenders' results for each workload and for the host figures, each with a label."""
-    rows = [*report["workloads"], *report.get("features", ())]
+    rows = [*report["workloads"], *report.get("features", ()), *report.get("options", ())]
     sections = [(row["name"], row["results"]) for row in rows]
     if "host" in report:
         sections.append(("the host figures", report["host"]["results"]))

@@ -10,6 +10,8 @@ from tilewave.bench.contenders import TILEWAVE, TILEWAVE_DETERMINISTIC
 from tilewave.bench.report import Json, labelled_results
 from tilewave.bench.workloads import DIRECTIONS
 
+_PARTS = (*DIRECTIONS, "sum")
+
 
 def print_report(report: Json, console: Console) -> None:
     """Print the machine, the tables, and a note for each figure that is missing or in doubt."""
@@ -26,7 +28,13 @@ def print_report(report: Json, console: Console) -> None:
         console.print(_deterministic_table(report))
     if features := report.get("features"):
         console.print("\nFeatures: ms, and the sum's speed-up over PyTorch's default", style="bold")
-        console.print(_features_table(features))
+        console.print(_contenders_table(features, "speed_up_over_default"))
+    if options := report.get("options"):
+        console.print("\nPacked: ms, the sum's speed-up over FA2, and peak memory", style="bold")
+        packed = [row for row in options if row["lengths"]]
+        console.print(_contenders_table(packed, "speed_up_over_fa2", memory=True))
+        console.print("\nOptions: tilewave's ms, and their share of the row above", style="bold")
+        console.print(_options_table([row for row in options if not row["lengths"]]))
     if host := report.get("host"):
         lengths = host["new_lengths"]
         console.print(
@@ -38,7 +46,7 @@ def print_report(report: Json, console: Console) -> None:
         console.print("\nPeak memory of forward and backward beyond the inputs, MiB", style="bold")
         console.print(_memory_table(host))
     console.print()
-    if report["peers"]:
+    if report["peers"] or "options" in report:
         console.print("FA2 and FA3 are FlashAttention-2 and FlashAttention-3.")
     for note in _notes(report):
         console.print(note, soft_wrap=True)
@@ -88,22 +96,31 @@ def _deterministic_table(report: Json) -> Table:
     return table
 
 
-def _features_table(rows: list[Json]) -> Table:
-    parts = (*DIRECTIONS, "sum")
-    table = figures_table("Workload", *parts, "speed-up", "error")
+def _contenders_table(rows: list[Json], speed_ups: str, *, memory: bool = False) -> Table:
+    table = figures_table("Workload", *_PARTS, "speed-up", "error", *(["MiB"] if memory else []))
     for row in rows:
         table.add_row(row["name"], style="bold")
         for name, figures in row["results"].items():
             if figures["status"] != "ok":
                 table.add_row(f"  {name}", figures["status"])
                 continue
-            speed_up = row["speed_up_over_default"].get(name)
+            speed_up = row[speed_ups].get(name)
             table.add_row(
                 f"  {name}",
-                *(_milliseconds(figures, part) for part in parts),
+                *(_milliseconds(figures, part) for part in _PARTS),
                 f"{speed_up['sum']:.2f}x" if speed_up else "-",
                 f"{figures['relative_error']:.1e}",
+                *([f"{figures['peak_bytes'] / 2**20:.0f}"] if memory else []),
             )
+    return table
+
+
+def _options_table(rows: list[Json]) -> Table:
+    table = figures_table("Workload", *_PARTS, *_PARTS)
+    for row in rows:
+        times = [_milliseconds(row["results"][TILEWAVE.name], part) for part in _PARTS]
+        shares = [f"{share:.1%}" for share in row.get("time_over_baseline", {}).values()]
+        table.add_row(f"  {row['name']}" if "baseline" in row else row["name"], *times, *shares)
     return table
 
 

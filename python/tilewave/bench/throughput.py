@@ -1,10 +1,11 @@
-"""Times one workload on the device, forward and backward, for every contender."""
+"""Times workloads on the device, forward and backward, for every contender."""
 
 import random
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -30,11 +31,12 @@ class Timing:
 
 @dataclass(frozen=True)
 class Result:
-    """By contender's name: its timing in each direction, or why it has none; and its error."""
+    """By contender's name: its timing in each direction, or why it has none; error and memory."""
 
     workload: Workload
     outcomes: Mapping[str, Mapping[str, Timing] | Failure]
     errors: Mapping[str, float] = field(default_factory=dict)
+    peak_bytes: Mapping[str, int] = field(default_factory=dict)
 
 
 def summarize(samples: Sequence[Sample]) -> Timing:
@@ -44,45 +46,61 @@ def summarize(samples: Sequence[Sample]) -> Timing:
 
 
 def measure_throughput(
-    workload: Workload, dtype: torch.dtype, contenders: Sequence[Contender], gpu: Gpu
-) -> Result:
-    """Check every contender's results, then time those that are right."""
+    workloads: Sequence[Workload], dtype: torch.dtype, contenders: Sequence[Contender], gpu: Gpu
+) -> list[Result]:
+    """Check every contender's results, then time the right ones. The workloads take turns too."""
+    checked = [_check_all(workload, dtype, contenders, gpu) for workload in workloads]
+    turns = {
+        (index, contender.name, direction): partial(_turn, contender, call, gpu)
+        for index, outcomes in enumerate(checked)
+        for contender in contenders
+        if not isinstance(outcome := outcomes[contender.name], Failure)
+        for direction, call in outcome.calls.items()
+    }
+    rest, rng = partial(gpu.rest, REST_SECONDS), random.Random(workloads[0].name)
+    gathered = take_turns(turns, rounds=ROUNDS, rest=rest, rng=rng)
 
+    def timings(index: int, name: str) -> dict[str, Timing] | Failure:
+        if isinstance(outcome := checked[index][name], Failure):
+            return outcome
+        by_direction = {}
+        for direction in outcome.calls:
+            if isinstance(samples := gathered[index, name, direction], Failure):
+                return samples
+            by_direction[direction] = summarize(samples)
+        return by_direction
+
+    return [
+        Result(
+            workload,
+            {name: timings(index, name) for name in checked[index]},
+            {name: x.error for name, x in checked[index].items() if not isinstance(x, Failure)},
+        )
+        for index, workload in enumerate(workloads)
+    ]
+
+
+class _Checked(NamedTuple):
+    """The call for each direction, warm and known to be right, and the largest relative error."""
+
+    calls: dict[str, Call]
+    error: float
+
+
+def _check_all(
+    workload: Workload, dtype: torch.dtype, contenders: Sequence[Contender], gpu: Gpu
+) -> dict[str, _Checked | Failure]:
     def set_up() -> tuple[Inputs, Reference]:
         inputs = make_inputs(workload, dtype, gpu.device)
         return inputs, Reference(inputs)
 
     problem = attempt(set_up)
     if isinstance(problem, Failure):
-        return Result(workload, {contender.name: problem for contender in contenders})
-
-    failures: dict[str, Failure] = {}
-    errors: dict[str, float] = {}
-    turns: dict[tuple[str, str], Callable[[], list[Sample]]] = {}
-    for contender in contenders:
-        checked = attempt(partial(_checked_calls, contender, *problem))
-        if isinstance(checked, Failure):
-            failures[contender.name] = checked
-            continue
-        calls, errors[contender.name] = checked
-        for direction, call in calls.items():
-            turns[contender.name, direction] = partial(_turn, contender, call, gpu)
-
-    timings: dict[str, dict[str, Timing]] = {contender.name: {} for contender in contenders}
-    rest = partial(gpu.rest, REST_SECONDS)
-    gathered = take_turns(turns, rounds=ROUNDS, rest=rest, rng=random.Random(workload.name))
-    for (name, direction), samples in gathered.items():
-        if isinstance(samples, Failure):
-            failures[name] = samples
-        else:
-            timings[name][direction] = summarize(samples)
-    return Result(workload, {**timings, **failures}, errors)
+        return {contender.name: problem for contender in contenders}
+    return {each.name: attempt(partial(_check, each, *problem)) for each in contenders}
 
 
-def _checked_calls(
-    contender: Contender, inputs: Inputs, reference: Reference
-) -> tuple[dict[str, Call], float] | Failure:
-    """The call for each direction, warm and known to be right, and the largest relative error."""
+def _check(contender: Contender, inputs: Inputs, reference: Reference) -> _Checked | Failure:
     if inputs.dropout:
         kept = dropout.kept_weights(contender, inputs)
         if problem := dropout.wrong_rate(kept, inputs.dropout):
@@ -106,7 +124,7 @@ def _checked_calls(
         calls["forward"] = forward
     if gradients:
         calls["backward"] = backward
-    return calls, max(reference.errors(results))
+    return _Checked(calls, max(reference.errors(results)))
 
 
 def _turn(contender: Contender, call: Call, gpu: Gpu) -> list[Sample]:

@@ -1,5 +1,6 @@
 """The shapes that are timed, and random inputs for them."""
 
+import itertools
 import json
 from dataclasses import dataclass
 from importlib import resources
@@ -10,6 +11,7 @@ import torch
 from tilewave.bench.masks import dense_mask
 
 DIRECTIONS = ("forward", "backward")
+_MEAN_SINK = 4  # It matters beside a hundred keys, so that a call without it fails the check.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +19,8 @@ class Workload:
     """One attention call.
 
     With `packed_qkv`, q, k and v are slices of one projection's output. `mask` is a name from
-    masks.py, and `dtype` the name of a torch dtype that replaces the run's.
+    masks.py, and `dtype` the name of a torch dtype that replaces the run's. `lengths` are those of
+    sequences packed into a batch of one. A `window` counts the query's own key.
     """
 
     name: str
@@ -33,6 +36,10 @@ class Workload:
     dropout: float = 0.0
     dtype: str | None = None
     forward_only: bool = False
+    lengths: tuple[int, ...] | None = None
+    window: int | None = None
+    softcap: float | None = None
+    sinks: bool = False
 
     def flops(self, direction: str) -> float:
         """The customary count: a causal square is half the square, and backward is 2.5 forwards."""
@@ -64,6 +71,16 @@ def _read(section: str) -> dict[str, Workload]:
     return {row["name"]: Workload(**row) for row in read_section(section)}
 
 
+class Options(NamedTuple):
+    """What PyTorch's function has no argument for. `sinks` is a leaf of any graph."""
+
+    starts: torch.Tensor | None = None
+    longest: int = 0
+    window: int | None = None
+    softcap: float | None = None
+    sinks: torch.Tensor | None = None
+
+
 class Inputs(NamedTuple):
     """Tensors of shape (batch, heads, length, head_dim). q, k and v are leaves of any graph."""
 
@@ -74,10 +91,17 @@ class Inputs(NamedTuple):
     causal: bool
     mask: torch.Tensor | None
     dropout: float
+    options: Options = Options()
+
+    @property
+    def leaves(self) -> list[torch.Tensor]:
+        """What has a gradient."""
+        sinks = self.options.sinks
+        return [self.q, self.k, self.v, *([] if sinks is None else [sinks])]
 
     def gradients(self, out: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Run backward from `out`, and keep the graph for another time."""
-        return torch.autograd.grad(out, (self.q, self.k, self.v), self.grad_out, retain_graph=True)
+        return torch.autograd.grad(out, self.leaves, self.grad_out, retain_graph=True)
 
 
 def make_inputs(workload: Workload, dtype: torch.dtype, device: torch.device) -> Inputs:
@@ -101,4 +125,14 @@ def make_inputs(workload: Workload, dtype: torch.dtype, device: torch.device) ->
     mask = None
     if workload.mask:
         mask = dense_mask(workload.mask, workload.batch, workload.kv_len, dtype, device)
-    return Inputs(q, k, v, grad_out, workload.causal, mask, workload.dropout)
+    options = Options(window=workload.window, softcap=workload.softcap)
+    if workload.lengths:
+        starts = list(itertools.accumulate(workload.lengths, initial=0))
+        options = options._replace(
+            starts=torch.tensor(starts, dtype=torch.int32, device=device),
+            longest=max(workload.lengths),
+        )
+    if workload.sinks:
+        sinks = torch.randn(workload.heads, generator=generator, dtype=dtype, device=device)
+        options = options._replace(sinks=(sinks + _MEAN_SINK).requires_grad_())
+    return Inputs(q, k, v, grad_out, workload.causal, mask, workload.dropout, options)
