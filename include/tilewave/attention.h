@@ -29,8 +29,8 @@
 
 namespace tilewave {
 
-// Which weights are dropped depends only on the seed, the offset and the call's sizes. A call uses
-// one Philox counter value, offset / 4, so the next call needs an offset larger by 4.
+// Which weights are dropped depends only on the seed, the offset, the call's sizes and its packing.
+// A call uses one Philox counter value, offset / 4, so the next call needs an offset larger by 4.
 struct Dropout {
   float probability = 0;  // From 0 to 1.
   std::uint64_t seed = 0;

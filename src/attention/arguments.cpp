@@ -154,7 +154,8 @@ void set_reach(Request& request, const AttentionOptions& options) {
 int checked_pieces(const PackedSequences& packed, const Shape& shape) {
   if (shape.batch != 1) refuse("batch (", shape.batch, ") must be 1 for packed sequences");
   const std::int64_t strips = ceil_div(std::max(shape.q_len, shape.kv_len), 16) + 2;
-  const std::int64_t most = (kMaxCount / std::max(shape.heads, 32)) - strips;
+  const std::int64_t most =
+      std::max<std::int64_t>((kMaxCount / std::max(shape.heads, 32)) - strips, 0);
   if (packed.count < 0 || packed.count > most) {
     refuse("there are ", packed.count,
            " packed sequences, but at these sizes there must be from 0 to ", most);
@@ -304,6 +305,7 @@ Request checked_request(const AttentionForward& call) { return checked_inputs(ca
 
 Request checked_request(const AttentionBackward& call) {
   Request request = checked_inputs(call);
+  request.grad_lse = call.grad_lse != nullptr;
   if (call.grad_mask) {
     request.grad_mask_entries = checked_entries(*call.grad_mask, request);
     request.grad_mask_keys = static_cast<int>(call.grad_mask->sizes[3]);

@@ -385,8 +385,9 @@ class Computer {
         RowEnd ending = total.end();
         if constexpr (C::kExtras) {
           // Malformed lengths make the output NaN, but no gradient.
-          const float offset = C::kResult == Result::kOut ? item_.work.sink_offset : 0;
-          ending = total.template end</*kExact=*/true>(sink_of(params_.sinks, row.head) + offset);
+          const float sink = item_.work.sink(sink_of(params_.sinks, row.head));
+          const bool counts = C::kResult == Result::kOut || total.sum != 0;
+          ending = total.template end</*kExact=*/true>(counts ? sink : -INFINITY);
         }
         if constexpr (C::kResult == Result::kOut) {
           store_if(exists, params_.lse + params_.result.flat_index(row), ending.lse);

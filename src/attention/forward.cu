@@ -176,7 +176,7 @@ __device__ __forceinline__ void load(const Params<C>& params, Shared<C>& shared)
       item.extras = {.span = span,
                      .lowest_key = key_of(tiles.begin),
                      .first_uncut_key = key_of(tiles.first_uncut),
-                     .sink = sink_of(params.sinks, origin.head) + work.sink_offset};
+                     .sink = work.sink(sink_of(params.sinks, origin.head))};
     }
     const auto load_q = [&] {
       load_next(shared.q, shared.q_pipe, q_stage, within(params.q, span.q), origin,

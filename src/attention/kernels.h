@@ -29,6 +29,16 @@ struct Launch {
   // What turns a score into a logit, or with a soft cap, its tanh.
   float logit_scale() const { return options.softcap != 0 ? options.softcap : scale; }
 
+  Lengths lengths() const {
+    const PackedSequences packed = options.packed.value_or(PackedSequences{});
+    return {.q_starts = packed.q_starts,
+            .kv_starts = packed.kv_starts,
+            .pieces = request.pieces,
+            .q_len = request.shape.q_len,
+            .kv_len = request.shape.kv_len,
+            .reach = request.reach};
+  }
+
   Sequences sequences(const PackingPlan::Table& table) const {
     return {.whole = request.whole(), .slots = at<Slot>(table.slots)};
   }

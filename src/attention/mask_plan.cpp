@@ -15,7 +15,9 @@ MaskPlan plan_mask(const Request& request, Orientations orientations, Divider& w
 }
 
 MaskGradientPlan plan_mask_gradient(const Request& request, Divider& workspace) {
-  if (request.grad_mask_entries == 0 || request.grad_mask_keys == 1) return {};
+  // Adding one number to all of a row's logits changes only its lse.
+  const bool cancels = request.grad_mask_keys == 1 && !request.sinks && !request.grad_lse;
+  if (request.grad_mask_entries == 0 || cancels) return {};
   const Shape& shape = request.shape;
   MaskGradientPlan plan;
   plan.kind = MaskSums::kFloat;

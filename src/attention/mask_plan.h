@@ -28,7 +28,7 @@ MaskPlan plan_mask(const Request& request, Orientations orientations, Divider& w
 
 // What the terms of a mask's gradient are added up in.
 enum class MaskSums : std::uint8_t {
-  kNone,     // It is not wanted, or it is 0: adding one number to a whole row changes nothing.
+  kNone,     // It is not wanted, or it is 0.
   kFloat,    // The gradient itself.
   kDouble,   // For many terms, whose rounding would add up.
   kInteger,  // Exact, so the order of the terms does not matter.

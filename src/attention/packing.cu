@@ -89,17 +89,11 @@ __global__ void __launch_bounds__(kThreads) attention_packing_kernel(Params para
 
 void launch_packing(const Launch& job, const PackingPlan& plan, unsigned* tickets) {
   if (!job.options.packed) return;
-  const Request& request = job.request;
   const auto table = [&](const PackingPlan::Table& planned) {
     return Table{.tiling = planned.tiling, .slots = job.at<Slot>(planned.slots)};
   };
   launch(attention_packing_kernel, {.blocks = 1, .threads = kThreads}, job.stream,
-         Params{.lengths = {.q_starts = job.options.packed->q_starts,
-                            .kv_starts = job.options.packed->kv_starts,
-                            .pieces = request.pieces,
-                            .q_len = request.shape.q_len,
-                            .kv_len = request.shape.kv_len,
-                            .reach = request.reach},
+         Params{.lengths = job.lengths(),
                 .spans = job.at<Span>(plan.spans),
                 .by_query = table(plan.by_query),
                 .by_key = table(plan.by_key),

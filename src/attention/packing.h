@@ -22,8 +22,9 @@ TILEWAVE_HOST_DEVICE constexpr int padded_length(int length, int pieces) {
 
 struct Piece {
   Span span;
-  // Added to the sinks: minus infinity outside the sequences, and NaN if the lengths are malformed.
-  float sink_offset;
+  // Unless it is 0, it replaces the sinks: minus infinity outside the sequences, and NaN if the
+  // lengths are malformed.
+  float fixed_sink;
 };
 
 struct Lengths {
@@ -55,8 +56,8 @@ struct Lengths {
     };
     const Stretch q = stretch(q_starts, q_len);
     const Stretch k = stretch(kv_starts, kv_len);
-    if (index > 0 && index < pieces - 1) return {.span = Span::of(q, k, reach), .sink_offset = 0};
-    return {.span = Span::blind(q, k), .sink_offset = malformed ? NAN : -INFINITY};
+    if (index > 0 && index < pieces - 1) return {.span = Span::of(q, k, reach), .fixed_sink = 0};
+    return {.span = Span::blind(q, k), .fixed_sink = malformed ? NAN : -INFINITY};
   }
 };
 
@@ -119,8 +120,12 @@ struct Assignment {
   int head;  // As in Schedule.
   int rank;
   int tiles;  // To this head of this span. 0 if the ticket is past the work.
-  float sink_offset;
+  float fixed_sink;
   SpanOrNone span;
+
+  TILEWAVE_HOST_DEVICE float sink(float of_head) const {
+    return fixed_sink == 0 ? of_head : fixed_sink;
+  }
 };
 
 // A kernel's view of a call's sequences.
@@ -140,7 +145,7 @@ struct Sequences {
       if (slot.tiles == 0) return {};
       const Schedule own{.heads = schedule.heads, .tiles = slot.tiles, .cohort = slot.cohort};
       const auto [head, rank] = own.item(ticket - (slot.first_slot * schedule.heads));
-      return {head, rank, slot.tiles, slot.piece.sink_offset, slot.piece.span};
+      return {head, rank, slot.tiles, slot.piece.fixed_sink, slot.piece.span};
     } else {
       const auto [head, rank] = schedule.item(ticket);
       return {head, rank, schedule.tiles, 0, {}};

@@ -23,6 +23,7 @@ struct Request {
   int pieces = 0;    // Two more than the packed sequences, or 0: see packing.h.
   bool softcap = false;
   bool sinks = false;
+  bool grad_lse = false;
 
   constexpr bool is_packed() const { return pieces > 0; }
   constexpr bool needs_spans() const { return is_packed() || !reach.is_endless(); }

@@ -286,6 +286,7 @@ Problems malformed_lengths() {
                                                          .grad_lse = true}));
     }
   }
+  problems.push_back({.q_len = 35, .kv_len = 0, .packed = Starts{{0, 30, 9}, {0, 0, 0}}});
   return problems;
 }
 

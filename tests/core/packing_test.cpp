@@ -113,15 +113,15 @@ TEST(Packing, QueriesSeeTheKeysOfTheirSequenceAndOthersNothing) {
     const test::Problem problem = packed.problem();
     const bool malformed = problem.is_malformed();
     SCOPED_TRACE(problem);
-    for (const auto& [span, sink_offset] : packed.pieces()) {
+    for (const auto& [span, fixed_sink] : packed.pieces()) {
       for (int row = span.q.begin; row < span.q.end; ++row) {
         if (const auto sequence = malformed ? std::nullopt : problem.sequence_of(row)) {
           ASSERT_EQ(span.first_key(row), sequence->kv_begin) << row;
           ASSERT_EQ(span.key_limit(row), sequence->kv_end) << row;
-          ASSERT_EQ(sink_offset, 0) << row;
+          ASSERT_EQ(fixed_sink, 0) << row;
         } else {
           ASSERT_GE(span.first_key(row), span.key_limit(row)) << row;
-          ASSERT_TRUE(malformed ? std::isnan(sink_offset) : sink_offset == -INFINITY) << row;
+          ASSERT_TRUE(malformed ? std::isnan(fixed_sink) : fixed_sink == -INFINITY) << row;
         }
       }
     }
@@ -232,7 +232,7 @@ TEST(Packing, WithoutSlotsTicketsFollowTheSchedule) {
     if (work.tiles == 0) return;
     EXPECT_EQ(work.head, schedule.item(ticket).head);
     EXPECT_EQ(work.rank, schedule.item(ticket).rank);
-    EXPECT_EQ(work.sink_offset, 0);
+    EXPECT_EQ(work.fixed_sink, 0);
   };
   for (int ticket = 0; ticket < schedule.items() + 3; ++ticket) {
     expect_follows(sequences.assignment<true>(schedule, ticket), ticket);

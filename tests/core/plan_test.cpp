@@ -148,7 +148,8 @@ TEST(Plan, PackedTablesFollowTheSchedules) {
 template <class Plan>
 void expect_fit_mask_sums(const Request& request, const Plan& plan) {
   const MaskGradientPlan& sums = plan.mask_gradient;
-  ASSERT_EQ(sums.kind != MaskSums::kNone, request.grad_mask_keys > 1);
+  ASSERT_EQ(sums.kind != MaskSums::kNone,
+            request.grad_mask_keys > (request.sinks || request.grad_lse ? 0 : 1));
   if (sums.kind == MaskSums::kNone) return;
   const Shape& shape = request.shape;
   const auto terms = std::int64_t{shape.batch} * shape.heads * shape.q_len * shape.kv_len /

@@ -71,6 +71,7 @@ std::optional<Request> random_request(Random& random) {
     const MaskShape own = random_broadcast(random, shape);
     request.grad_mask_entries = std::int64_t{own.batch} * own.heads * own.queries * own.keys;
     request.grad_mask_keys = own.keys;
+    request.grad_lse = own.batch % 2 == 0;
   }
   if (mask.blocks() > 1 << 30 || request.grad_mask_entries > std::int64_t{1} << 42) {
     return std::nullopt;
