@@ -3,12 +3,21 @@
 from collections.abc import Callable, Sequence
 from typing import Literal, TypedDict, overload
 
+import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
 from tilewave._library import ops
+from tilewave._subclasses import PLAIN, overrides
 
 _operator: Callable[..., tuple[Tensor, Tensor]] = ops.attend.default
+
+
+def _uploaded(starts: Tensor, q_tokens: object, kv_tokens: object, device: torch.device) -> Tensor:
+    return starts.new_empty(starts.shape, dtype=torch.int32, device=device)
+
+
+torch.library.register_fake("tilewave::_upload_starts", _uploaded)
 
 Alignment = Literal["top_left", "bottom_right"]
 
@@ -74,7 +83,8 @@ def attention(
         scale: the factor on `q @ k.mT`, by default `head_dim ** -0.5`.
         softcap: turns each scaled score x into `softcap * tanh(x / softcap)`.
         sinks: [heads], one more logit in each row's softmax. It has no value.
-        mask: boolean (true is seen) or added after the cap. It broadcasts to the scores.
+        mask: boolean (true is seen) or added after the cap. It broadcasts to the scores, and is
+            no `CausalBias`.
         dropout_p: the share of the weights to drop.
         cu_seqlens_q: where each packed sequence's queries start, and where the last one's end.
         cu_seqlens_k: the same for keys, by default `cu_seqlens_q`.
@@ -90,11 +100,75 @@ def attention(
     if align not in ("top_left", "bottom_right"):
         raise ValueError(f"attention: align is {align!r}, but must be 'top_left' or 'bottom_right'")
     if window is None:
-        window = (None, None)
+        left = right = None
     elif not isinstance(window, (tuple, list)) or len(window) != 2:
         raise ValueError(f"attention: window is {window!r}, but must be a pair, (left, right)")
+    else:
+        left, right = window
+        if not (left is None or type(left) is int) or not (right is None or type(right) is int):
+            _check_sides(window)
+
+    if not (
+        type(q) in PLAIN
+        and type(k) in PLAIN
+        and type(v) in PLAIN
+        and (mask is None or type(mask) in PLAIN)
+        and (sinks is None or type(sinks) in PLAIN)
+        and (cu_seqlens_q is None or type(cu_seqlens_q) in PLAIN)
+        and (cu_seqlens_k is None or type(cu_seqlens_k) in PLAIN)
+    ):
+        optional = {
+            "mask": mask, "sinks": sinks, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k
+        }  # fmt: skip
+        given = {"q": q, "k": k, "v": v} | {n: t for n, t in optional.items() if t is not None}
+        for name, tensor in given.items():
+            _check_kind(name, type(tensor))
+        if any(type(tensor).__name__ == "DTensor" for tensor in given.values()):
+            if cu_seqlens_q is not None or cu_seqlens_k is not None:
+                raise ValueError("attention: a DTensor cannot go with cu_seqlens_q; use to_local()")
+            numbers = dropout_p, causal, scale, left, right, align == "bottom_right", softcap or 0.0
+            return _attend_sharded((q, k, v, mask), sinks, numbers, deterministic, return_lse)
+
     out, lse = _operator(
-        q, k, v, mask, dropout_p, causal, scale, *window, align == "bottom_right", softcap or 0.0,
-        sinks, cu_seqlens_q, cu_seqlens_k, deterministic, return_lse,
+        q, k, v, mask, dropout_p, causal, scale, left, right, align == "bottom_right",
+        softcap or 0.0, sinks, cu_seqlens_q, cu_seqlens_k, deterministic, return_lse,
     )  # fmt: skip
     return (out, lse) if return_lse else out
+
+
+def _check_sides(window: Sequence[object]) -> None:
+    if not all(side is None or hasattr(side, "__index__") for side in window):
+        raise ValueError(f"attention: window is {window!r}, but each side must be an int or None")
+
+
+def _check_kind(name: str, kind: type) -> None:
+    """Classes are told by name, since importing them would slow down `import tilewave`."""
+    if not issubclass(kind, Tensor):
+        raise ValueError(f"attention: {name} is a {kind.__name__}, but must be a tensor")
+    if kind.__name__ == "CausalBias":
+        raise ValueError(
+            f"attention: {name} is a CausalBias, which holds no values. Pass causal=True instead, "
+            'and for causal_lower_right, align="bottom_right" too'
+        )
+    # The result of a functional collective passes any operator on to the tensor inside it.
+    is_known = kind.__name__ in ("DTensor", "AsyncCollectiveTensor")
+    if not is_known and overrides(kind, "__torch_dispatch__"):
+        raise ValueError(
+            f"attention: {name} is a {kind.__name__}, whose __torch_dispatch__ does not know "
+            "tilewave's operators. Pass a plain tensor"
+        )
+
+
+def _attend_sharded(
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor | None],
+    sinks: Tensor | None,
+    numbers: tuple[object, ...],
+    deterministic: bool,
+    return_lse: bool,
+) -> Tensor | tuple[Tensor, Tensor]:
+    from tilewave._sharded import attend_locally_with_sinks
+
+    def attend(*local: Tensor | None) -> tuple[Tensor, Tensor]:
+        return _operator(*local[:4], *numbers, local[4], None, None, deterministic, return_lse)
+
+    return attend_locally_with_sinks(attend, inputs, sinks, return_lse)

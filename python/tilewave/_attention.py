@@ -5,40 +5,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
 from tilewave._attend import attention
 from tilewave._library import ops
+from tilewave._subclasses import PLAIN, overrides_nothing
 
 _operator: Callable[..., Tensor] = ops.scaled_dot_product_attention.default
-
-# Ordinary tensors, and those that stand for them while a graph is traced.
-_PLAIN = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
-
-
-def _overrides_nothing(tensor: object) -> bool:
-    """Whether `tensor` is plain, or of a subclass that leaves every operator as it is."""
-    kind = type(tensor)
-    return kind in _PLAIN or (
-        issubclass(kind, Tensor)
-        and not any(
-            "__torch_function__" in base.__dict__ or "__torch_dispatch__" in base.__dict__
-            for base in kind.__mro__
-            if base not in _PLAIN
-        )
-    )
 
 
 def _fits_lower_right(query: Tensor, key: Tensor, value: Tensor, bias: Any, grouped: bool) -> bool:
     """Whether `attention()` takes this call with a `causal_lower_right` as it is."""
     return (
-        all(_overrides_nothing(t) and t.is_cuda and t.dim() == 4 for t in (query, key, value))
+        all(overrides_nothing(t) and t.is_cuda and t.dim() == 4 for t in (query, key, value))
         and (query.size(2), key.size(2)) == (bias.seq_len_q, bias.seq_len_kv)
         and key.shape[:2] == value.shape[:2]
         and key.size(0) == query.size(0)
         and (grouped or key.size(1) == query.size(1))
     )
+
+
+def _is_served(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> bool:
+    """Whether the kernels take these. If not, `attention()` is unfused, and PyTorch may not be."""
+    answer: Tensor = ops._one_if_served.default(query, key, value, scale)
+    return answer.numel() == 1
 
 
 def scaled_dot_product_attention(
@@ -64,10 +53,10 @@ def scaled_dot_product_attention(
         RuntimeError: if TILEWAVE_STRICT=1 and a call on CUDA tensors would go to PyTorch.
     """
     if (
-        type(query) in _PLAIN
-        and type(key) in _PLAIN
-        and type(value) in _PLAIN
-        and (attn_mask is None or type(attn_mask) in _PLAIN)
+        type(query) in PLAIN
+        and type(key) in PLAIN
+        and type(value) in PLAIN
+        and (attn_mask is None or type(attn_mask) in PLAIN)
     ):
         return _operator(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
@@ -81,7 +70,9 @@ def scaled_dot_product_attention(
             attn_mask, is_causal = None, True
         elif bias.seq_len_q == 1 and query.shape[-2:-1] == (1,):
             attn_mask = None  # The last query sees every key.
-        elif _fits_lower_right(query, key, value, bias, enable_gqa):
+        elif _fits_lower_right(query, key, value, bias, enable_gqa) and _is_served(
+            query, key, value, scale
+        ):
             return attention(
                 query,
                 key,
@@ -95,7 +86,7 @@ def scaled_dot_product_attention(
             reason = "bottom-right causal mask"
 
     tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
-    if all(_overrides_nothing(t) for t in tensors):
+    if all(overrides_nothing(t) for t in tensors):
         return _operator(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
     if type(query).__name__ == "DTensor":

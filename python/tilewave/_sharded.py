@@ -67,3 +67,32 @@ def attend_locally(attention: Callable[..., Tensor], inputs: Sequence[Tensor | N
     assert isinstance(query, DTensor)
     out = attention(*[None if t is None else _local_part(t, query) for t in inputs])
     return DTensor.from_local(out, query.device_mesh, query.placements)
+
+
+def attend_locally_with_sinks(
+    attention: Callable[..., tuple[Tensor, Tensor]],
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor | None],
+    sinks: Tensor | None,
+    return_lse: bool,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The same for `tilewave.attention`, which has no function of PyTorch's to leave a call to."""
+    query = inputs[0]
+    if sinks is not None and sinks.ndim != 1:
+        raise ValueError(f"attention: sinks has shape {list(sinks.shape)}, but must be [heads]")
+    per_head = None if sinks is None else sinks[:, None, None]
+    if not is_local(*inputs, grouped=True) or not (
+        per_head is None or is_local(*inputs[:3], per_head, grouped=True)
+    ):
+        raise ValueError(
+            "attention: with a DTensor, all of q, k, v, mask and sinks must be DTensors on one "
+            "mesh, and q replicated or sharded over a batch or heads that all can split evenly"
+        )
+    assert isinstance(query, DTensor)
+    out, lse = attention(
+        *[None if t is None else _local_part(t, query) for t in inputs],
+        None if per_head is None else _local_part(per_head, query).flatten(),
+    )
+    out = DTensor.from_local(out, query.device_mesh, query.placements)
+    if not return_lse:
+        return out
+    return out, DTensor.from_local(lse, query.device_mesh, query.placements)

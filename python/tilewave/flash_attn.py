@@ -38,8 +38,8 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
+    window_size: tuple[int, int] | None = (-1, -1),
+    softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
@@ -66,8 +66,8 @@ def flash_attn_kvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
+    window_size: tuple[int, int] | None = (-1, -1),
+    softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
@@ -94,8 +94,8 @@ def flash_attn_qkvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
+    window_size: tuple[int, int] | None = (-1, -1),
+    softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
@@ -123,13 +123,13 @@ def flash_attn_varlen_func(
     v: Tensor,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
-    max_seqlen_q: int | Tensor,
-    max_seqlen_k: int | Tensor,
+    max_seqlen_q: int | Tensor | None,
+    max_seqlen_k: int | Tensor | None,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
+    window_size: tuple[int, int] | None = (-1, -1),
+    softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
@@ -159,13 +159,13 @@ def flash_attn_varlen_kvpacked_func(
     kv: Tensor,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
-    max_seqlen_q: int | Tensor,
-    max_seqlen_k: int | Tensor,
+    max_seqlen_q: int | Tensor | None,
+    max_seqlen_k: int | Tensor | None,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
+    window_size: tuple[int, int] | None = (-1, -1),
+    softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
@@ -194,12 +194,12 @@ def flash_attn_varlen_kvpacked_func(
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,
     cu_seqlens: Tensor,
-    max_seqlen: int | Tensor,
+    max_seqlen: int | Tensor | None,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
+    window_size: tuple[int, int] | None = (-1, -1),
+    softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
@@ -242,11 +242,13 @@ def _split(name: str, stacked: Tensor, leading: tuple[str, ...]) -> tuple[Tensor
     return stacked.unbind(-3)
 
 
-def _check_lengths(side: str, cu_seqlens: Tensor, max_seqlen: int | Tensor) -> None:
+def _check_lengths(side: str, cu_seqlens: Tensor, max_seqlen: int | Tensor | None) -> None:
     if not isinstance(cu_seqlens, Tensor):
         raise ValueError(
             f"flash_attn: cu_seqlens_{side} must be a tensor, got {type(cu_seqlens).__name__}"
         )
+    if max_seqlen is None:
+        return
     # In a trace, a test of max_seqlen would be a guard on a number that changes with each batch.
     if torch.compiler.is_compiling() or (isinstance(max_seqlen, Tensor) and not max_seqlen.is_cpu):
         return
@@ -263,8 +265,8 @@ def _options(
     dropout_p: float,
     softmax_scale: float | None,
     causal: bool,
-    window_size: tuple[int, int],
-    softcap: float,
+    window_size: tuple[int, int] | None,
+    softcap: float | None,
     alibi_slopes: Tensor | None,
     deterministic: bool,
 ) -> dict[str, Any]:
@@ -273,15 +275,16 @@ def _options(
         raise NotImplementedError(
             "flash_attn: tilewave has no alibi_slopes; give tilewave.attention the bias as its mask"
         )
-    if len(window_size) != 2:
+    if window_size is None:
+        window_size = (-1, -1)
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise ValueError(f"flash_attn: window_size must be (left, right), got {window_size}")
-    left, right = window_size
     return {
         "causal": causal,
-        "window": (None if left < 0 else left, None if right < 0 else right),
+        "window": tuple(None if side is None or side < 0 else side for side in window_size),
         "align": "bottom_right",
         "scale": softmax_scale,
-        "softcap": None if softcap <= 0 else softcap,
+        "softcap": None if softcap is None or softcap <= 0 else softcap,
         "dropout_p": dropout_p,
         "deterministic": deterministic,
     }

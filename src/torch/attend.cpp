@@ -1,6 +1,8 @@
 // The operator behind tilewave.attention(). It sends a call to tilewave::attention, or hands it to
 // PyTorch's unfused operators.
-#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/autocast_mode.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
 #include <torch/library.h>
 
 #include <cstdint>
@@ -27,18 +29,30 @@ at::Tensor savable(const at::Tensor& tensor) {
   return tensor.is_inference() && at::GradMode::is_enabled() ? tensor.clone() : tensor;
 }
 
-at::Tensor kernel_starts(const char* name, at::Tensor starts, const at::Tensor& tokens) {
-  if (starts.is_cpu() && !at::isTensorSubclassLike(starts)) {
-    checked_starts(name, starts, tokens.sym_size(2).guard_int(__FILE__, __LINE__));
+using Tokens = std::optional<c10::SymInt>;
+
+// Takes lengths from the CPU, and checks them for each side whose number of tokens is given. It is
+// an operator so that no compiler drops the first copy, which is pageable: the transfer has read it
+// when this returns, with no wait for the device. The caller's tensor may be pinned, and rewritten.
+at::Tensor upload_starts(const at::Tensor& starts, Tokens q_tokens, Tokens kv_tokens,
+                         c10::Device device) {
+  if (q_tokens) checked_starts("cu_seqlens_q", starts, q_tokens->guard_int(__FILE__, __LINE__));
+  if (kv_tokens) checked_starts("cu_seqlens_k", starts, kv_tokens->guard_int(__FILE__, __LINE__));
+  return starts.to(at::kInt, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous)
+      .to(device, at::kInt, /*non_blocking=*/true);
+}
+
+at::Tensor kernel_starts(const at::Tensor& starts, const Tokens& q_tokens, const Tokens& kv_tokens,
+                         c10::Device device) {
+  if (starts.is_cpu()) {
+    static const auto upload = c10::Dispatcher::singleton()
+                                   .findSchemaOrThrow("tilewave::_upload_starts", "")
+                                   .typed<decltype(upload_starts)>();
+    return upload.call(starts, q_tokens, kv_tokens, device);
   }
-  if (starts.scalar_type() == at::kLong) {
-    // An entry that is out of range stays so.
-    starts = starts.clamp(-1, std::numeric_limits<std::int32_t>::max()).to(at::kInt);
-  }
-  // From pageable memory the copy is staged before this returns, with no wait for the device.
-  const bool non_blocking =
-      !at::isTensorSubclassLike(starts) && starts.is_cpu() && !starts.is_pinned();
-  return savable(starts.to(tokens.device(), at::kInt, non_blocking));
+  if (starts.scalar_type() == at::kInt) return savable(starts);
+  // An entry that is out of range stays so.
+  return starts.clamp(-1, std::numeric_limits<std::int32_t>::max()).to(at::kInt);
 }
 
 Saved serve_operands(const Operands& operands, const Call& call) {
@@ -46,8 +60,13 @@ Saved serve_operands(const Operands& operands, const Call& call) {
   Extras extras = given;
   if (given.sinks) extras.sinks = savable(given.sinks->to(at::kFloat));
   if (given.q_starts) {
-    extras.q_starts = kernel_starts("cu_seqlens_q", *given.q_starts, q);
-    extras.kv_starts = kernel_starts("cu_seqlens_k", given.kv_starts.value_or(*given.q_starts), k);
+    if (!given.kv_starts || given.kv_starts->is_same(*given.q_starts)) {
+      extras.q_starts = kernel_starts(*given.q_starts, q.sym_size(2), k.sym_size(2), q.device());
+      extras.kv_starts = extras.q_starts;
+    } else {
+      extras.q_starts = kernel_starts(*given.q_starts, q.sym_size(2), std::nullopt, q.device());
+      extras.kv_starts = kernel_starts(*given.kv_starts, std::nullopt, k.sym_size(2), q.device());
+    }
   }
   return stage_and_attend({q, k, v, kernel_mask(call), dropout_p, causal, scale, extras});
 }
@@ -78,6 +97,19 @@ Saved attend(const Operands& operands) {
   return saved;
 }
 
+// One element if the kernels take these 4-D tensors, or else none: a trace can branch on a size.
+at::Tensor one_if_served(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                         std::optional<double> scale) {
+  const bool is_cast =
+      at::autocast::is_autocast_enabled(at::kCUDA) && at::autocast::is_eligible(q, at::kCUDA);
+  const at::Tensor cast =
+      is_cast ? q.slice(2, 0, 0).to(at::autocast::get_autocast_dtype(at::kCUDA)) : q;
+  const std::optional<at::Tensor> no_mask;
+  const bool is_served =
+      !why_not_own_op({.query = cast, .key = k, .value = v, .attn_mask = no_mask, .scale = scale});
+  return at::empty({is_served ? 1 : 0}, at::TensorOptions(at::kCPU).dtype(at::kBool));
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(tilewave, library) {
@@ -86,9 +118,16 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
                        kExtrasSchema, ") -> (Tensor out, Tensor lse)")
                   .c_str(),
               {at::Tag::pt2_compliant_tag, at::Tag::nondeterministic_seeded});
+  library.def("_one_if_served(Tensor q, Tensor k, Tensor v, float? scale) -> Tensor",
+              {at::Tag::pt2_compliant_tag});
+  library.def(
+      "_upload_starts(Tensor starts, SymInt? q_tokens, SymInt? kv_tokens, Device device) -> Tensor",
+      {at::Tag::pt2_compliant_tag, at::Tag::cudagraph_unsafe});
+  library.impl("_upload_starts", c10::DispatchKey::CPU, TORCH_FN(upload_starts));
   for (const c10::DispatchKey key : {c10::DispatchKey::CompositeImplicitAutograd,
                                      c10::DispatchKey::FuncTorchBatchedDecomposition}) {
     library.impl("attend", key, TORCH_FN(Kernels::attend<attend>));
+    library.impl("_one_if_served", key, TORCH_FN(one_if_served));
   }
 }
 

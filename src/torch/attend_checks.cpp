@@ -129,6 +129,17 @@ Problem why_packing_is_invalid(const Extras& extras, const at::Tensor& q) {
                   " entries, but must have as many as cu_seqlens_q, ", q_starts.sym_size(0));
 }
 
+std::vector<std::int64_t> entries_of(const at::Tensor& starts) {
+  const at::Tensor here = starts.to(at::kCPU, at::kLong).contiguous();
+  if (!is_transformed(here)) {
+    const auto* first = here.const_data_ptr<std::int64_t>();
+    return {first, first + here.numel()};
+  }
+  std::vector<std::int64_t> entries;
+  for (const at::Tensor& entry : here.unbind()) entries.push_back(entry.item<std::int64_t>());
+  return entries;
+}
+
 }  // namespace
 
 std::optional<std::string> why_ranks_are_invalid(const Operands& operands) {
@@ -159,9 +170,7 @@ std::optional<std::string> why_operands_are_invalid(const Operands& operands) {
 
 std::vector<std::int64_t> checked_starts(const char* name, const at::Tensor& starts,
                                          std::int64_t tokens) {
-  const at::Tensor here = starts.to(at::kCPU, at::kLong).contiguous();
-  const auto* first = here.const_data_ptr<std::int64_t>();
-  std::vector<std::int64_t> entries(first, first + here.numel());
+  std::vector<std::int64_t> entries = entries_of(starts);
   std::int64_t least = 0;
   for (std::size_t index = 0; index < entries.size(); least = entries[index++]) {
     TORCH_CHECK_VALUE(entries[index] >= least && entries[index] <= tokens, "attention: ", name, "[",

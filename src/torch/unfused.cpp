@@ -5,6 +5,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/searchsorted.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -56,6 +57,16 @@ at::Tensor lse_of(const at::Tensor& logits) {
   return logits.masked_fill(is_empty.unsqueeze(3), 0).logsumexp(3).masked_fill(is_empty, kHidden);
 }
 
+// repeat_interleave() would put a guard on the length that torch.export cannot prove.
+at::Tensor repeat_groups(const at::Tensor& grouped, const c10::SymInt& heads) {
+  if (grouped.sym_size(1) == heads) return grouped;
+  if (heads == 0) return grouped.slice(1, 0, 0);
+  const std::int64_t group = (heads / grouped.sym_size(1)).guard_int(__FILE__, __LINE__);
+  std::vector<at::Tensor> repeated;
+  for (const at::Tensor& head : grouped.split(1, 1)) repeated.insert(repeated.end(), group, head);
+  return at::cat(repeated, 1);
+}
+
 Saved attend_densely(const Operands& operands, const at::Tensor& kept) {
   const at::Tensor& q = operands.q;
   const Extras& extras = operands.extras;
@@ -69,8 +80,7 @@ Saved attend_densely(const Operands& operands, const at::Tensor& kept) {
   const meter::AttentionScope scope(call, {extras.left, extras.right, extras.bottom_right});
   const at::ScalarType dtype = c10::promoteTypes(q.scalar_type(), at::kFloat);
   const auto per_query_head = [&](const at::Tensor& t) {
-    if (t.sym_size(1) == q.sym_size(1)) return t.to(dtype);
-    return t.to(dtype).repeat_interleave_symint(q.sym_size(1) / t.sym_size(1), 1);
+    return repeat_groups(t.to(dtype), q.sym_size(1));
   };
 
   const at::Tensor logits =
@@ -146,11 +156,23 @@ Saved attend_under_a_mask(const Operands& operands, const at::Tensor& q_starts,
   return saved;
 }
 
+bool is_unreadable(const at::Tensor& starts) {
+  if (is_traced(starts) || starts.is_meta()) return true;
+  if (!is_transformed(starts)) return false;
+  // A wrapper does not show what is inside it: maybe a fake tensor, or lengths that vmap varies.
+  if (c10::impl::dispatch_mode_enabled()) return true;
+  try {
+    starts.select(0, 0).item();
+    return false;
+  } catch (const c10::Error&) {
+    return true;
+  }
+}
+
 Saved attend_as_packed(const Operands& operands, const at::Tensor& kept) {
   if (!operands.extras.q_starts) return attend_densely(operands, kept);
   const at::Tensor& q_starts = *operands.extras.q_starts;
   const at::Tensor kv_starts = operands.extras.kv_starts.value_or(q_starts);
-  const auto is_unreadable = [](const at::Tensor& t) { return is_traced(t) || t.is_meta(); };
   if (is_traced(operands.q) || is_unreadable(q_starts) || is_unreadable(kv_starts)) {
     return attend_under_a_mask(operands, q_starts, kv_starts);
   }

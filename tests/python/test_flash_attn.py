@@ -167,6 +167,7 @@ def test_missing_options_raise_by_name(name):
     [
         ("func", {"k": torch.ones(9, 2, 64)}, r"k must be \[batch, seqlen, heads, head_dim\]"),
         ("func", {"window_size": (3,)}, r"window_size must be \(left, right\)"),
+        ("func", {"window_size": 5}, r"window_size must be \(left, right\)"),
         ("kvpacked_func", {"kv": torch.ones(2, 9, 3, 2, 64)}, r"kv must be \[batch, seqlen, 2, "),
         ("varlen_qkvpacked_func", {"qkv": torch.ones(1, 9, 3, 2, 64)}, r"qkv must be \[tokens, 3"),
         ("varlen_func", {"q": torch.ones(1, 150, 4, 64)}, r"q must be \[tokens, heads, head_dim\]"),
@@ -180,6 +181,12 @@ def test_wrong_arguments_are_refused(name, change, message):
     name = f"flash_attn_{name}"
     with pytest.raises(ValueError, match=message):
         getattr(flash_attn, name)(**arguments(name) | change)
+
+
+@pytest.mark.parametrize("name", ["softcap", "window_size", "max_seqlen_q", "max_seqlen_k"])
+def test_none_is_no_limit(name):
+    given, function = arguments("flash_attn_varlen_func"), flash_attn.flash_attn_varlen_func
+    assert torch.equal(function(**given | {name: None}), function(**given))
 
 
 @pytest.mark.gpu

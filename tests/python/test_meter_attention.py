@@ -303,6 +303,27 @@ def test_packed_sequences_on_meta_are_a_flagged_upper_bound(name):
     assert reading.is_upper_bound
 
 
+@pytest.mark.parametrize("bottom_right", [False, True])
+@pytest.mark.parametrize("window", [(None, None), (None, 0), (2, 1), (0, 0), (3, None)], ids=str)
+def test_unread_lengths_count_as_one_sequence_of_all_tokens(window, bottom_right):
+    def counts(lengths):
+        return fused([visible(*each, *window, bottom_right) for each in lengths], 4, 8, 8)
+
+    for lengths in (LENGTHS, [(1, 5), (9, 0)], [(0, 9), (5, 1), (2, 2)]):
+        *tensors, starts, _ = packed(lengths, "meta", dtype=torch.bfloat16)
+        q, k, v = (t.transpose(0, 1)[None] for t in tensors)
+        options = {"window_size_left": window[0], "window_size_right": window[1]}
+        options |= {
+            "bottom_right": bottom_right,
+            "cu_seqlens_q": starts[0],
+            "cu_seqlens_k": starts[1],
+        }
+        reading = measure(torch.ops.tilewave.attention, q, k, v, None, 0.0, False, None, **options)
+        assert reading.passes == counts([(q.size(2), k.size(2))])
+        assert reading.forward.useful >= counts(lengths)[0].useful
+        assert reading.is_upper_bound
+
+
 BATCH, TOKENS, WIDTH, HEADS, INNER_WIDTH = 3, 7, 16, 2, 24
 PROJECTION = 2 * BATCH * TOKENS * WIDTH * WIDTH
 ATTENTION = fused([visible(TOKENS, TOKENS)] * BATCH, HEADS, WIDTH // HEADS, WIDTH // HEADS)[0][0]

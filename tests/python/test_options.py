@@ -144,6 +144,21 @@ def test_only_the_sinks_need_a_gradient(base):
     assert_counted(base.device, 2, 2)
 
 
+@every_dtype
+@pytest.mark.parametrize(
+    "changes", [{"sinks": torch.float32}, {"lse": "used"}], ids=["sinks", "lse"]
+)
+def test_learned_bias_of_whole_rows_has_a_gradient(base, changes):
+    """It moves a row's scores together, which only a sink or `lse` can tell."""
+    case = base.but(**changes)
+    call = case.call()
+    bias = torch.randn(case.batch, case.heads, case.q_len, 1).to(case.device, case.dtype)
+    call.options["mask"] = bias.requires_grad_()
+    with option_checks(base) as check:
+        gradient = check(case, call)["grad_mask"]
+    assert gradient.abs().max() > 0.01
+
+
 @every_kernel
 def test_gradient_through_lse(base):
     base = base.but(lse="used")

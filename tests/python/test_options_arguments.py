@@ -5,6 +5,8 @@ import re
 
 import pytest
 import torch
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+from torch.testing._internal.two_tensor import TwoTensor
 
 import tilewave
 from option_cases import MIXED, OptionCase
@@ -45,6 +47,11 @@ MISTAKES = {
     "negative right": ("window", {"window": (None, -1)}),
     "window of one number": ("window", {"window": 5}),
     "window of three": ("window", {"window": (1, 2, 3)}),
+    "float window": ("window", {"window": (4.0, 0)}),
+    "infinite window": ("window", {"window": (None, math.inf)}),
+    "list of sinks": ("sinks", {"sinks": [0.0] * 4}),
+    "list of lengths": ("cu_seqlens_q", PACKED | {"cu_seqlens_q": [0, 4, 9]}),
+    "no v": ("v", {"v": None}),
     "alignment": ("align", {"align": "lower_right"}),
     **{f"softcap {x}": ("softcap", {"softcap": x}) for x in (-1.0, math.nan, math.inf)},
     **{f"dropout {x}": ("dropout_p", {"dropout_p": x}) for x in (-0.1, 1.5, math.nan)},
@@ -85,6 +92,17 @@ def test_the_calls_that_the_mistakes_vary_are_valid(device):
     for arguments in (DENSE, PACKED):
         out = tilewave.attention(**{name: x.to(device) for name, x in arguments.items()})
         assert torch.equal(out.cpu(), arguments["q"])
+
+
+@pytest.mark.parametrize("make_bias", [causal_upper_left, causal_lower_right])
+def test_causal_bias_is_refused(make_bias):
+    with pytest.raises(ValueError, match=r"mask is a CausalBias.*causal=True.*align="):
+        tilewave.attention(**DENSE, mask=make_bias(5, 7))
+
+
+def test_subclass_with_its_own_dispatch_is_refused():
+    with pytest.raises(ValueError, match=r"^attention: k is a TwoTensor"):
+        tilewave.attention(**DENSE | {"k": TwoTensor(DENSE["k"], DENSE["k"].clone())})
 
 
 @cpu_and_cuda

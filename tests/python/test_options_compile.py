@@ -71,3 +71,32 @@ def test_float32_and_padded_head_dims_in_a_graph(base):
     base = base.but(q_len=MIXED, **ALL)
     cases = [base.but(dtype=torch.float32), base.but(head_dim=36, value_dim=20, lse=None)]
     assert_compiled_calls_are_accurate(cases, backend="aot_eager", dynamic=False)
+
+
+@pytest.mark.parametrize("is_packed", [False, True], ids=["dense", "packed"])
+def test_export_with_grouped_heads_and_any_length(is_packed):
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, starts):
+            return tilewave.attention(q, k, k, causal=True, cu_seqlens_q=starts)
+
+    def inputs(length):
+        if not is_packed:
+            return torch.randn(2, 4, length, 16), torch.randn(2, 2, length, 16), None
+        return torch.randn(length, 4, 16), torch.randn(length, 2, 16), torch.tensor([0, 3, length])
+
+    dims = {0 if is_packed else 2: torch.export.Dim("length")}
+    program = torch.export.export(
+        Layer(), inputs(10), dynamic_shapes=(dims, dims, None), strict=False
+    )
+    longer = inputs(23)
+    torch.testing.assert_close(program.module()(*longer), Layer()(*longer))
+
+
+@on_gpu
+def test_lengths_on_the_cpu_are_checked_in_a_graph(base):
+    call = base.but(q_len=MIXED, lengths_on_cpu=True, **ALL).call()
+    compiled = torch.compile(layer, fullgraph=True)
+    assert_accurate(run_on_nan(call, compiled), call)
+    call.options["cu_seqlens_q"][1] = -1
+    with pytest.raises(ValueError, match=r"cu_seqlens_q\[1\] is -1"):
+        call.run(compiled)

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import tilewave
@@ -41,8 +42,14 @@ def test_deterministic_gradients_are_identical(base, q_len):
 @every_family_on_gpu
 @pytest.mark.parametrize(
     "changes",
-    [{"q_len": 200}, {"q_len": 1, "kv_len": 3000}, {}, {"index_dtype": torch.int64}],
-    ids=["dense", "decoding", "packed", "int64"],
+    [
+        {"q_len": 200},
+        {"q_len": 1, "kv_len": 3000},
+        {},
+        {"index_dtype": torch.int64},
+        {"lengths_on_cpu": True},
+    ],
+    ids=["dense", "decoding", "packed", "int64", "lengths on the CPU"],
 )
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_host_never_waits(base, changes):
@@ -61,6 +68,67 @@ def test_host_never_waits(base, changes):
         torch.cuda.set_sync_debug_mode("default")
     assert not slept.query()
     assert_counted("cuda", 2, 2)
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names.append(function.overloadpacket.__name__)
+        return function(*args, **kwargs or {})
+
+
+@on_gpu
+@pytest.mark.parametrize("is_watched", [False, True], ids=["eager", "dispatch mode"])
+def test_host_never_waits_for_pinned_lengths_and_may_rewrite_them(base, is_watched):
+    call = base.but(q_len=MIXED, lengths_on_cpu=True).call()
+    starts, operators = call.options["cu_seqlens_q"].pin_memory(), Operators()
+    attend = partial(tilewave.attention, call.q, call.k, call.v, cu_seqlens_q=starts)
+    with Operators():  # The first use of a mode imports for seconds.
+        expected = attend()
+    torch.cuda.synchronize()
+    torch.cuda._sleep(500_000_000)
+    slept = torch.cuda.Event()
+    slept.record()
+    with operators if is_watched else nullcontext():
+        out = attend(cu_seqlens_k=starts)
+    starts.zero_()
+    assert not slept.query()
+    assert torch.equal(out, expected)
+    assert operators.names.count("_upload_starts") == is_watched
+    assert_counted("cuda", 2, 0)
+
+
+def test_uploaded_lengths_are_a_checked_copy():
+    upload, starts = torch.ops.tilewave._upload_starts.default, torch.tensor([0, 3, 9]).int()
+    torch.library.opcheck(upload, (starts, 9, None, starts.device))
+    assert upload(starts, 9, 9, starts.device).data_ptr() != starts.data_ptr()
+    with pytest.raises(ValueError, match=r"cu_seqlens_k\[2\] is 9"):
+        upload(starts, 9, 8, starts.device)
+
+
+@pytest.mark.parametrize("transform", ["grad", "jvp", "vmap", "vmap of grad", "functionalize"])
+@pytest.mark.parametrize("lengths", ["closed over", "made inside", "an argument"])
+def test_packed_call_under_torch_func(transform, lengths):
+    def packed(x, given):
+        made = {"closed over": starts[0], "made inside": starts[0] + 0, "an argument": given}
+        return tilewave.attention(x, x, x, causal=True, cu_seqlens_q=made[lengths]).sin().sum()
+
+    def apart(x, given):
+        pieces = [piece.transpose(0, 1)[None] for piece in x.split([3, 7])]
+        return sum(tilewave.attention(p, p, p, causal=True).sin().sum() for p in pieces)
+
+    x, starts = torch.randn(2, 10, 2, 8).double(), torch.tensor([[0, 3, 10]] * 2)
+    run = {
+        "grad": lambda f: torch.func.grad(f)(x[0], starts[0]),
+        "jvp": lambda f: torch.func.jvp(lambda y: f(y, starts[0]), (x[0],), (x[1],)),
+        "vmap": lambda f: torch.func.vmap(f)(x, starts),
+        "vmap of grad": lambda f: torch.func.vmap(torch.func.grad(f))(x, starts),
+        "functionalize": lambda f: torch.func.functionalize(f)(x[0], starts[0]),
+    }[transform]
+    torch.testing.assert_close(run(packed), run(apart))
 
 
 def peak_bytes(case):

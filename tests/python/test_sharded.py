@@ -1,4 +1,4 @@
-"""The direct function on DTensors, over two CPU processes: which shards each rank attends with."""
+"""Attention on DTensors, over two CPU processes: which shards each rank attends with."""
 
 import pytest
 import torch
@@ -50,6 +50,29 @@ def check(name, whole, sharded):
     assert tilewave.stats(reset=True)["reasons"] == {"device cpu": 1}, name
 
 
+def check_options(mesh, placement):
+    def gradients(inputs, gather):
+        q, k, v, mask, sinks = inputs
+        out, lse = tilewave.attention(
+            q, k, v, mask=mask, sinks=sinks, window=(2, 1), return_lse=True
+        )
+        out, lse = gather(out), gather(lse)
+        grads = torch.autograd.grad(out.sin().sum() + lse.cos().sum(), inputs)
+        return out, lse, *map(gather, grads)
+
+    keys = ((2, 2, 6, 8), placement)
+    specs = [(SHAPE, placement), keys, keys, ((6, 6), WHOLE), ((4,), Shard(0))]
+    whole, sharded = make_inputs(mesh, specs)
+    torch.testing.assert_close(
+        gradients(sharded, lambda t: t.full_tensor()), gradients(whole, lambda t: t)
+    )
+    assert tilewave.attention(*sharded[:3]).placements == (placement,)
+    with pytest.raises(ValueError, match="must be DTensors"):
+        tilewave.attention(*sharded[:3], sinks=whole[4])
+    with pytest.raises(ValueError, match="DTensor cannot go with cu_seqlens_q"):
+        tilewave.attention(*sharded[:3], cu_seqlens_q=torch.tensor([0, 2]))
+
+
 def run_rank(rank, store):
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=RANKS)
     mesh = init_device_mesh("cpu", (RANKS,))
@@ -57,6 +80,10 @@ def run_rank(rank, store):
         check(name, *make_inputs(mesh, specs))
     for name, specs in LEFT_TO_PYTORCH.items():
         assert not is_local(*make_inputs(mesh, specs)[1], mask=None, grouped=True), name
+        with pytest.raises(ValueError, match="split evenly"):
+            tilewave.attention(*make_inputs(mesh, specs)[1])
+    for placement in (BATCH, HEADS, WHOLE):
+        check_options(mesh, placement)
     dist.barrier()
     dist.destroy_process_group()
 

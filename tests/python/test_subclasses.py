@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention as pytorch_attentio
 import tilewave
 from inputs import Case
 from reference import assert_accurate, assert_served, forward_and_backward
+from tilewave._attention import _is_served
 
 # On the CPU, this reason shows that a call reached tilewave's operator.
 REACHED = "device cpu"
@@ -99,3 +100,38 @@ def test_lower_right_bias_in_float32_is_served_only_by_the_direct_function(monke
     with tilewave.enable():
         assert torch.equal(pytorch_attention(*tensors[:3], bias), expected)
     assert tilewave.stats()["reasons"] == {"bottom-right causal mask": 1}
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("lenient")
+@pytest.mark.parametrize(
+    ("dtype", "head_dim"),
+    [(torch.bfloat16, 512), (torch.float32, 192), (torch.float64, 64)],
+    ids=str,
+)
+def test_lower_right_bias_that_the_kernels_cannot_take_is_pytorchs(dtype, head_dim):
+    inputs = [torch.randn(2, 2, n, head_dim, dtype=dtype, device="cuda") for n in (32, 64, 64)]
+    bias = causal_lower_right(32, 64)
+    out = tilewave.scaled_dot_product_attention(*inputs, bias)
+    assert tilewave.stats()["reasons"] == {"bottom-right causal mask": 1}
+    assert torch.equal(out, pytorch_attention(*inputs, bias))
+
+
+@pytest.mark.gpu
+def test_lower_right_bias_is_served_in_the_dtype_of_autocast():
+    inputs = [torch.randn(2, 2, n, 192, device="cuda") for n in (32, 64, 64)]
+    with torch.autocast("cuda", torch.bfloat16):
+        out = tilewave.scaled_dot_product_attention(*inputs, causal_lower_right(32, 64))
+    assert_served(forward=1, backward=0, copies=None)
+    cast = [t.bfloat16() for t in inputs]
+    assert torch.equal(out, tilewave.attention(*cast, causal=True, align="bottom_right"))
+
+
+def test_asking_whether_the_kernels_serve_a_call_breaks_no_graph():
+    def ask(q):
+        return q + 1 if _is_served(q, q, q, None) else q - 1
+
+    q = torch.zeros(2, 2, 4, 8)
+    compiled = torch.compile(ask, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert torch.equal(compiled(q), q - 1)
+    assert torch.equal(torch.func.vmap(ask)(q[None])[0], q - 1)

@@ -22,7 +22,9 @@ from decoders import (
     packed_text,
     plain_text,
 )
-from tilewave._transformers.band import band_of
+from tilewave._transformers.band import Band, band_of
+from tilewave._transformers.mask import Mask
+from tilewave._transformers.packing import sequences_of
 
 transformers = pytest.importorskip("transformers")
 masking = pytest.importorskip("transformers.masking_utils")
@@ -47,6 +49,7 @@ def test_registered_in_either_order_of_imports(imports):
 def test_another_transformers_still_imports(tmp_path, monkeypatch):
     from tilewave._transformers.registration import register_when_imported
 
+    __import__("transformers.modeling_utils")
     (tmp_path / "transformers").mkdir()
     (tmp_path / "transformers" / "__init__.py").touch()
     (tmp_path / "transformers" / "modeling_utils.py").write_text("VERSION = 4")
@@ -171,6 +174,24 @@ def test_a_jump_in_the_positions_is_no_restart():
     assert_matches_eager(decoder("gpt_oss"), plain_text() | {"position_ids": positions})
 
 
+@pytest.mark.parametrize(
+    ("positions", "starts"),
+    [
+        ([0, 0, 1, 1, 2, 2], None),
+        ([0, 0, 1, 1, 0, 0, 1, 1], [0, 4, 8]),
+        ([0, 0, 1, 2], [0, 1, 4]),
+        ([0, 1, 0, 0, 1, 0], [0, 2, 3, 5, 6]),
+        ([2, 2, 2], [0, 1, 2, 3]),
+    ],
+    ids=str,
+)
+def test_where_repeated_positions_start_a_sequence(positions, starts):
+    shape = (1, 1, len(positions), len(positions))
+    mask = Mask(shape, torch.float32, torch.device("cpu"), Band(right=0), may_be_packed=True)
+    _, found = sequences_of(mask, torch.tensor([positions]))
+    assert (None if found is None else found.tolist()) == starts
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_mask_of_the_users_replaces_the_models(dtype):
     hidden = torch.rand(2, 1, 140, 140) < 0.5
@@ -197,7 +218,11 @@ def test_a_model_with_its_own_attention_gets_an_eager_mask(kind):
 def test_a_move_between_devices_keeps_the_band():
     config = decoder("mistral").config
     mask = masking.create_sliding_window_causal_mask(config, torch.ones(1, 50, 8), None, None)
-    assert mask.to("meta", non_blocking=True) is mask
+    assert mask.to("cpu") is mask
+    assert (mask + 0).is_cpu
+    moved = mask.to("meta", non_blocking=True)
+    assert moved.pattern is mask.pattern
+    assert moved.device == (moved + 0).device == torch.device("meta")
     ahead = torch.arange(50) - torch.arange(50)[:, None]
     assert torch.equal(mask.to(torch.float64)[0, 0] == 0, (ahead <= 0) & (ahead > -WINDOW))
 
@@ -238,3 +263,35 @@ def test_what_would_be_a_guess_is_refused():
         ValueError, match=r"a mask of \[1, 1, 5, 5\], but attends with 5 queries to 7"
     ):
         attend(masking.create_causal_mask(model.config, torch.ones(1, 5, 8), None, None))
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        (2, {"cu_seq_lens_q": torch.tensor([0, 40])}, "has 2 entries for 2 rows"),
+        (2, {"cu_seq_lens_q": torch.tensor([0, 9, 40])}, "from 0 to 40, but must run from 0 to 80"),
+        (1, {"cu_seq_lens_q": torch.tensor([9, 40])}, "runs from 9 to 40"),
+        (
+            1,
+            {
+                "cu_seq_lens_q": torch.tensor([0, 30]),
+                "attention_mask": torch.arange(40)[None] >= 10,
+            },
+            "runs from 0 to 30",
+        ),
+        (
+            1,
+            {"cu_seq_lens_q": torch.tensor([0, 40]), "cu_seq_lens_k": torch.tensor([0, 30])},
+            "`cu_seq_lens_k` runs from 0 to 30",
+        ),
+        (
+            1,
+            {"cu_seq_lens_q": torch.tensor([0, 30], device="meta"), "max_length_q": 30},
+            "of at most 30 tokens",
+        ),
+        (1, {"cu_seq_lens_q": [0, 40]}, "`cu_seq_lens_q` must be a 1-D tensor, got list"),
+    ],
+)
+def test_lengths_that_leave_tokens_out_are_refused(rows, options, message):
+    with pytest.raises(ValueError, match=message):
+        decoder("mistral")(torch.ones(rows, 40, dtype=torch.long), **options)

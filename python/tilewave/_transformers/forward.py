@@ -9,7 +9,7 @@ from torch import Tensor
 
 import tilewave
 from tilewave._transformers.band import Band
-from tilewave._transformers.mask import Mask
+from tilewave._transformers.mask import Mask, can_read
 from tilewave._transformers.packing import ids_from_lengths, sequences_of
 
 _PREFIX = 'attn_implementation="tilewave"'
@@ -60,6 +60,9 @@ def attention_forward(
     if cu_seq_lens_q is not None:
         _check_packed(mask)
         cu_seq_lens_k = cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k
+        _check_cover("cu_seq_lens_q", cu_seq_lens_q, kwargs.get("max_length_q"), batch, q_len)
+        if cu_seq_lens_k is not cu_seq_lens_q:
+            _check_cover("cu_seq_lens_k", cu_seq_lens_k, kwargs.get("max_length_k"), batch, q_len)
     else:
         ids_q, cu_seq_lens_q = sequences_of(mask, position_ids if is_causal else None)
         ids_k, cu_seq_lens_k = ids_q, cu_seq_lens_q
@@ -122,7 +125,36 @@ def _check_packed(mask: Mask) -> None:
             f"{_PREFIX}: `cu_seq_lens_q` needs as many keys as queries, got {kv_len} and {q_len}"
         )
     if mask.has_padding and batch > 1:  # The lengths might count the pads, or might not.
-        raise ValueError(f"{_PREFIX}: `cu_seq_lens_q` cannot go with a batch of padded rows")
+        raise ValueError(
+            f"{_PREFIX}: `cu_seq_lens_q` cannot go with a batch of padded rows. Under "
+            "torch.compile or in a CUDA graph, even an `attention_mask` of all ones counts as "
+            "padding, so pass none"
+        )
+
+
+def _check_cover(name: str, lengths: object, longest: object, batch: int, length: int) -> None:
+    """Refuses lengths that leave tokens out, as far as the host can tell without a wait."""
+    if not isinstance(lengths, Tensor) or lengths.dim() != 1:
+        got = list(lengths.shape) if isinstance(lengths, Tensor) else type(lengths).__name__
+        raise ValueError(f"{_PREFIX}: `{name}` must be a 1-D tensor, got {got}")
+    sequences, tokens = lengths.size(0) - 1, batch * length
+    if sequences < batch:
+        problem = f"has {lengths.size(0)} entries for {batch} rows"
+    elif torch.compiler.is_compiling():
+        return
+    elif lengths.is_cpu and can_read(lengths):
+        entries = lengths.tolist()
+        if entries[0] == 0 and entries[-1] == tokens:
+            return
+        problem = f"runs from {entries[0]} to {entries[-1]}"
+    elif type(longest) is int and 0 < sequences * longest < tokens:
+        problem = f"has {sequences} sequences of at most {longest} tokens"
+    else:
+        return
+    raise ValueError(
+        f"{_PREFIX}: `{name}` {problem}, but must run from 0 to {tokens}, over every row and any "
+        "pads, with a sequence or more for each row"
+    )
 
 
 def _as_mask(given: Mask | Tensor | None, query: Tensor, key: Tensor, is_causal: bool) -> Mask:

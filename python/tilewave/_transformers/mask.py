@@ -53,7 +53,7 @@ class Mask:
         """A boolean tensor that broadcasts to `shape`."""
         band = self.pattern
         if isinstance(band, Tensor):
-            return band
+            return band.to(self.device)
         centres = torch.arange(self.shape[2], device=self.device)[:, None] + self.diagonal
         keys = torch.arange(self.shape[3], device=self.device)
         visible = torch.ones(1, 1, *self.shape[2:], dtype=torch.bool, device=self.device)
@@ -61,17 +61,19 @@ class Mask:
             visible = visible & (keys >= centres - band.left)
         if band.right is not None:
             visible = visible & (keys <= centres + band.right)
-        if (ids := band.sequence_ids) is not None:
+        if band.sequence_ids is not None:
+            ids = band.sequence_ids.to(self.device)
             visible = visible & (ids[:, None, :, None] == ids[:, None, None, :])
         return visible
 
     def additive(self) -> Tensor:
-        additive: Tensor | None = self.memo.get("additive")
+        key = f"additive on {self.device}"
+        additive: Tensor | None = self.memo.get(key)
         if additive is None:
             zero = torch.zeros((), dtype=self.dtype, device=self.device)
             additive = zero.where(self.visible().expand(self.shape), torch.finfo(self.dtype).min)
             if not torch.compiler.is_compiling():
-                self.memo["additive"] = additive
+                self.memo[key] = additive
         return additive
 
     def dim(self) -> int:
@@ -80,7 +82,14 @@ class Mask:
     def to(self, *args: Any, **kwargs: Any) -> "Mask | Tensor":
         """A move between devices, as before each layer of a split model, builds nothing."""
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
-        return self if like.dtype == self.dtype else self.additive().to(*args, **kwargs)
+        if like.dtype != self.dtype:
+            return self.additive().to(*args, **kwargs)
+        if like.device == self.device:
+            return self
+        details = self.diagonal, self.has_padding, self.may_be_packed
+        moved = Mask(self.shape, self.dtype, like.device, self.pattern, *details)
+        moved.memo = self.memo
+        return moved
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):

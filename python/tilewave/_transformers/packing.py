@@ -48,9 +48,15 @@ def _may_restart(mask: Mask, position_ids: object) -> bool:
 
 
 def _ids(source: Tensor, are_ids: bool) -> Tensor:
-    # A restart is a return to the lowest position. A jump forward may be a way to train on long
+    if are_ids:
+        return source
+    # A restart is a fall to the lowest position. A jump forward may be a way to train on long
     # distances, and eager attention would attend across it here.
-    return source if are_ids else (source == source.amin(dim=1, keepdim=True)).cumsum(dim=1)
+    is_lowest = source == source.amin(dim=1, keepdim=True)
+    is_repeat = source.diff(prepend=source[:, :1] - 1) == 0
+    # The lowest position twice is a sequence of one token, unless others repeat as well.
+    shares_positions = (is_repeat & ~is_lowest).any(dim=1, keepdim=True)
+    return (is_lowest & ~(is_repeat & shares_positions)).cumsum(dim=1)
 
 
 def ids_from_lengths(cu_seqlens: Tensor, batch: int, length: int) -> Tensor:

@@ -66,9 +66,17 @@ void count_packed(Entry& entry, const Arguments& arguments, PassWork pass_work,
   bound.q_len = longest("max_q", "max_seqlen_q", sizes.q_len);
   bound.kv_len = longest("max_k", "max_seqlen_k", sizes.kv_len);
   entry.work = pass_work(bound);
+  const at::Tensor used_keys = arguments.any_tensor({"seqused_k", "seqlen_k"});
+  // Sequences that share no keys have, at each distance from the diagonal, no more pairs than one
+  // sequence of all the tokens.
+  if (!used_keys.defined()) {
+    const Work whole = pass_work(sizes);
+    entry.work = {.useful = std::min(entry.work.useful, whole.useful),
+                  .conventional = std::min(entry.work.conventional, whole.conventional),
+                  .executed = std::min(entry.work.executed, whole.executed)};
+  }
   entry.dependence = {
-      .tensors = {starts, arguments.any_tensor({"cum_seq_k", "cu_seqlens_k"}),
-                  arguments.any_tensor({"seqused_k", "seqlen_k"})},
+      .tensors = {starts, arguments.any_tensor({"cum_seq_k", "cu_seqlens_k"}), used_keys},
       .work = [=](const Integers& values) { return packed_work(pass_work, sizes, values); }};
 }
 

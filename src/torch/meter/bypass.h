@@ -12,7 +12,8 @@ class Bypass {
   // For the kernel that has just been registered at kWrapperKey.
   explicit Bypass(const c10::OperatorHandle& op);
 
-  // It does nothing while someone else's kernel hides that one.
+  // It does nothing while someone else's kernel hides that one. It does not hold the dispatcher's
+  // lock, so it must not race with a registration or removal of a kernel of the same operator.
   void set(bool is_bypassed) const;
 
  private:

@@ -2,6 +2,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
+#include <pthread.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -86,6 +87,20 @@ class Registry {
   }
 
  private:
+  // A data loader's worker may be forked while another thread opens or closes a meter.
+  Registry() {
+    const auto unlock = [] {
+      instance().waiting_mutex_.unlock();
+      instance().wrapped_mutex_.unlock();
+    };
+    pthread_atfork(
+        [] {
+          instance().wrapped_mutex_.lock();
+          instance().waiting_mutex_.lock();
+        },
+        unlock, unlock);
+  }
+
   static torch::Library registered(const c10::OperatorHandle& op, const Counter& counter) {
     torch::Library library(torch::Library::IMPL,
                            std::string(op.operator_name().getNamespace().value_or("")), kWrapperKey,

@@ -1,0 +1,23 @@
+"""Tells tensor subclasses that change what operators do from those that don't."""
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+# Ordinary tensors, and those that stand for them while a graph is traced.
+PLAIN = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+
+
+def overrides(kind: type, hook: str) -> bool:
+    return any(hook in base.__dict__ for base in kind.__mro__ if base not in PLAIN)
+
+
+def overrides_nothing(tensor: object) -> bool:
+    """Whether `tensor` is plain, or of a subclass that leaves every operator as it is."""
+    kind = type(tensor)
+    return kind in PLAIN or (
+        issubclass(kind, Tensor)
+        and not overrides(kind, "__torch_function__")
+        and not overrides(kind, "__torch_dispatch__")
+    )
