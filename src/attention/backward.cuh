@@ -59,7 +59,7 @@ struct Config {
   static constexpr int kVStages = kTuning.v_stages;
   static constexpr int kQStages = kTuning.q_stages;
   static constexpr int kGradOutStages = kTuning.grad_out_stages;
-  static constexpr bool kGradQLast = kTuning.grad_q_last;
+  static constexpr bool kCutsFirst = kTuning.cuts_first;
   static constexpr bool kKvInRegisters = kTuning.kv_in_registers;
 };
 
@@ -86,6 +86,7 @@ struct Params {
   bool scale_first;
   float factor_log2;
   float inverse_factor;
+  float hidden_score;  // The infinity that the factor turns into a weight of 0.
   DenseMask mask;
   MaskGradient mask_gradient;
   DropoutParams dropout;
@@ -133,6 +134,7 @@ struct Shared {
   Pipe<C::kVStages> v_pipe;
   Pipe<C::kQStages> q_pipe;
   Pipe<C::kGradOutStages> grad_out_pipe;
+  Barrier ds_written;  // See backward_grad_q.cuh.
 };
 
 template <class C>
@@ -166,16 +168,22 @@ __device__ __forceinline__ Step receive_step(Shared<C, Scratch>& shared, Stage<C
           C::kDeterminism ? uniform(sent.turn) : 0};
 }
 
-// A computing warp calls this before it adds to the sums of grad_q.
+// A computing warp calls these two, in this order, before it adds to a strip of the sums of grad_q.
+template <class C>
+__device__ __forceinline__ void look_at_turn(const Params<C>& params, typename C::Turns& turns,
+                                             int strip, int warpgroup) {
+  if (!C::kDeterminism || params.turns == nullptr) return;
+  turns.look(params.turns + ((2U * larger(strip, 0)) + warpgroup));
+}
 template <class C>
 __device__ __forceinline__ void take_turn(const Params<C>& params, typename C::Turns& turns,
-                                          const HeldItem<C>& item, const Step& step, int warp) {
+                                          int strip, int warpgroup, int turn) {
   if (!C::kDeterminism || params.turns == nullptr) return;
-  constexpr int kRows = C::kSpans ? 16 : C::kQueries;
-  const int tiles = C::kSpans ? params.q_sums.squares_down : ceil_div(params.shape.q_len, kRows);
-  const std::int64_t tile = (((item.keys.batch * params.shape.heads) + step.head) * tiles) +
-                            ((step.row + (C::kSpans ? uniform(item.span.q.padding) : 0)) / kRows);
-  turns.take(params.turns + (tile * kComputeWarps) + warp, step.turn);
+  if (strip != Sums::kNoStrip) {
+    turns.take(params.turns, (2U * strip) + warpgroup, turn);
+  } else {
+    turns.pass(params.turns);
+  }
 }
 
 }  // namespace tilewave::attention::backward

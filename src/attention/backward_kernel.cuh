@@ -11,7 +11,8 @@
 
 namespace tilewave::attention::backward {
 
-// A `Computer` is one computing warpgroup, as seen by one of its threads.
+// A `Computer` is one computing warpgroup, as seen by one of its threads. It releases v in an
+// item's last step. If it `kOwesGradQ`, it also releases k, in its next step or in settle().
 template <class C, class Computer>
 __device__ __forceinline__ void compute(const Params<C>& params,
                                         Shared<C, typename Computer::Scratch>& shared, int warp) {
@@ -22,22 +23,25 @@ __device__ __forceinline__ void compute(const Params<C>& params,
   Computer computer(params, shared, dropout, turns, warp);
   while (true) {
     const Item<C> item = receive_item(shared, stage.k);
+    if constexpr (Computer::kOwesGradQ) {
+      // Where key tiles take turns, other blocks are waiting for it.
+      const bool is_ordered = C::kDeterminism && params.turns != nullptr;
+      if (item.keys.row < 0 || item.steps == 0 || is_ordered) computer.settle();
+    }
+    if constexpr (C::kDeterminism) turns.pass(params.turns);
     if (item.keys.row < 0) break;
     computer.begin(stage, item.steps > 0);
 #pragma unroll 1
     for (int left = item.steps; left > 0; --left) {
-      computer.step(stage, {item.keys, shared.item[stage.k.index].span});
+      computer.step(stage, {item.keys, shared.item[stage.k.index].span}, left == 1);
       stage.q.advance();
       stage.grad_out.advance();
     }
     const typename C::Span span = shared.item[stage.k.index].span;
-    shared.k_pipe.release(stage.k);
+    shared.k_pipe.release(stage.k, !Computer::kOwesGradQ || item.steps == 0);
     stage.k.advance();
-    if (item.steps > 0) {
-      shared.v_pipe.release(stage.v);
-      stage.v.advance();
-    }
-    if constexpr (C::kDeterminism) turns.pass();
+    if (item.steps > 0) stage.v.advance();
+    if constexpr (C::kDeterminism) turns.pass(params.turns);
     computer.store({item.keys, span}, C::kDropout ? params.dropout.kept_scale : 1);
     __syncwarp();
   }
@@ -58,6 +62,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     shared.v_pipe.init(1, kComputeWarps);
     shared.q_pipe.init(3, kComputeWarps);
     shared.grad_out_pipe.init(1, kComputeWarps);
+    shared.ds_written.init(kComputeWarps);
   }
   publish_barriers();
   wait_for_previous_kernel();
@@ -109,6 +114,7 @@ void launch_main(const Launch& job, const AttentionBackward& call, const Backwar
                          .scale_first = scale_first,
                          .factor_log2 = factor * kLog2e,
                          .inverse_factor = 1 / factor,
+                         .hidden_score = factor < 0 ? INFINITY : -INFINITY,
                          .mask = DenseMask::of(job, plan.mask),
                          .mask_gradient = MaskGradient::of(job, call, plan.mask_gradient),
                          .dropout = DropoutParams::of(call.options.dropout, job.request),

@@ -1,12 +1,9 @@
 // The arithmetic of the backward pass for head dims up to 128; backward.cuh has the rest.
 //
 // Each warpgroup owns 64 of the item's keys and computes P and dS transposed, 64 queries at a time,
-// so that they feed the products for grad_v and grad_k straight from registers. grad_q sums over
-// the keys of both, so dS also goes through shared memory, and each warpgroup then computes a 64x64
-// part of grad_q.
-//
-//   named barrier 1   both halves of dS are written. With two buffers for dS, passing it also shows
-//                     that the other warpgroup has done with the buffer that is written next.
+// so that they feed the products for grad_v and grad_k straight from registers. dS also goes
+// through shared memory, for the product of backward_grad_q.cuh.
+#include "attention/backward_grad_q.cuh"
 #include "attention/backward_kernel.cuh"
 #include "attention/backward_scores.cuh"
 #include "attention/dispatch.cuh"
@@ -24,14 +21,16 @@ class Narrow {
   static_assert(C::kKeys == 128 && C::kQueries == (C::kHeadDim == 64 ? 128 : 64));
 
  public:
-  struct Scratch {
-    SharedTile<T, C::kKeys, C::kQueries> ds[2];
-    float4 grad_q[kComputeWarps][16 * 64 / 4];
-  };
+  static constexpr bool kOwesGradQ = true;
+  using Scratch = GradQScratch<C>;
 
   __device__ __forceinline__ Narrow(const Params<C>& params, Shared<C, Scratch>& shared,
                                     const DropoutPattern& dropout, Turns& turns, int warp)
-      : params_(params), shared_(shared), dropout_(dropout), turns_(turns), warp_(warp) {}
+      : params_(params),
+        shared_(shared),
+        dropout_(dropout),
+        warp_(warp),
+        late_(params, shared, turns, warp) {}
 
   __device__ __forceinline__ void begin(const Stages<C>& stage, bool has_steps) {
     grad_k_ = {};
@@ -43,48 +42,36 @@ class Narrow {
     }
   }
 
-  __device__ __forceinline__ void step(const Stages<C>& stage, const HeldItem<C>& item) {
-    auto& shared_ds = shared_.scratch.ds[ds_stage_];
-    ds_stage_ ^= 1;
+  __device__ __forceinline__ void step(const Stages<C>& stage, const HeldItem<C>& item,
+                                       bool is_last) {
+    constexpr bool kTwoParts = C::kQueries == 128;
     Step step{};
-    PackedTile<T, 64> ds;
+    PackedTile<T, 64> ds = start_grad_v(stage, item, 0, step);
     const auto start_grad_k = [&](int part) {
       multiply_add(grad_k_, ds, columns_of(shared_.q[stage.q.index]).template terms<64>(part));
+      late_.write(part, ds);
     };
-#pragma unroll
-    for (int part = 0; part < C::kQueries; part += 64) {
-      ds = start_grad_v(stage, item, part, step);
-      write_rows(shared_ds, 16 * warp_, part, ds);
-      if (C::kGradQLast) start_grad_k(part);
-    }
-    publish_shared_writes();
-    named_barrier_wait<32 * kComputeWarps>(1);
-
-    // The warpgroups divide whichever side of grad_q's tile is 128 long.
-    const int first_query = C::kQueries == 128 ? offset() : 0;
-    const int first_column = C::kQueries == 128 ? 0 : offset();
-    const TileOrigin queries = in_sums(
-        {item.keys.batch, step.head, step.row + first_query + (16 * (warp_ % 4))}, item.span.q);
+    if constexpr (!kTwoParts) shared_.v_pipe.release(stage.v, is_last);
     Accumulator<64> grad_q;
-    multiply(grad_q, columns_of(shared_ds, first_query),
-             columns_of(shared_.k[stage.k.index], first_column));
-    if constexpr (!C::kGradQLast) start_grad_k(0);
-    take_turn<C>(params_, turns_, item, step, warp_);
-    if constexpr (C::kGradQLast) {
-      wait_for_products<1>(grad_v_, grad_k_);
-      shared_.grad_out_pipe.release(stage.grad_out);
-      shared_.q_pipe.release(stage.q);
-      wait_for_products<0>(grad_q);
-      params_.q_sums.add_staged(queries, first_column, grad_q, shared_.scratch.grad_q[warp_]);
-    } else {
-      static_assert(C::kQueries == 64);
-      wait_for_products<1>(grad_v_, grad_q);
-      shared_.grad_out_pipe.release(stage.grad_out);
-      params_.q_sums.add_staged(queries, first_column, grad_q, shared_.scratch.grad_q[warp_]);
-      wait_for_products<0>(grad_k_);
-      shared_.q_pipe.release(stage.q);
+    late_.start(grad_q);
+    start_grad_k(0);
+    wait_for_products<1>(grad_v_, grad_q);
+    if constexpr (!kTwoParts) shared_.grad_out_pipe.release(stage.grad_out);
+    late_.template add</*kEndsStep=*/!kTwoParts>(grad_q);
+
+    if constexpr (kTwoParts) {
+      ds = start_grad_v(stage, item, 64, step);
+      start_grad_k(64);
+      late_.end_step();
+      shared_.v_pipe.release(stage.v, is_last);
     }
+    wait_for_products<0>(grad_v_, grad_k_);
+    if constexpr (kTwoParts) shared_.grad_out_pipe.release(stage.grad_out);
+    shared_.q_pipe.release(stage.q);
+    late_.owe(item, step, stage.k, is_last);
   }
+
+  __device__ __forceinline__ void settle() { late_.settle(); }
 
   __device__ __forceinline__ void store(const HeldItem<C>& item, float grad_v_factor) {
     TileOrigin keys = item.keys;
@@ -137,9 +124,8 @@ class Narrow {
   const Params<C>& params_;
   Shared<C, Scratch>& shared_;
   const DropoutPattern& dropout_;
-  Turns& turns_;
   int warp_;
-  int ds_stage_ = 0;
+  LateGradQ<C> late_;
   PackedTile<T, C::kHeadDim> k_, v_;  // Unused unless kKvInRegisters.
   Accumulator<C::kHeadDim> grad_k_;
   Accumulator<C::kHeadDim> grad_v_;

@@ -52,44 +52,55 @@ class Scores {
     }
 #pragma unroll
     for (int i = 0; i < ds.kSize; ++i) ds[i] *= p[i];
-    if constexpr (C::kDropout) kept_.hide_others(p, 0);
+    if constexpr (C::kDropout) {
+      KeepWord kept = kept_;
+      // Or the bits that centre() tested would each wait in a register for this.
+      if constexpr (C::kSoftcap) asm volatile("" : "+r"(kept.bits));
+      kept.hide_others(p, 0);
+    }
     if constexpr (C::kMasks) params_.mask_gradient.template add<kDown>(ds, params_.shape, corner_);
     if constexpr (C::kDropout) on_weights();
   }
 
  private:
-  // Turns the scores into P. It waits for them unless finish() has: a second wait would serialise
-  // the products.
+  // Turns the scores into P.
   template <class ReadValues>
   __device__ __forceinline__ void weigh(Accumulator<kColumns>& p, ReadValues read_lse_log2) const {
+    static_assert(!C::kCutsFirst || !C::kMasks);
     // A mask's entries need the registers of lse until they have been added.
-    decltype(read_lse_log2()) lse_log2{};
     constexpr bool kReadsLate = C::kMasks || C::kSoftcap;
+    decltype(read_lse_log2()) lse_log2{};
     if constexpr (!kReadsLate) lse_log2 = read_lse_log2();
-    // Each case has its own wait, so that the branch overlaps the product.
+    // With a cap, finish() has waited, and a second wait would serialise the products.
+    if constexpr (!C::kSoftcap) wait_for_products<1>(p);
+    const bool is_cut = (flags_ & Step::kCut) != 0;
+    const bool is_shifted = (flags_ & Step::kShifted) != 0;
     float factor = params_.factor_log2;
-    if ((flags_ & Step::kShifted) == 0 && !mask_.has_values()) {
-      if constexpr (!C::kSoftcap) wait_for_products<1>(p);
-    } else {
-      if constexpr (!C::kSoftcap) wait_for_products<0>(p);
-      scale_rows(p, params_.logit_scale, params_.logit_scale);
-      mask_.add_values(p);
-      if ((flags_ & Step::kShifted) != 0) shift(p);
-      if constexpr (kReadsLate) {
-        factor = kLog2e;
-      } else {
-        // A constant factor is 1% faster.
-        scale_rows(p, params_.inverse_factor, params_.inverse_factor);
+    if (is_shifted || mask_.has_values() || (C::kCutsFirst && is_cut)) {
+      if (!C::kCutsFirst || is_shifted) {
+        scale_rows(p, params_.logit_scale, params_.logit_scale);
+        mask_.template add_values<C::kSoftcap ? 16 : 32>(p);
+        if (is_shifted) shift(p);
+        if constexpr (C::kMasks) {
+          factor = kLog2e;
+        } else {
+          // A constant factor is 1% faster.
+          scale_rows(p, params_.inverse_factor, params_.inverse_factor);
+        }
       }
+      if constexpr (C::kCutsFirst) cut(p, params_.hidden_score);
     }
     if constexpr (kReadsLate) lse_log2 = read_lse_log2();
 #pragma unroll
     for (int i = 0; i < p.kSize; ++i) p[i] = fast_exp2(fmaf(p[i], factor, -lse_log2[i]));
-    if ((flags_ & Step::kCut) != 0 || mask_.has_effect()) {
-      if ((flags_ & Step::kCut) != 0)
-        hide_unseen<kDown>(p, sight(params_.shape, span_), corner_, 0);
+    if (!C::kCutsFirst && (is_cut || mask_.has_effect())) {
+      if (is_cut) cut(p, 0);
       mask_.hide(p, 0);
     }
+  }
+
+  __device__ __forceinline__ void cut(Accumulator<kColumns>& tile, float replacement) const {
+    hide_unseen<kDown>(tile, sight(params_.shape, span_), corner_, replacement);
   }
 
   // Waits for dP, and subtracts delta from what dropout kept of it.

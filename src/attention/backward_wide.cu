@@ -23,6 +23,8 @@ class Wide {
   static_assert(C::kHeadDim == 256 && C::kQueries == 64 && C::kKeys % 16 == 0);
 
  public:
+  static constexpr bool kOwesGradQ = false;
+
   struct Scratch {
     SharedTile<T, C::kKeys, C::kQueries> p[2], ds[2];
   };
@@ -43,7 +45,8 @@ class Wide {
     grad_v_[1] = {};
   }
 
-  __device__ __forceinline__ void step(const Stages<C>& stage, const HeldItem<C>& item) {
+  __device__ __forceinline__ void step(const Stages<C>& stage, const HeldItem<C>& item,
+                                       bool is_last) {
     const auto& k = shared_.k[stage.k.index];
     const auto& q = shared_.q[stage.q.index];
     const auto& grad_out = shared_.grad_out[stage.grad_out.index];
@@ -67,6 +70,7 @@ class Wide {
     scores.finish(
         p, ds, [&] { return own_rows(shared_.lse_log2[stage.q.index]); }, [&] { return delta; },
         [&] { write_columns(shared_p, key_offset, first_row_, pack<T>(p)); });
+    shared_.v_pipe.release(stage.v, is_last);
     write_columns(shared_ds, key_offset, first_row_, pack<T>(ds));
     publish_shared_writes();
     named_barrier_wait<32 * kComputeWarps>(1);
@@ -79,7 +83,9 @@ class Wide {
     multiply(grad_q, columns_of(shared_ds), columns_of(k, column(0)));
     multiply_add(grad_v_[0], columns_of(grad_out, column(0)), rows_of(shared_p));
     multiply_add(grad_v_[1], columns_of(grad_out, column(1)), rows_of(shared_p));
-    take_turn<C>(params_, turns_, item, step, (4 * warpgroup_) + (first_row_ / 16));
+    const int strip = params_.q_sums.strip(queries);
+    look_at_turn<C>(params_, turns_, strip, warpgroup_);
+    take_turn<C>(params_, turns_, strip, warpgroup_, step.turn);
     wait_for_products<2>(grad_q);
     params_.q_sums.add(queries, column(0), grad_q);
 

@@ -138,11 +138,11 @@ struct DenseMask {
   }
 
   // Adds a kValues block to scaled scores, from the tile's `first_column` on. `T` is q's type.
-  template <Down kDown, class T, int kColumns>
+  // It reads `kLot` columns at a time.
+  template <Down kDown, class T, int kLot, int kColumns>
   __device__ __forceinline__ void add(sm90::Accumulator<kColumns>& tile, const Corner& corner,
                                       int first_column = 0) const {
     // Unrolled, the loads and their addresses would take more registers than some kernels have.
-    constexpr int kLot = 32;
     constexpr int kLots = smaller(kColumns, kBlockSide) / kLot;
     Place place = Place::of<kDown>(corner);
 #pragma unroll 1

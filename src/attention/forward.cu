@@ -18,6 +18,7 @@
 #include "attention/dispatch.cuh"
 #include "attention/dropout.cuh"
 #include "attention/kernels.h"
+#include "attention/lazy_softmax.cuh"
 #include "attention/rows.cuh"
 #include "attention/softcap.cuh"
 #include "attention/softmax.cuh"
@@ -210,6 +211,9 @@ template <class C>
 class Computer {
   using T = typename C::T;
   using Item = ItemOf<C>;
+  // Laziness makes dit 3% faster and vit-b 3% slower. With every feature it has no registers.
+  static constexpr bool kIsLazy = C::kValueDim > 64 && !(C::kDropout && C::kSpans);
+  using Softmax = std::conditional_t<kIsLazy, LazySoftmax, OnlineSoftmax>;
 
  public:
   __device__ __forceinline__ Computer(const Params<C>& params, Shared<C>& shared, int warp)
@@ -224,7 +228,7 @@ class Computer {
     Item item = receive_item();
     if (item.steps == 0) return;
 
-    OnlineSoftmax softmax = softmax_for(item);
+    Softmax softmax = softmax_for(item);
     wait_for_turn();
     start_scores();
     pass_turn();
@@ -250,7 +254,7 @@ class Computer {
         return;
       }
       start_step(softmax);
-      OnlineSoftmax next = softmax_for(item);
+      Softmax next = softmax_for(item);
       weigh_scores<1>(next, item, item.steps - 1);
       finish_values();
       weights_ = pack<T>(scores_);
@@ -290,8 +294,8 @@ class Computer {
     return item;
   }
 
-  __device__ __forceinline__ OnlineSoftmax softmax_for(const Item& item) const {
-    return item.has_values ? OnlineSoftmax() : OnlineSoftmax(params_.factor, params_.factor_log2);
+  __device__ __forceinline__ Softmax softmax_for(const Item& item) const {
+    return item.has_values ? Softmax() : Softmax(params_.factor, params_.factor_log2);
   }
 
   __device__ __forceinline__ void start_scores() {
@@ -304,13 +308,13 @@ class Computer {
     }
   }
 
-  __device__ __forceinline__ void start_values(const OnlineSoftmax& softmax) {
+  __device__ __forceinline__ void start_values(const Softmax& softmax) {
     shared_.v_pipe.wait(v_stage_);
     softmax.rescale(out_);
     multiply_add(out_, weights_, columns_of(shared_.v[v_stage_.index]));
   }
 
-  __device__ __forceinline__ void start_step(const OnlineSoftmax& softmax) {
+  __device__ __forceinline__ void start_step(const Softmax& softmax) {
     wait_for_turn();
     start_scores();
     start_values(softmax);
@@ -319,7 +323,7 @@ class Computer {
 
   // `left` steps of the item follow this one.
   template <int kStillRunning>
-  __device__ __forceinline__ void weigh_scores(OnlineSoftmax& softmax, const Item& item, int left) {
+  __device__ __forceinline__ void weigh_scores(Softmax& softmax, const Item& item, int left) {
     Step step{.first_key = left * C::kKeys, .blocks = {}};
     if constexpr (C::kSpans) step.first_key += item.extras.lowest_key;
     if constexpr (C::kMasks) {
@@ -378,7 +382,7 @@ class Computer {
     v_stage_.advance();
   }
 
-  __device__ __forceinline__ void store(const OnlineSoftmax& softmax, const Item& item) {
+  __device__ __forceinline__ void store(const Softmax& softmax, const Item& item) {
     const auto end_of_row = [&](int half) {
       if constexpr (C::kSpans) {
         return softmax.total(half).end(item.extras.sink);

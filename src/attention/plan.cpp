@@ -276,10 +276,7 @@ BackwardPlan plan_tiled_backward(const Request& request) {
   // Two terms have the same sum in either order.
   const bool ordered = request.deterministic && shape.kv_len > 2 * tuning.tile_keys;
   const std::int64_t queries = rows_of(shape, shape.heads, shape.q_len);
-  const std::int64_t turn_takers =
-      tuning.extras == Extras::kNone
-          ? rows_of(shape, shape.heads, ceil_div(shape.q_len, tuning.tile_queries))
-          : padded_rows_of(request, shape.heads, shape.q_len) / 16;
+  const std::int64_t strips = padded_rows_of(request, shape.heads, shape.q_len) / 16;
   const int summed_kv_heads = walked < shape.group() ? shape.kv_heads : 0;
   const bool wide = is_wide(tuning.head_dim);
   Schedule schedule = schedule_by_key(request, tuning.tile_keys, walked, ordered);
@@ -300,7 +297,7 @@ BackwardPlan plan_tiled_backward(const Request& request) {
           .k_sums = sums(summed_kv_heads, shape.kv_len, shape.head_dim),
           .v_sums = sums(summed_kv_heads, shape.kv_len, shape.value_dim),
           .counter = workspace.take<unsigned>(1),
-          .turns = workspace.take<int>(ordered ? turn_takers * BackwardPlan::kComputeWarps : 0),
+          .turns = workspace.take<int>(ordered ? 2 * strips : 0),
           .zeroed_bytes = workspace.bytes(),
           .delta = workspace.take<float>(queries),
           .mask = plan_mask(request, {.by_query = wide, .by_key = !wide}, workspace),

@@ -54,8 +54,7 @@ struct BackwardPlan {
   int heads_per_item;
 
   // These come first, take `zeroed_bytes` and start as zeros. With `turns`, key tiles add to the
-  // sums of grad_q in their own order. Kernels with spans have counters for each strip of queries,
-  // and the others for each tile.
+  // sums of grad_q in their own order. Each warpgroup has a counter for each strip of queries.
   Region q_sums, k_sums, v_sums, counter, turns;
   std::size_t zeroed_bytes;
 

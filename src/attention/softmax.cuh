@@ -68,32 +68,18 @@ class OnlineSoftmax {
   // weights then needs rescale().
   template <bool kAlwaysSubtract = false, int kKeys>
   __device__ __forceinline__ void weigh(sm90::Accumulator<kKeys>& scores) {
-    // One fused multiply-add per score leaves the rounding error of `offset` in the exponent. When
-    // that could matter, subtract first. Each lane judges by its own scores, beside the shuffles.
-    constexpr float kLargestSafeOffset = 1024;
+    // Each lane judges by its own scores whether to subtract first, beside the shuffles.
     bool is_huge = kAlwaysSubtract;
     float offset[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float even = scores[2 * half];
-      float odd = scores[(2 * half) + 1];
-#pragma unroll
-      for (int i = (2 * half) + 4; i < scores.kSize; i += 4) {
-        even = fmaxf(even, scores[i]);
-        odd = fmaxf(odd, scores[i + 1]);
-      }
-      const float own = fmaxf(even, odd);
-      float largest = fmaxf(own, largest_[half]);
+      const float own = largest_of(scores, half);
+      const float largest = fmaxf(own, largest_[half]);
       is_huge |= own != -INFINITY && fabsf(largest) * factor_log2_ > kLargestSafeOffset;
-      largest = fmaxf(largest, __shfl_xor_sync(sm90::kAllLanes, largest, 1));
-      largest = fmaxf(largest, __shfl_xor_sync(sm90::kAllLanes, largest, 2));
-      correction_[half] = sm90::fast_exp2((largest_[half] - largest) * factor_log2_);
-      largest_[half] = largest;
-      offset[half] = fmaxf(largest * factor_log2_, -FLT_MAX);
+      offset[half] = raise_largest(half, largest);
     }
     if (kAlwaysSubtract || __any_sync(sm90::kAllLanes, is_huge)) {
-#pragma unroll
-      for (int i = 0; i < scores.kSize; ++i) scores[i] -= largest_[sm90::fragment_half(i)];
+      subtract_largest(scores);
       offset[0] = offset[1] = 0;
     }
 
@@ -121,7 +107,40 @@ class OnlineSoftmax {
     return {.largest = largest_[half] * factor_, .sum = sum};
   }
 
- private:
+ protected:
+  // One fused multiply-add per score leaves the rounding error of its offset in the exponent. From
+  // here on that could matter.
+  static constexpr float kLargestSafeOffset = 1024;
+
+  // Of this thread's columns.
+  template <int kKeys>
+  static __device__ __forceinline__ float largest_of(const sm90::Accumulator<kKeys>& scores,
+                                                     int half) {
+    float even = scores[2 * half];
+    float odd = scores[(2 * half) + 1];
+#pragma unroll
+    for (int i = (2 * half) + 4; i < scores.kSize; i += 4) {
+      even = fmaxf(even, scores[i]);
+      odd = fmaxf(odd, scores[i + 1]);
+    }
+    return fmaxf(even, odd);
+  }
+
+  // To the largest that any of the row's lanes gives. Returns the offset of its exponents.
+  __device__ __forceinline__ float raise_largest(int half, float largest) {
+    largest = fmaxf(largest, __shfl_xor_sync(sm90::kAllLanes, largest, 1));
+    largest = fmaxf(largest, __shfl_xor_sync(sm90::kAllLanes, largest, 2));
+    correction_[half] = sm90::fast_exp2((largest_[half] - largest) * factor_log2_);
+    largest_[half] = largest;
+    return fmaxf(largest * factor_log2_, -FLT_MAX);
+  }
+
+  template <int kKeys>
+  __device__ __forceinline__ void subtract_largest(sm90::Accumulator<kKeys>& scores) const {
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) scores[i] -= largest_[sm90::fragment_half(i)];
+  }
+
   float factor_;
   float factor_log2_;
   float largest_[2] = {-FLT_MAX, -FLT_MAX};  // Finite, so that hidden scores never give inf - inf.

@@ -8,6 +8,7 @@
 #include "attention/packing.h"
 #include "attention/rows.cuh"
 #include "attention/span.h"
+#include "attention/sums.cuh"
 #include "sm90/global_memory.cuh"
 
 namespace tilewave::attention {
@@ -49,8 +50,7 @@ __device__ __forceinline__ sm90::TileOrigin padded(sm90::TileOrigin strip, AnySt
 
 // The same, but a strip past the stretch lies past the workspace, where Sums ignores it.
 __device__ __forceinline__ sm90::TileOrigin in_sums(sm90::TileOrigin strip, Stretch stretch) {
-  strip.row =
-      sm90::uniform(strip.row < stretch.end ? strip.row + stretch.padding : 2 * kLongestSpan);
+  strip.row = sm90::uniform(strip.row < stretch.end ? strip.row + stretch.padding : Sums::kNoRow);
   return strip;
 }
 __device__ __forceinline__ sm90::TileOrigin in_sums(sm90::TileOrigin strip,

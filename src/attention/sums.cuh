@@ -21,6 +21,8 @@ struct Sums {
   int squares_across;
 
   static constexpr int kSquareSize = 64;
+  static constexpr int kNoRow = 0x7FFF'FFF0;  // Past the end of any sums.
+  static constexpr int kNoStrip = -1;
 
   static Sums of(const TensorView& gradient, float4* memory, int pieces) {
     return {.data = memory,
@@ -29,13 +31,19 @@ struct Sums {
             .squares_across = static_cast<int>(ceil_div(gradient.sizes[3], 16))};
   }
 
-  // How many squares there are from this one to the end of its strip; 0 or less past the end.
-  __device__ __forceinline__ int squares_from(int row, int column) const {
-    return row / 16 < squares_down ? squares_across - (column / 16) : 0;
+  // kNoStrip past the end.
+  __device__ __forceinline__ int strip(sm90::TileOrigin origin) const {
+    const int down = origin.row / 16;
+    return down < squares_down ? (((origin.batch * heads) + origin.head) * squares_down) + down
+                               : kNoStrip;
   }
 
-  __device__ __forceinline__ float4* square(sm90::TileOrigin origin, int column) const {
-    const int strip = (((origin.batch * heads) + origin.head) * squares_down) + (origin.row / 16);
+  // How many squares there are from this one to the end of its strip; 0 or less past the end.
+  __device__ __forceinline__ int squares_from(int strip, int column) const {
+    return strip != kNoStrip ? squares_across - (column / 16) : 0;
+  }
+
+  __device__ __forceinline__ float4* square(int strip, int column) const {
     return data + ((static_cast<std::int64_t>(strip) * squares_across + column / 16) * kSquareSize);
   }
 
@@ -43,8 +51,8 @@ struct Sums {
   template <int kColumns>
   __device__ __forceinline__ void add(sm90::TileOrigin origin, int first_column,
                                       const sm90::Accumulator<kColumns>& rows) const {
-    const int squares = squares_from(origin.row, first_column);
-    float4* sums = sm90::opaque(square(origin, first_column) + sm90::lane_index());
+    const int squares = squares_from(strip(origin), first_column);
+    float4* sums = sm90::opaque(square(strip(origin), first_column) + sm90::lane_index());
     const auto add_squares = [&](int count) {
 #pragma unroll
       for (int i = 0; i < rows.kSize; i += 4) {
@@ -56,14 +64,12 @@ struct Sums {
     squares >= kColumns / 16 ? add_squares(kColumns / 16) : add_squares(squares);
   }
 
-  // The same through a warp's own `staging` in shared memory, from where TMA does the adding while
-  // the warp goes on. The warp calls finish_staged_adds() before it exits.
+  // The same in two parts, through a warp's own `staging` in shared memory, from where TMA does the
+  // adding while the warp goes on. The first also publishes the warp's other writes. The warp calls
+  // finish_staged_adds() before it exits.
   template <int kColumns>
-  __device__ __forceinline__ void add_staged(sm90::TileOrigin origin, int first_column,
-                                             const sm90::Accumulator<kColumns>& rows,
-                                             float4 (&staging)[4 * kColumns]) const {
-    const int squares = smaller(squares_from(origin.row, first_column), kColumns / 16);
-    if (squares <= 0) return;
+  static __device__ __forceinline__ void stage(const sm90::Accumulator<kColumns>& rows,
+                                               float4 (&staging)[4 * kColumns]) {
     finish_staged_adds();
 #pragma unroll
     for (int i = 0; i < rows.kSize; i += 4) {
@@ -71,8 +77,16 @@ struct Sums {
     }
     sm90::publish_shared_writes();
     __syncwarp();
-    if (sm90::elect_one())
-      sm90::bulk_add(square(origin, first_column), staging, squares * kSquareSize);
+  }
+
+  template <int kSize>
+  __device__ __forceinline__ void add_staged(int strip, int first_column,
+                                             const float4 (&staging)[kSize]) const {
+    const int squares = smaller(squares_from(strip, first_column), kSize / kSquareSize);
+    if (squares > 0) {
+      if (sm90::elect_one())
+        sm90::bulk_add(square(strip, first_column), staging, squares * kSquareSize);
+    }
     __syncwarp();
   }
 
@@ -84,8 +98,8 @@ struct Sums {
   template <int kColumns>
   __device__ __forceinline__ sm90::Accumulator<kColumns> read(sm90::TileOrigin origin,
                                                               int first_column) const {
-    const float4* sums = square(origin, first_column) + sm90::lane_index();
-    const int squares = squares_from(origin.row, first_column);
+    const float4* sums = square(strip(origin), first_column) + sm90::lane_index();
+    const int squares = squares_from(strip(origin), first_column);
     sm90::Accumulator<kColumns> rows;
 #pragma unroll
     for (int i = 0; i < rows.kSize; i += 4) {

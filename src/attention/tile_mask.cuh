@@ -41,14 +41,15 @@ class TileMask {
     return found;
   }
 
-  // To scores that have been scaled.
+  // To scores that have been scaled. Fewer columns to a lot take fewer registers.
+  template <int kLot = 32>
   __device__ __forceinline__ void add_values(sm90::Accumulator<kColumns>& scores) const {
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
       if (has_pairs(b)) {
         add_pairs(scores, b);
       } else if (blocks_[b] == Block::kValues) {
-        mask_.add<kDown, T>(scores, corner_of(b), b * kBlockSide);
+        mask_.add<kDown, T, kLot>(scores, corner_of(b), b * kBlockSide);
       }
     }
   }

@@ -40,11 +40,11 @@ inline constexpr std::array kForwardTunings{
     ForwardTuning{64, 64, Features::kPlain, 2, 128, 2, 4, false, false, Extras::kSoftcap},
     ForwardTuning{64, 64, Features::kDropout, 2, 128, 2, 4, false, false, Extras::kSoftcap},
     ForwardTuning{96, 96, Features::kMasks, 2, 128, 1, 3, true, true},
-    // llama3-8b 696, against 687 with q in shared memory and 679 without turns as well.
-    ForwardTuning{128, 128, Features::kPlain, 2, 128, 1, 3, true, true},
+    // Turns make llama3-8b 0.6% slower, and q in shared memory 0.8% more.
+    ForwardTuning{128, 128, Features::kPlain, 2, 128, 1, 3, true, false},
     ForwardTuning{128, 128, Features::kMasks, 2, 128, 2, 2, false, true},
     ForwardTuning{128, 128, Features::kDropout, 2, 128, 2, 2, false, true},
-    ForwardTuning{128, 128, Features::kPlain, 2, 128, 1, 3, true, true, Extras::kSpans},
+    ForwardTuning{128, 128, Features::kPlain, 2, 128, 1, 3, true, false, Extras::kSpans},
     ForwardTuning{128, 128, Features::kPlain, 2, 128, 1, 3, true, true, Extras::kSoftcap},
     ForwardTuning{128, 128, Features::kDropout, 2, 128, 2, 2, false, true, Extras::kSoftcap},
     ForwardTuning{192, 128, Features::kMasks, 2, 128, 1, 2, false, true},
@@ -78,21 +78,23 @@ struct BackwardTuning {
   int q_stages;
   int grad_out_stages;
   bool kv_in_registers;
-  bool grad_q_last;  // Its product starts after grad_k's, not before.
+  bool cuts_first;  // Unseen scores go before the exponential, which then runs on into dS.
   Extras extras = Extras::kNone;
 };
 
 inline constexpr std::array kBackwardTunings{
-    // d64-full-4k 538, against 519 with grad_q first and 481 with k and v in shared memory as well.
+    // Cutting first makes d64-full-4k 9% faster.
     BackwardTuning{64, Features::kPlain, 128, 128, 2, 2, 2, 2, true, true},
-    BackwardTuning{64, Features::kMasks, 128, 128, 2, 2, 2, 2, true, true},
-    BackwardTuning{64, Features::kDropout, 128, 128, 2, 2, 2, 2, false, true},
+    BackwardTuning{64, Features::kDeterminism, 128, 128, 2, 2, 2, 2, true, true},
+    BackwardTuning{64, Features::kMasks, 128, 128, 2, 2, 2, 2, true, false},
+    BackwardTuning{64, Features::kDropout, 128, 128, 2, 2, 2, 2, false, false},
     BackwardTuning{64, Features::kPlain, 128, 128, 2, 2, 2, 2, true, true, Extras::kSpans},
-    BackwardTuning{64, Features::kPlain, 128, 128, 2, 2, 2, 2, true, true, Extras::kSoftcap},
-    BackwardTuning{64, Features::kDropout, 128, 128, 2, 2, 2, 2, false, true, Extras::kSoftcap},
+    BackwardTuning{64, Features::kPlain, 128, 128, 2, 2, 2, 2, true, false, Extras::kSoftcap},
+    BackwardTuning{64, Features::kDropout, 128, 128, 2, 2, 2, 2, false, false, Extras::kSoftcap},
     BackwardTuning{96, Features::kMasks, 64, 128, 2, 1, 2, 2, false, false},
-    // dit 563, against 540 with grad_q last.
+    // Cutting first makes dit 6% slower.
     BackwardTuning{128, Features::kPlain, 64, 128, 2, 1, 2, 2, false, false},
+    BackwardTuning{128, Features::kDeterminism, 64, 128, 2, 1, 2, 2, false, false},
     BackwardTuning{128, Features::kMasks, 64, 128, 2, 1, 2, 2, false, false},
     BackwardTuning{128, Features::kDropout, 64, 128, 2, 1, 2, 2, false, false},
     BackwardTuning{128, Features::kPlain, 64, 128, 2, 1, 2, 2, false, false, Extras::kSpans},

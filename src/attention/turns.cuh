@@ -15,27 +15,33 @@ namespace tilewave::attention {
 template <bool kAddsByTma>
 class Turns {
  public:
+  // Starts reading the counter. The longer this comes before take(), the less that waits for L2.
+  __device__ __forceinline__ void look(const int* counter) { seen_ = sm90::read_count(counter); }
+
   // Returns once `turn` others have added theirs. The turn before this one is passed on only now,
   // when its additions have long been done and waiting for them costs nothing.
-  __device__ __forceinline__ void take(int* counter, int turn) {
-    const int early = sm90::read_count(counter);  // This overlaps the wait in pass().
-    pass();
-    if (sm90::uniform(early) != turn) {
+  __device__ __forceinline__ void take(int* counters, unsigned index, int turn) {
+    const int* counter = counters + index;
+    pass(counters);
+    if (sm90::uniform(seen_) != turn) {
       sm90::spin_until([&] { return sm90::uniform(sm90::read_count(counter)) == turn; });
     }
-    held_ = counter;
+    held_ = index;
   }
 
-  __device__ __forceinline__ void pass() {
-    if (held_ == nullptr) return;
+  __device__ __forceinline__ void pass(int* counters) {
+    if (held_ == kNone) return;
     kAddsByTma ? sm90::wait_for_bulk_writes() : sm90::wait_for_writes();
     __syncwarp();
-    sm90::count_up_as_warp(held_);
-    held_ = nullptr;
+    sm90::count_up_as_warp(counters + held_);
+    held_ = kNone;
   }
 
  private:
-  int* held_ = nullptr;
+  static constexpr unsigned kNone = ~0U;
+
+  unsigned held_ = kNone;
+  int seen_ = 0;
 };
 
 }  // namespace tilewave::attention

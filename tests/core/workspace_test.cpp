@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "attention/plan.h"
-#include "attention/tuning.h"
 #include "requests.h"
 
 namespace tilewave::attention {
@@ -107,11 +106,8 @@ TEST(Workspace, BackwardHoldsItsPartsWithTheZeroedOnesFirst) {
     const std::size_t keys = plan.heads_per_item < shape.group()
                                  ? kv_heads_of(shape) * padded_rows(request, shape.kv_len)
                                  : 0;
-    // A counter for each of 8 warps and each query tile, or each strip in kernels with spans.
-    const BackwardTuning& tuning = kBackwardTunings.at(plan.tuning);
-    const std::size_t tiles = ceil_div(padded_rows(request, shape.q_len),
-                                       tuning.extras == Extras::kNone ? tuning.tile_queries : 16);
-    const std::size_t turns = plan.turns.bytes > 0 ? heads_of(shape) * tiles * 8 : 0;
+    // A counter for each warpgroup and each strip.
+    const std::size_t turns = plan.turns.bytes > 0 ? queries / 16 * 2 : 0;
     Parts parts{{"q_sums", plan.q_sums, queries * padded(shape.head_dim) * sizeof(float)},
                 {"k_sums", plan.k_sums, keys * padded(shape.head_dim) * sizeof(float)},
                 {"v_sums", plan.v_sums, keys * padded(shape.value_dim) * sizeof(float)},
