@@ -43,6 +43,7 @@ void launch_backward(const Launch& job, const AttentionBackward& call, const Bac
     launch_backward_narrow(job, call, plan);
   }
   launch_backward_finish(job, call, plan);
+  launch_sink_gradient(job, call, {.values = job.at<float>(plan.delta)});
 }
 
 }  // namespace
@@ -91,7 +92,7 @@ void attention_backward(const AttentionBackward& call, Workspace workspace, cuda
     for (const TensorView& gradient : {call.grad_q, call.grad_k, call.grad_v}) {
       launch_clear(job, gradient);
     }
-    launch_sink_gradient(job, call, nullptr);
+    launch_sink_gradient(job, call, {});
     return;
   }
   std::visit(
@@ -108,7 +109,6 @@ void attention_backward(const AttentionBackward& call, Workspace workspace, cuda
         }
         launch_backward(job, call, plan);
         launch_mask_gradient_end(job, call, plan.mask_gradient);
-        launch_sink_gradient(job, call, job.at<float>(plan.delta));
       },
       plan_backward(request));
 }

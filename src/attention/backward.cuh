@@ -172,8 +172,10 @@ __device__ __forceinline__ Step receive_step(Shared<C, Scratch>& shared, Stage<C
 template <class C>
 __device__ __forceinline__ void look_at_turn(const Params<C>& params, typename C::Turns& turns,
                                              int strip, int warpgroup) {
-  if (!C::kDeterminism || params.turns == nullptr) return;
-  turns.look(params.turns + ((2U * larger(strip, 0)) + warpgroup));
+  if constexpr (C::kDeterminism) {
+    turns.look(params.turns != nullptr && strip != Sums::kNoStrip,
+               params.turns + ((2U * strip) + warpgroup));
+  }
 }
 template <class C>
 __device__ __forceinline__ void take_turn(const Params<C>& params, typename C::Turns& turns,

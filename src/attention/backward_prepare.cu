@@ -98,9 +98,9 @@ __device__ __forceinline__ void write_shifts(const Params<T>& params, TileOrigin
     const RowTotal total = softmax.total(half);
     const TileOrigin row{strip.batch, strip.head, strip.row + fragment_row(lane_index(), half)};
     if (row.row >= params.out.length) continue;
-    const float factor =
-        total.end(sink_of(params.sinks, row.head))
-            .factor_within(__ldcg(params.lse + params.out.flat_index(row)), kSlack);
+    const float factor = total.end(sink_of(params.sinks, row.head))
+                             .within(__ldcg(params.lse + params.out.flat_index(row)), kSlack)
+                             .factor;
     params.shifts[row] = {.shift = total.sum == 0 ? 0 : total.largest,
                           .sum_log2 = -__log2f(factor)};
   }

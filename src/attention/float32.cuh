@@ -79,8 +79,7 @@ struct Deltas {
   TensorView out;
   const float* lse;
   const float* grad_lse;  // May be null.
-  RowFloats padded;
-  float* plain;  // Null, or where a copy goes, in the order of `lse`.
+  RowFloats values;
 };
 
 enum class Tokens : bool { kQueries, kKeys };

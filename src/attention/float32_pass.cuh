@@ -74,6 +74,7 @@ struct Common {
   float logit_scale;
   Softcap softcap;
   const float* sinks;
+  float* sink_terms;  // Null, or for each row, its sink's weight times delta.
 };
 
 template <class C>
@@ -386,16 +387,19 @@ class Computer {
         if constexpr (C::kExtras) {
           // Malformed lengths make the output NaN, but no gradient.
           const float sink = item_.work.sink(sink_of(params_.sinks, row.head));
-          const bool counts = C::kResult == Result::kOut || total.sum != 0;
-          ending = total.template end</*kExact=*/true>(counts ? sink : -INFINITY);
+          const bool counts = C::kResult == Result::kOut || !isnan(item_.work.fixed_sink);
+          ending = total.end(counts ? sink : -INFINITY);
         }
         if constexpr (C::kResult == Result::kOut) {
           store_if(exists, params_.lse + params_.result.flat_index(row), ending.lse);
         } else {
           constexpr float kSlack = 0x1p-21F;
           const TileOrigin inside{row.batch, row.head, smaller(row.row, end - 1)};
-          ending.factor =
-              ending.factor_within(params_.saved_lse[params_.result.flat_index(inside)], kSlack);
+          const std::int64_t index = params_.result.flat_index(inside);
+          ending = ending.within(params_.saved_lse[index], kSlack);
+          store_if(C::kExtras && exists && params_.sink_terms != nullptr,
+                   params_.sink_terms + index,
+                   ending.sink_share == 0 ? 0 : ending.sink_share * own_delta_.halves[half]);
           store_if(exists, params_.largest.at(padded(row, item_.own())), total.largest);
           store_if(exists, params_.inverse_sum.at(padded(row, item_.own())), ending.factor);
         }

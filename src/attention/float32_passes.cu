@@ -84,19 +84,18 @@ void launch_backward(const Launch& job, const AttentionBackward& call, const Flo
   Passes passes = Passes::of(job, call, plan);
   Common& common = passes.common;
   common.saved_lse = call.lse;
-  common.delta = RowFloats::of(job, plan.padded_delta, call.q);
+  common.sink_terms = job.at<float>(plan.sink_terms);
+  common.delta = RowFloats::of(job, plan.delta, call.q);
   common.largest = RowFloats::of(job, plan.largest, call.q);
   common.inverse_sum = RowFloats::of(job, plan.inverse_sum, call.q);
   common.mask_gradient = MaskGradient::of(job, call, plan.mask_gradient);
-  passes.grad_out = launch_float32_split(job, plan, call.grad_out, Tokens::kQueries, plan.grad_out,
-                                         {.out = call.out,
-                                          .lse = call.lse,
-                                          .grad_lse = call.grad_lse,
-                                          .padded = common.delta,
-                                          .plain = job.at<float>(plan.delta)});
+  passes.grad_out = launch_float32_split(
+      job, plan, call.grad_out, Tokens::kQueries, plan.grad_out,
+      {.out = call.out, .lse = call.lse, .grad_lse = call.grad_lse, .values = common.delta});
   passes.run<Result::kGradQ>(call.grad_q);
   passes.run<Result::kGradK>(call.grad_k);
   passes.run<Result::kGradV>(call.grad_v);
+  launch_sink_gradient(job, call, {.values = common.sink_terms, .are_weighted = true});
 }
 
 }  // namespace tilewave::attention

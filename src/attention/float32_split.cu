@@ -21,7 +21,6 @@ struct Params {
   Strips strips;
   const float* lse;
   const float* grad_lse;
-  float* plain_delta;
 };
 
 // A lane takes four columns of a row, and gets zeros past its end.
@@ -57,10 +56,9 @@ __device__ __forceinline__ void write_delta(const Params& params, TileOrigin row
     sum += __shfl_xor_sync(kAllLanes, sum, distance);
   }
   if (lane_index() != 0) return;
-  if (row.row < stretch.end) {
+  if (params.grad_lse != nullptr && row.row < stretch.end) {
     const std::int64_t index = params.out.flat_index(row);
-    if (params.grad_lse != nullptr && params.lse[index] != -INFINITY) sum -= params.grad_lse[index];
-    if (params.plain_delta != nullptr) params.plain_delta[index] = sum;
+    if (params.lse[index] != -INFINITY) sum -= params.grad_lse[index];
   }
   *params.delta.at(padded(row, stretch)) = sum;
 }
@@ -107,11 +105,10 @@ SplitRows launch_float32_split(const Launch& job, const Float32Plan& plan, const
                 .out = Rows<float>::of(deltas.out),
                 .halves = Rows<__half>::of(result.halves),
                 .units = result.units,
-                .delta = deltas.padded,
+                .delta = deltas.values,
                 .strips = strips,
                 .lse = deltas.lse,
-                .grad_lse = deltas.grad_lse,
-                .plain_delta = deltas.plain});
+                .grad_lse = deltas.grad_lse});
   return result;
 }
 

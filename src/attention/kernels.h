@@ -67,8 +67,14 @@ BackwardLaunch launch_backward_prepare, launch_backward_narrow, launch_backward_
     launch_backward_finish;
 void launch_backward(const Launch& job, const AttentionBackward& call, const Float32Plan& plan);
 
-// This does nothing unless `grad_sinks` is wanted. `delta` is null for a call without scores.
-void launch_sink_gradient(const Launch& job, const AttentionBackward& call, const float* delta);
+// Each row's delta, in the order of `lse`.
+struct SinkTerms {
+  const float* values = nullptr;  // Null for a call without scores.
+  bool are_weighted = false;      // By their sink's weight, more exactly than `lse` gives it.
+};
+
+// This does nothing unless `grad_sinks` is wanted.
+void launch_sink_gradient(const Launch& job, const AttentionBackward& call, SinkTerms terms);
 
 // The result of a sum over nothing: zeros in `view`, and in `lse`, if it is given, what the sinks
 // alone make it.

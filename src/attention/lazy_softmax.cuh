@@ -1,7 +1,7 @@
-// An OnlineSoftmax whose rows keep their largest logit until a weight in the warp would pass 2.
+// An OnlineSoftmax in which a row keeps its largest logit until one of its weights would pass 2.
 //
-// Most steps of a long row then need no shuffle and no rescale. A weight that dominates its row has
-// moved it, and so is still exactly 1.
+// Most steps of long rows then need no shuffle and no rescale. A weight that is over twice all
+// those before it is still exactly 1.
 #pragma once
 
 #include <cfloat>
@@ -23,12 +23,10 @@ class LazySoftmax : OnlineSoftmax {
     const float own[2] = {largest_of(scores, 0), largest_of(scores, 1)};
     has_moved_ = __any_sync(sm90::kAllLanes, own[0] > limit_[0] || own[1] > limit_[1]) != 0;
     if (has_moved_) move_to(own, scores);
-#pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) {
-      const int half = sm90::fragment_half(i);
-      scores[i] = sm90::fast_exp2(fmaf(scores[i], factor_log2_, -offset_[half]));
-      sum_[half] += scores[i];
-    }
+    float sum[2];
+    exponentiate(scores, offset_, sum);
+    sum_[0] += sum[0];
+    sum_[1] += sum[1];
   }
 
   template <int kColumns>
@@ -43,7 +41,9 @@ class LazySoftmax : OnlineSoftmax {
     bool subtracts = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      offset_[half] = raise_largest(half, fmaxf(own[half], largest_[half]));
+      // A row moves only for its own sake, so that its bits do not depend on its neighbours.
+      const float largest = largest_in_row(fmaxf(own[half], largest_[half]));
+      offset_[half] = raise_largest(half, largest > limit_[half] ? largest : largest_[half]);
       sum_[half] *= correction_[half];
       const bool is_unsafe = fabsf(offset_[half]) > kLargestSafeOffset;
       limit_[half] = is_unsafe ? -INFINITY : largest_[half] + __fdividef(1, factor_log2_);

@@ -330,10 +330,10 @@ Float32Plan plan_float32(const Request& request, bool backward) {
           .k = split(shape.kv_heads, shape.kv_len),
           .v = split(shape.kv_heads, shape.kv_len),
           .grad_out = split(backward_heads, shape.q_len),
-          .padded_delta = row_values(backward_heads, shape.q_len),
+          .delta = row_values(backward_heads, shape.q_len),
           .largest = row_values(backward_heads, shape.q_len),
           .inverse_sum = row_values(backward_heads, shape.q_len),
-          .delta = workspace.take<float>(
+          .sink_terms = workspace.take<float>(
               rows_of(shape, request.sinks ? backward_heads : 0, shape.q_len)),
           .mask = plan_mask(request, {.by_query = true, .by_key = backward}, workspace),
           .mask_gradient = plan_mask_gradient(request, workspace),

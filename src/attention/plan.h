@@ -77,8 +77,8 @@ struct Float32Plan {
   int head_dim;  // Of the kernels: 64 or 128.
   Schedule by_query, by_key;
   Split q, k, v, grad_out;
-  Region padded_delta, largest, inverse_sum;
-  Region delta;  // In the order of `lse`, for the gradient of the sinks.
+  Region delta, largest, inverse_sum;
+  Region sink_terms;
   MaskPlan mask;
   MaskGradientPlan mask_gradient;
   PackingPlan packing;

@@ -19,6 +19,7 @@ struct Params {
   const float* lse;
   const float* factors;  // Null if all are 0.
   float sign;
+  bool are_weighted;
   float* grad_sinks;
   int heads;
   unsigned q_len;
@@ -43,7 +44,7 @@ __global__ void __launch_bounds__(kThreads) attention_sink_gradient_kernel(Param
     const std::int64_t index =
         row + (((row / params.q_len * (params.heads - 1)) + head) * params.q_len);
     const float lse = params.lse[index];
-    const float term = expf(sink - lse) * params.factors[index];
+    const float term = (params.are_weighted ? 1 : expf(sink - lse)) * params.factors[index];
     sum += lse == -INFINITY ? 0 : term;
   }
 
@@ -56,7 +57,8 @@ __global__ void __launch_bounds__(kThreads) attention_sink_gradient_kernel(Param
 
 }  // namespace
 
-void launch_sink_gradient(const Launch& job, const AttentionBackward& call, const float* delta) {
+void launch_sink_gradient(const Launch& job, const AttentionBackward& call, SinkTerms terms) {
+  const float* delta = terms.values;
   const Shape& shape = job.request.shape;
   if (call.grad_sinks == nullptr || shape.heads == 0) return;
   const float* factors = delta != nullptr ? delta : call.grad_lse;
@@ -65,6 +67,7 @@ void launch_sink_gradient(const Launch& job, const AttentionBackward& call, cons
                 .lse = call.lse,
                 .factors = factors,
                 .sign = delta != nullptr ? -1.0F : 1.0F,
+                .are_weighted = terms.are_weighted,
                 .grad_sinks = call.grad_sinks,
                 .heads = shape.heads,
                 .q_len = static_cast<unsigned>(shape.q_len),

@@ -18,12 +18,14 @@ constexpr bool is_extreme(float scale) { return scale < 0x1p-64F || scale > 0x1p
 struct RowEnd {
   float factor;
   float lse;
+  float sink_share = 0;
 
   // Where `whole_lse` is of more keys than these, as in ring attention. Two that differ by less
   // than `slack` of their size are of the same keys, and differ by rounding.
-  __device__ __forceinline__ float factor_within(float whole_lse, float slack) const {
+  __device__ __forceinline__ RowEnd within(float whole_lse, float slack) const {
     const float gap = lse - whole_lse;
-    return gap < -slack * fabsf(whole_lse) ? factor * sm90::fast_exp2(gap * kLog2e) : factor;
+    const float share = gap < -slack * fabsf(whole_lse) ? sm90::fast_exp2(gap * kLog2e) : 1;
+    return {factor * share, whole_lse, sink_share * share};
   }
 };
 
@@ -40,16 +42,14 @@ struct RowTotal {
 
   __device__ __forceinline__ RowEnd end() const { return {inverse_sum(), lse()}; }
 
-  // With one more logit. Minus infinity changes nothing. The fast logarithm is biased, which would
-  // show in a float32 sum over all rows, as the sinks' gradient is.
-  template <bool kExact = false>
+  // With one more logit. Minus infinity changes nothing.
   __device__ __forceinline__ RowEnd end(float sink) const {
     const float own = fmaxf(largest, -FLT_MAX);
     const float top = fmaxf(own, sink);
     const float kept = sm90::fast_exp2((own - top) * kLog2e);
-    const RowTotal all{.largest = top,
-                       .sum = fmaf(sum, kept, sm90::fast_exp2((sink - top) * kLog2e))};
-    return {kept * all.inverse_sum(), kExact ? top + logf(all.sum) : all.lse()};
+    const float of_sink = sm90::fast_exp2((sink - top) * kLog2e);
+    const RowTotal all{.largest = top, .sum = fmaf(sum, kept, of_sink)};
+    return {kept * all.inverse_sum(), all.lse(), of_sink * all.inverse_sum()};
   }
 };
 
@@ -76,7 +76,7 @@ class OnlineSoftmax {
       const float own = largest_of(scores, half);
       const float largest = fmaxf(own, largest_[half]);
       is_huge |= own != -INFINITY && fabsf(largest) * factor_log2_ > kLargestSafeOffset;
-      offset[half] = raise_largest(half, largest);
+      offset[half] = raise_largest(half, largest_in_row(largest));
     }
     if (kAlwaysSubtract || __any_sync(sm90::kAllLanes, is_huge)) {
       subtract_largest(scores);
@@ -84,12 +84,7 @@ class OnlineSoftmax {
     }
 
     float sum[2];
-#pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) {
-      const int half = sm90::fragment_half(i);
-      scores[i] = sm90::fast_exp2(fmaf(scores[i], factor_log2_, -offset[half]));
-      sum[half] = i == 2 * half ? scores[i] : sum[half] + scores[i];
-    }
+    exponentiate(scores, offset, sum);
     sum_[0] = fmaf(sum_[0], correction_[0], sum[0]);
     sum_[1] = fmaf(sum_[1], correction_[1], sum[1]);
   }
@@ -126,13 +121,28 @@ class OnlineSoftmax {
     return fmaxf(even, odd);
   }
 
-  // To the largest that any of the row's lanes gives. Returns the offset of its exponents.
+  static __device__ __forceinline__ float largest_in_row(float of_lane) {
+    of_lane = fmaxf(of_lane, __shfl_xor_sync(sm90::kAllLanes, of_lane, 1));
+    return fmaxf(of_lane, __shfl_xor_sync(sm90::kAllLanes, of_lane, 2));
+  }
+
+  // Returns the offset of the row's exponents.
   __device__ __forceinline__ float raise_largest(int half, float largest) {
-    largest = fmaxf(largest, __shfl_xor_sync(sm90::kAllLanes, largest, 1));
-    largest = fmaxf(largest, __shfl_xor_sync(sm90::kAllLanes, largest, 2));
     correction_[half] = sm90::fast_exp2((largest_[half] - largest) * factor_log2_);
     largest_[half] = largest;
     return fmaxf(largest * factor_log2_, -FLT_MAX);
+  }
+
+  // The tile has a sum of its own, so that its small weights are not lost in the row's.
+  template <int kKeys>
+  __device__ __forceinline__ void exponentiate(sm90::Accumulator<kKeys>& scores,
+                                               const float (&offset)[2], float (&sum)[2]) const {
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) {
+      const int half = sm90::fragment_half(i);
+      scores[i] = sm90::fast_exp2(fmaf(scores[i], factor_log2_, -offset[half]));
+      sum[half] = i == 2 * half ? scores[i] : sum[half] + scores[i];
+    }
   }
 
   template <int kKeys>

@@ -107,13 +107,15 @@ TILEWAVE_HOST_DEVICE constexpr Tiles query_tiles_of(const Span& span, int first_
       .uncut_limit = shared_limit == span.q.size() ? end : shared_limit / tile_queries};
 }
 
-// Whichever of the two says which keys a query sees.
+// Whichever of the two says which keys a query sees. Neither is ever a temporary.
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter)
 TILEWAVE_HOST_DEVICE constexpr const Span& sight(const Shape& /*shape*/, const Span& span) {
   return span;
 }
 TILEWAVE_HOST_DEVICE constexpr const Shape& sight(const Shape& shape, NoSpan /*span*/) {
   return shape;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 // Where a stretch ends, in a view of `length` rows.
 TILEWAVE_HOST_DEVICE constexpr int end_of(const Stretch& stretch, int /*length*/) {

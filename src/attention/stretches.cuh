@@ -31,7 +31,7 @@ __device__ __forceinline__ sm90::RowsBefore within(const sm90::RaggedMap& map, S
 }
 __device__ __forceinline__ const sm90::TensorMap& within(const sm90::TensorMap& map,
                                                          NoSpan::AllRows /*stretch*/) {
-  return map;
+  return map;  // NOLINT(bugprone-return-const-ref-from-parameter): a kernel's parameter.
 }
 
 // A target for store() that takes nothing past the stretch.

@@ -16,7 +16,10 @@ template <bool kAddsByTma>
 class Turns {
  public:
   // Starts reading the counter. The longer this comes before take(), the less that waits for L2.
-  __device__ __forceinline__ void look(const int* counter) { seen_ = sm90::read_count(counter); }
+  // One lane reads: if all did, ptxas would wait at once, to move the value to a uniform register.
+  __device__ __forceinline__ void look(bool wanted, const int* counter) {
+    seen_ = sm90::read_count_if(wanted && sm90::lane_index() == 0, counter);
+  }
 
   // Returns once `turn` others have added theirs. The turn before this one is passed on only now,
   // when its additions have long been done and waiting for them costs nothing.

@@ -78,4 +78,14 @@ __device__ __forceinline__ int read_count(const int* counter) {
   return count;
 }
 
+// The same under a predicate, which leaves 0 where it is false.
+__device__ __forceinline__ int read_count_if(bool wanted, const int* counter) {
+  int count = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.relaxed.gpu.global.s32 %0, [%2]; }"
+               : "+r"(count)
+               : "r"(static_cast<int>(wanted)), "l"(counter)
+               : "memory");
+  return count;
+}
+
 }  // namespace tilewave::sm90

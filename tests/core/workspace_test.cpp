@@ -131,11 +131,11 @@ void expect_float32_parts(const Request& request, const Float32Plan& plan) {
   const std::size_t backward_heads = kBackward ? heads_of(shape) : 0;
   const std::size_t total_bytes =
       backward_heads * padded_rows(request, shape.q_len) * sizeof(float);
-  Parts parts{
-      {"delta", plan.delta, request.sinks ? backward_heads * shape.q_len * sizeof(float) : 0},
-      {"padded_delta", plan.padded_delta, total_bytes},
-      {"largest", plan.largest, total_bytes},
-      {"inverse_sum", plan.inverse_sum, total_bytes}};
+  Parts parts{{"sink_terms", plan.sink_terms,
+               request.sinks ? backward_heads * shape.q_len * sizeof(float) : 0},
+              {"delta", plan.delta, total_bytes},
+              {"largest", plan.largest, total_bytes},
+              {"inverse_sum", plan.inverse_sum, total_bytes}};
   const auto add = [&](const char* name, Float32Plan::Split split, std::size_t heads, int length) {
     parts.push_back(
         {name, split.halves, heads * length * plan.head_dim * sizeof(float), kCacheLineBytes});

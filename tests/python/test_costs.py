@@ -1,5 +1,6 @@
 """Memory, and time on the host, beside PyTorch's FlashAttention-2."""
 
+import gc
 import statistics
 import time
 from contextlib import nullcontext
@@ -20,6 +21,9 @@ pytestmark = pytest.mark.gpu
 
 def peak_bytes(function, case, is_causal=True, **options):
     tensors = case.tensors()
+    # Autograd's thread may still hold the last backward's gradients, until it starts another.
+    torch.ones((), device="cuda", requires_grad=True).neg().backward()
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     forward_and_backward(function, *tensors, is_causal=is_causal, enable_gqa=True, **options)

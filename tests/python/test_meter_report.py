@@ -179,7 +179,10 @@ def test_a_step_takes_the_gpus_time_and_does_not_wait_for_it():
     wall = time.perf_counter() - start
     summary = meter.to_dict()
     assert 0.5 * wall < 40 * summary["per_step"]["seconds"] <= wall
-    assert 0.4 < summary["mfu"] < 1
+    # How high it is depends on what the other test workers are running.
+    peak = summary["peak_tflops"]["cuda:0"]["bfloat16"] * 1e12
+    assert summary["mfu"] == pytest.approx(2 * 8192**3 / summary["per_step"]["seconds"] / peak)
+    assert 0 < summary["mfu"] < 1
     assert not waits_for_gpu()
 
 
