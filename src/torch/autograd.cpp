@@ -17,56 +17,76 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// What a node keeps of a forward pass. Only a node of the backward pass has an `upstream`.
+// What a node keeps of a forward pass. Only a node of the backward pass has an `upstream`. Each
+// entry costs host time, so it leaves out the options that a call does not use.
 class Record {
  public:
   static void save(AutogradContext* context, const Operands& operands, const Saved& saved,
                    const Upstream& upstream = {}) {
     const Extras& extras = operands.extras;
     const at::Tensor none;
-    context->save_for_backward({operands.q, operands.k, operands.v, operands.mask.value_or(none),
-                                saved.out, saved.lse, saved.dropout_state, upstream.out,
-                                upstream.lse, extras.sinks.value_or(none),
-                                extras.q_starts.value_or(none), extras.kv_starts.value_or(none)});
-    auto& data = context->saved_data;
-    data["dropout_p"] = operands.dropout_p;
-    data["causal"] = operands.causal;
-    data["scale"] = operands.scale;
-    data["left"] = extras.left;
-    data["right"] = extras.right;
-    data["bottom_right"] = extras.bottom_right;
-    data["softcap"] = extras.softcap;
-    data["deterministic"] = extras.deterministic;
+    variable_list tensors{operands.q,
+                          operands.k,
+                          operands.v,
+                          saved.out,
+                          saved.lse,
+                          operands.mask.value_or(none),
+                          saved.dropout_state,
+                          extras.sinks.value_or(none),
+                          extras.q_starts.value_or(none),
+                          extras.kv_starts.value_or(none),
+                          upstream.out,
+                          upstream.lse};
+    while (!tensors.back().defined()) tensors.pop_back();
+    context->save_for_backward(std::move(tensors));
+    const auto keep = [&]<typename Option>(const char* name, const Option& option) {
+      if (option != Option{}) context->saved_data[name] = option;
+    };
+    keep("dropout_p", operands.dropout_p);
+    keep("causal", operands.causal);
+    keep("scale", operands.scale);
+    keep("left", extras.left);
+    keep("right", extras.right);
+    keep("bottom_right", extras.bottom_right);
+    keep("softcap", extras.softcap);
+    keep("deterministic", extras.deterministic);
   }
 
   explicit Record(AutogradContext* context)
-      : context_(context),
-        tensors_(context->get_saved_variables()),
-        mask_(if_defined(tensors_[3])) {}
+      : context_(context), tensors_(context->get_saved_variables()) {
+    tensors_.resize(12);
+    mask_ = if_defined(tensors_[5]);
+  }
 
   Operands operands() const {
-    auto& data = context_->saved_data;
     return {.q = tensors_[0],
             .k = tensors_[1],
             .v = tensors_[2],
             .mask = mask_,
-            .dropout_p = data["dropout_p"].toDouble(),
-            .causal = data["causal"].toBool(),
-            .scale = data["scale"].toOptional<double>(),
-            .extras = {.left = data["left"].toOptional<std::int64_t>(),
-                       .right = data["right"].toOptional<std::int64_t>(),
-                       .bottom_right = data["bottom_right"].toBool(),
-                       .softcap = data["softcap"].toDouble(),
-                       .sinks = if_defined(tensors_[9]),
-                       .q_starts = if_defined(tensors_[10]),
-                       .kv_starts = if_defined(tensors_[11]),
-                       .deterministic = data["deterministic"].toBool()}};
+            .dropout_p = option<double>("dropout_p").value_or(0),
+            .causal = option<bool>("causal").value_or(false),
+            .scale = option<double>("scale"),
+            .extras = {.left = option<std::int64_t>("left"),
+                       .right = option<std::int64_t>("right"),
+                       .bottom_right = option<bool>("bottom_right").value_or(false),
+                       .softcap = option<double>("softcap").value_or(0),
+                       .sinks = if_defined(tensors_[7]),
+                       .q_starts = if_defined(tensors_[8]),
+                       .kv_starts = if_defined(tensors_[9]),
+                       .deterministic = option<bool>("deterministic").value_or(false)}};
   }
 
-  Saved saved() const { return {tensors_[4], tensors_[5], tensors_[6]}; }
-  Upstream upstream() const { return {tensors_[7], tensors_[8]}; }
+  Saved saved() const { return {tensors_[3], tensors_[4], tensors_[6]}; }
+  Upstream upstream() const { return {tensors_[10], tensors_[11]}; }
 
  private:
+  template <typename Value>
+  std::optional<Value> option(const char* name) const {
+    const auto found = context_->saved_data.find(name);
+    if (found == context_->saved_data.end()) return std::nullopt;
+    return found->second.to<Value>();
+  }
+
   AutogradContext* context_;
   variable_list tensors_;
   std::optional<at::Tensor> mask_;
