@@ -12,6 +12,7 @@ add_library(
   attention/backward_narrow.cu
   attention/backward_prepare.cu
   attention/backward_wide.cu
+  attention/choices.cpp
   attention/clear.cu
   attention/decode.cu
   attention/decode_merge.cu
@@ -21,6 +22,7 @@ add_library(
   attention/mask_gradient.cu
   attention/mask_plan.cpp
   attention/mask_summary.cu
+  attention/memory_checks.cpp
   attention/packing.cu
   attention/plan.cpp
   attention/sink_gradient.cu

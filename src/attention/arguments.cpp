@@ -1,16 +1,12 @@
 #include "attention/arguments.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstdint>
-#include <sstream>
-#include <stdexcept>
-#include <string>
+#include <optional>
 
-#include "attention/packing.h"
+#include "attention/refusal.h"
 #include "runtime/dtype.h"
-#include "sm90/tensor_map.h"
 
 namespace tilewave::attention {
 namespace {
@@ -19,25 +15,6 @@ namespace {
 constexpr std::int64_t kMaxCount = std::int64_t{1} << 30;
 constexpr std::int64_t kMaxEntries = std::int64_t{1} << 42;
 constexpr int kSmallestTile = 16;
-
-using Sizes = std::array<std::int64_t, 4>;
-
-template <class... Parts>
-[[noreturn]] void refuse(const Parts&... parts) {
-  std::ostringstream message;
-  ((message << "attention: ") << ... << parts);
-  throw std::invalid_argument(message.str());
-}
-
-std::string text(const Sizes& values) {
-  std::ostringstream list;
-  list << '[' << values[0] << ", " << values[1] << ", " << values[2] << ", " << values[3] << ']';
-  return list.str();
-}
-
-bool is_empty(const TensorView& view) {
-  return std::ranges::find(view.sizes, 0) != view.sizes.end();
-}
 
 void check_sizes(const char* name, const TensorView& view) {
   for (const std::int64_t size : view.sizes) {
@@ -218,87 +195,6 @@ std::int64_t checked_entries(const TensorView& grad_mask, const Request& request
   return entries;
 }
 
-bool is_aligned(const void* address, std::size_t bytes) {
-  return reinterpret_cast<std::uintptr_t>(address) % bytes == 0;
-}
-
-void check_elements(const char* name, const TensorView& view) {
-  if (is_empty(view)) return;
-  if (view.data == nullptr) refuse(name, " is null, but is not empty");
-  if (!is_aligned(view.data, element_bytes(view.dtype))) {
-    refuse(name, " has address ", view.data, ", but must be aligned to its elements");
-  }
-}
-
-void check_input(const char* name, const TensorView& view, const Sizes& sizes, DType dtype) {
-  if (view.dtype != dtype) {
-    refuse(name, " is ", dtype_name(view.dtype), ", but must have q's dtype, ", dtype_name(dtype));
-  }
-  if (view.sizes != sizes) {
-    refuse(name, " has sizes ", text(view.sizes), ", but must have ", text(sizes));
-  }
-  if (!is_addressable(view)) {
-    refuse(name, " has address ", view.data, " and strides ", text(view.strides),
-           ", but the last stride must be 1, the token stride positive, and the address and the "
-           "other strides non-negative multiples of 16 bytes");
-  }
-  check_elements(name, view);
-}
-
-void check_result(const char* name, const TensorView& view, const Sizes& sizes, DType dtype) {
-  check_input(name, view, sizes, dtype);
-  for (int dim = 0; dim < 3 && !is_empty(view); ++dim) {
-    if (view.sizes.at(dim) > 1 && view.strides.at(dim) < view.sizes[3]) {
-      refuse(name, " has strides ", text(view.strides),
-             ", but its rows overlap unless each stride is at least its last size");
-    }
-  }
-}
-
-// It may be null.
-template <class Element>
-void check_array(const char* name, const Element* address) {
-  if (!is_aligned(address, sizeof(Element))) {
-    refuse(name, " is ", address, ", but must be aligned to ", sizeof(Element), " bytes");
-  }
-}
-
-void check_packed_rows(const char* name, const TensorView& view) {
-  if (view.sizes[2] > 1 && view.strides[2] >= sm90::RaggedMap::kWrapBytes / 2) {
-    refuse(name, " has strides ", text(view.strides),
-           ", but that of packed tokens must be under 2^34");
-  }
-}
-
-template <class Call>
-void check_packed_memory(const Call& call, const PackedSequences& packed) {
-  if (packed.q_starts == nullptr || packed.kv_starts == nullptr) {
-    refuse("packed sequences need both q_starts and kv_starts");
-  }
-  check_array("q_starts", packed.q_starts);
-  check_array("kv_starts", packed.kv_starts);
-  check_packed_rows("q", call.q);
-  check_packed_rows("k", call.k);
-  check_packed_rows("v", call.v);
-}
-
-// Returns the sizes of `out`.
-template <class Call>
-Sizes check_common_memory(const Call& call) {
-  check_input("q", call.q, call.q.sizes, call.q.dtype);
-  check_input("k", call.k, call.k.sizes, call.q.dtype);
-  check_input("v", call.v, call.v.sizes, call.q.dtype);
-  if (call.options.mask) check_elements("mask", *call.options.mask);
-  check_array("device_seed", call.options.dropout.device_seed);
-  check_array("device_offset", call.options.dropout.device_offset);
-  check_array("sinks", call.options.sinks);
-  if (call.options.packed) check_packed_memory(call, *call.options.packed);
-  if (!is_empty(call.q) && (call.lse == nullptr || !is_aligned(call.lse, sizeof(float)))) {
-    refuse("lse is ", call.lse, ", but must point to batch x heads x q_len aligned floats");
-  }
-  return {call.q.sizes[0], call.q.sizes[1], call.q.sizes[2], call.v.sizes[3]};
-}
-
 }  // namespace
 
 Request checked_request(const AttentionForward& call) { return checked_inputs(call); }
@@ -313,25 +209,6 @@ Request checked_request(const AttentionBackward& call) {
   return request;
 }
 
-void check_memory(const AttentionForward& call) {
-  check_result("out", call.out, check_common_memory(call), call.q.dtype);
-  check_array("dropout_state", call.dropout_state);
-}
-
-void check_memory(const AttentionBackward& call) {
-  const Sizes out_sizes = check_common_memory(call);
-  check_input("out", call.out, out_sizes, call.q.dtype);
-  check_input("grad_out", call.grad_out, out_sizes, call.q.dtype);
-  check_result("grad_q", call.grad_q, call.q.sizes, call.q.dtype);
-  check_result("grad_k", call.grad_k, call.k.sizes, call.q.dtype);
-  check_result("grad_v", call.grad_v, call.v.sizes, call.q.dtype);
-  if (call.grad_mask) check_elements("grad_mask", *call.grad_mask);
-  if (call.options.packed) check_packed_rows("grad_out", call.grad_out);
-  check_array("grad_lse", call.grad_lse);
-  check_array("grad_sinks", call.grad_sinks);
-  if (call.grad_sinks != nullptr && call.options.sinks == nullptr) refuse("grad_sinks needs sinks");
-}
-
 float checked_scale(const AttentionOptions& options, int head_dim) {
   const float scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(head_dim)));
   if (!std::isfinite(scale)) refuse("scale (", scale, ") must be finite");
@@ -339,16 +216,6 @@ float checked_scale(const AttentionOptions& options, int head_dim) {
     refuse("scale (", scale, ") over softcap (", options.softcap, ") must be finite");
   }
   return scale;
-}
-
-void check_workspace(Workspace workspace, std::size_t needed_bytes) {
-  if (needed_bytes == 0) return;
-  if (workspace.bytes < needed_bytes) {
-    refuse("workspace has ", workspace.bytes, " bytes, but this call needs ", needed_bytes);
-  }
-  if (workspace.data == nullptr || !is_aligned(workspace.data, 16)) {
-    refuse("workspace is at ", workspace.data, ", but must be device memory aligned to 16 bytes");
-  }
 }
 
 }  // namespace tilewave::attention

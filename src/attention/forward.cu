@@ -1,210 +1,23 @@
-// The forward pass: out = dropout(softmax(logits)) v, with one persistent block to an SM.
-//
-// An item is one tile of queries. One warp loads its q and then streams k and v, from the last
-// tile to the first, leaving out those that the mask hides. Each computing warpgroup owns 64 of the
-// queries. In one step it starts the scores of a key tile and the product of the previous tile's
-// weights with v, and takes the softmax while the latter runs. The steps run on across items: an
-// item's first scores share a step with the last product of the item before, so the tensor cores
-// have work while a result is stored.
-//
-//   q_pipe           guards q and the item that comes with it
-//   k_pipe, v_pipe   guard k, with the step that comes with it, and v
-//   named barriers   give the warpgroups turns at starting products, so that one's softmax falls
-//                    beside another's products
+// The arithmetic of the forward pass, its kernel and its launch; forward.cuh has the rest.
 #include <algorithm>
 #include <cmath>
 #include <type_traits>
 
 #include "attention/dispatch.cuh"
-#include "attention/dropout.cuh"
+#include "attention/forward.cuh"
+#include "attention/forward_loader.cuh"
 #include "attention/kernels.h"
 #include "attention/lazy_softmax.cuh"
-#include "attention/rows.cuh"
-#include "attention/softcap.cuh"
 #include "attention/softmax.cuh"
-#include "attention/stretches.cuh"
 #include "attention/tile_mask.cuh"
-#include "attention/tuning.h"
-#include "attention/visible_tiles.cuh"
 #include "runtime/ticket_counter.h"
-#include "sm90/global_memory.cuh"
 #include "sm90/launch.cuh"
-#include "sm90/pipe.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace tilewave::attention {
 namespace {
 
-using namespace sm90;
-
-template <class Element, int kRow>
-struct Config {
-  using T = Element;
-  static constexpr ForwardTuning kTuning = kForwardTunings[kRow];
-  static constexpr int kHeadDim = kTuning.head_dim;
-  static constexpr int kValueDim = kTuning.value_dim;
-  static constexpr bool kMasks = kTuning.features >= Features::kMasks;
-  static constexpr bool kDropout = kTuning.features >= Features::kDropout;
-  static constexpr bool kSpans = kTuning.extras >= Extras::kSpans;
-  static constexpr bool kSoftcap = kTuning.extras >= Extras::kSoftcap;
-  static constexpr int kWarpgroups = kTuning.warpgroups;
-  static constexpr int kQueries = 64 * kWarpgroups;
-  static constexpr int kKeys = kTuning.tile_keys;
-  static constexpr int kQStages = kTuning.q_stages;
-  static constexpr int kKvStages = kTuning.kv_stages;
-  static constexpr bool kQInRegisters = kTuning.q_in_registers;
-  static constexpr bool kTakeTurns = kTuning.take_turns;
-  static constexpr int kThreads = (1 + kWarpgroups) * kWarpgroupThreads;
-  static constexpr int kLoaderRegisters = kWarpgroups == 3 ? 32 : (kMasks || kSpans ? 40 : 24);
-  static constexpr int kComputeRegisters = kWarpgroups == 3 ? 160 : (kMasks || kSpans ? 232 : 240);
-};
-
-template <class C>
-struct Params {
-  MapFor<C::kSpans> q, k, v;
-  Rows<typename C::T> out;
-  float* lse;
-  unsigned* tickets;
-  Shape shape;
-  Schedule schedule;
-  float scale;
-  // The softmax applies the scale for free, unless that is 0, negative or extreme, or a mask has to
-  // be added after it. Scores are then scaled first, and the softmax's factor is 1.
-  bool scale_first;
-  float factor;
-  float factor_log2;
-  DenseMask mask;
-  DropoutParams dropout;
-  Sequences sequences;
-  Softcap softcap;
-  const float* sinks;
-};
-
-// What an item has only in kernels with spans.
-struct ItemExtras {
-  Span span;
-  int lowest_key;       // Of its last step.
-  int first_uncut_key;  // Tiles before it hold a key that a row's window has left behind.
-  float sink;
-};
-
-struct NoExtras {
-  [[no_unique_address]] NoSpan span;
-};
-
-template <class C>
-struct ItemOf {
-  TileOrigin origin;
-  // Tiles from here on need more than the softmax: they hold a key that is past the end or in a
-  // row's future, or their scores are scaled first.
-  int first_cut_key;
-  int steps;       // 0 once the work has run out.
-  int has_values;  // In any step. Then all of them scale first.
-  [[no_unique_address]] std::conditional_t<C::kSpans, ItemExtras, NoExtras> extras;
-};
-
-// Without a mask, the number of steps that are left says all of this.
-struct Step {
-  int first_key;
-  TileBlocks blocks;
-};
-
-template <class C>
-struct Shared {
-  SharedTile<typename C::T, C::kQueries, C::kHeadDim> q[C::kQStages];
-  SharedTile<typename C::T, C::kKeys, C::kHeadDim> k[C::kKvStages];
-  SharedTile<typename C::T, C::kKeys, C::kValueDim> v[C::kKvStages];
-  ItemOf<C> item[C::kQStages];
-  Step step[C::kKvStages];
-  Pipe<C::kQStages> q_pipe;
-  Pipe<C::kKvStages> k_pipe, v_pipe;
-};
-
-template <class C>
-__device__ __forceinline__ void load(const Params<C>& params, Shared<C>& shared) {
-  Stage<C::kQStages> q_stage;
-  Stage<C::kKvStages> k_stage;
-  Stage<C::kKvStages> v_stage;
-  unsigned ticket = 0;  // In lane 0.
-  const auto draw = [&] {
-    const unsigned last = params.schedule.last_ticket(gridDim.x);
-    if (lane_index() == 0) ticket = atomicInc(params.tickets, last);
-  };
-
-  // Loads go in the order in which their stages come free: v stays one tile behind k, and a q that
-  // has to wait for the previous item's last scores goes last.
-  constexpr bool kQIsFreeEarly = C::kQStages > 1 || C::kQInRegisters;
-  TileOrigin owed_v{.batch = -1, .head = 0, .row = 0};
-  decltype(SpanIf<C::kSpans>::k) owed_stretch{};
-  const auto load_v = [&] {
-    if (owed_v.batch < 0) return;
-    load_next(shared.v, shared.v_pipe, v_stage, within(params.v, owed_stretch), owed_v);
-  };
-  draw();
-  while (true) {
-    const auto work =
-        params.sequences.template assignment<C::kSpans>(params.schedule, uniform(ticket));
-    if (work.tiles == 0) break;
-    const auto& span = work.span;
-    const TileOrigin origin{work.head / params.shape.heads, work.head % params.shape.heads,
-                            span.q.begin + ((work.tiles - 1 - work.rank) * C::kQueries)};
-    const int kv_head = origin.head / params.shape.group();
-    Tiles tiles = key_tiles_of(sight(params.shape, span), origin.row, C::kQueries, C::kKeys);
-    // Queries that see nothing still take one step, which leads to their zeros.
-    if (C::kSpans && tiles.size() == 0) ++tiles.end;
-    const auto key_of = [&](int tile) { return span.k.begin + (tile * C::kKeys); };
-    const auto first_key = [&](int candidate) { return key_of(tiles.end - 1 - candidate); };
-
-    int visible = 1;
-    bool has_values = false;
-    const auto blocks_of = [&](auto candidate) {
-      TileBlocks blocks = params.mask.template blocks_at<C::kQueries, C::kKeys>(
-          {origin.batch, origin.head, origin.row, first_key(candidate)});
-      // So do those from which the mask hides everything.
-      if (visible == 0 && candidate == 0) blocks.bits = TileBlocks::kHiddenButVisited;
-      has_values |= blocks.has_values();
-      return blocks;
-    };
-    visible = count_visible<C::kMasks>(tiles.size(), blocks_of);
-    has_values = C::kMasks && __any_sync(kAllLanes, has_values);
-    ItemOf<C> item{
-        .origin = origin,
-        .first_cut_key = params.scale_first || has_values ? 0 : key_of(tiles.uncut_limit),
-        .steps = larger(visible, 1),
-        .has_values = has_values,
-        .extras = {}};
-    if constexpr (C::kSpans) {
-      item.extras = {.span = span,
-                     .lowest_key = key_of(tiles.begin),
-                     .first_uncut_key = key_of(tiles.first_uncut),
-                     .sink = work.sink(sink_of(params.sinks, origin.head))};
-    }
-    const auto load_q = [&] {
-      load_next(shared.q, shared.q_pipe, q_stage, within(params.q, span.q), origin,
-                [&](int index) { shared.item[index] = item; });
-    };
-
-    if (kQIsFreeEarly) load_q();
-    int left = item.steps;
-    for_each_visible<C::kMasks>(tiles.size(), blocks_of, [&](int candidate, TileBlocks blocks) {
-      if (--left == 0) draw();  // No sooner, or this block would hoard the long items.
-      const TileOrigin keys{origin.batch, kv_head, first_key(candidate)};
-      load_next(shared.k, shared.k_pipe, k_stage, within(params.k, span.k), keys, [&](int index) {
-        if constexpr (C::kMasks) shared.step[index] = {keys.row, blocks};
-      });
-      load_v();
-      owed_v = keys;
-      owed_stretch = span.k;
-      if (!kQIsFreeEarly && left == item.steps - 1) load_q();
-    });
-  }
-  load_v();
-  Barrier& filled = shared.q_pipe.claim(q_stage);
-  if (elect_one()) {
-    shared.item[q_stage.index].steps = 0;
-    filled.arrive();
-  }
-}
+using namespace forward;
 
 // One computing warpgroup, as seen by one of its threads.
 template <class C>
