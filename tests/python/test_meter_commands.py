@@ -122,6 +122,8 @@ def test_the_benchmark_reports_every_contender(monkeypatch, capsys):
     assert {"FlopMeter()", "FlopMeter(model)", "FlopCounterMode"} < set(results)
     assert results["no meter"]["cost"] == 0
     assert all(name in printed.err for name in results)
+    assert report["memory"]["steps"] == 100
+    assert "Growth of memory over 100 steps" in printed.err
     assert ("No GPU" in printed.err) == (report["waits_for_gpu"] is None)
 
 

@@ -46,16 +46,20 @@ def _rounds(text: str) -> int:
 def run(arguments: argparse.Namespace) -> int:
     """Measure and report."""
     output.check_writable(arguments.json)
+    console = output.console_beside(arguments.json)
     try:
-        report = _measure(arguments.rounds)
+        report = _measure_times(arguments.rounds)
+        _print_times(report, console)  # At once, since the next part takes the longest.
+        report["memory"] = _measure_memory()
     except torch.OutOfMemoryError as error:
         raise CommandError("the GPU ran out of memory; is another process using it?") from error
-    _print(report, output.console_beside(arguments.json))
+    kilobytes = report["memory"]["growth_bytes"] / 1e3
+    console.print(f"Growth of memory over {_MEMORY_STEPS:,} steps: {kilobytes:,.0f} kB")
     output.write_json(report, arguments.json)
     return 0
 
 
-def _measure(rounds: int) -> dict[str, Any]:
+def _measure_times(rounds: int) -> dict[str, Any]:
     has_gpu = torch.cuda.is_available()
     jobs = GPU_JOBS if has_gpu else CPU_JOBS
     tilewave.disable()
@@ -65,13 +69,11 @@ def _measure(rounds: int) -> dict[str, Any]:
     afterwards = probes.ProductTime.measure()
 
     with progress_bar() as progress:
-        task = progress.add_task("steps", total=sum(job.rounds(rounds) + 1 for job in jobs) + 1)
+        task = progress.add_task("steps", total=sum(job.rounds(rounds) + 1 for job in jobs))
         results = [
             measure_job(job, rounds, lambda: progress.update(task, advance=1, refresh=True))
             for job in jobs
         ]
-        progress.update(task, description="memory", refresh=True)
-        growth = probes.memory_growth_bytes(jobs[0].device, _MEMORY_STEPS)
     cpu_only = {"gpu": None, "tilewave": tilewave.__version__, "torch": str(torch.__version__)}
     return {
         "format_version": _FORMAT_VERSION,
@@ -84,11 +86,18 @@ def _measure(rounds: int) -> dict[str, Any]:
             "afterwards": afterwards.ns_over(before_any_meter),
         },
         "waits_for_gpu": probes.waits_for_gpu() if has_gpu else None,
-        "memory": {"steps": _MEMORY_STEPS, "growth_bytes": growth},
     }
 
 
-def _print(report: dict[str, Any], console: Console) -> None:
+def _measure_memory() -> dict[str, int]:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with progress_bar() as progress:
+        progress.update(progress.add_task("memory", total=1), refresh=True)
+        growth = probes.memory_growth_bytes(device, _MEMORY_STEPS)
+    return {"steps": _MEMORY_STEPS, "growth_bytes": growth}
+
+
+def _print_times(report: dict[str, Any], console: Console) -> None:
     environment = report["environment"]
     device = environment["gpu"] or "No GPU: these are a CPU's figures"
     console.print(f"{device}; torch {environment['torch']}; {report['rounds']} rounds")
@@ -100,11 +109,10 @@ def _print(report: dict[str, Any], console: Console) -> None:
             table.add_row(name, f"{result['ms']:.2f} ms", *([] if name == PLAIN else cost))
         console.print("", table)
 
-    added, memory = report["ns_per_product"], report["memory"]
+    added = report["ns_per_product"]
     console.print(
         f"\nAdded to a matrix product: {added['inside']:.0f} ns inside the block, "
-        f"{added['afterwards']:.0f} ns after it\n"
-        f"Growth of memory over {memory['steps']:,} steps: {memory['growth_bytes'] / 1e3:,.0f} kB"
+        f"{added['afterwards']:.0f} ns after it"
     )
     if report["waits_for_gpu"] is not None:
         console.print(f"A step waits for the GPU: {'yes' if report['waits_for_gpu'] else 'no'}")
