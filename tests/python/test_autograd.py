@@ -43,6 +43,7 @@ def backward(grad_out, q, k, v, mask, out, _lse, state, dropout_p, causal, scale
         scale * grad_scores.mT @ q,
         (weights * factors).mT @ grad_out,
         grad_scores.sum_to_size(mask.shape) if mask_needs_grad else q.new_empty(0),
+        q.new_empty(0),
     )
 
 

@@ -193,12 +193,14 @@ def timing_backend(graph, _inputs):
         x @ x
     return graph.forward
 
+our_finders = lambda: [finder for finder in sys.meta_path if "tilewave" in repr(finder)]
+finders_before = our_finders()
 with tilewave.FlopMeter() as meter:
     assert torch.nn.functional.scaled_dot_product_attention(x, x, x) == 7
     assert "torch._dynamo" not in sys.modules
     torch.compile(lambda x: x @ x, backend=timing_backend)(x)
 assert meter.total("executed") == 2
-assert not any("tilewave" in repr(finder) for finder in sys.meta_path)
+assert our_finders() == finders_before
 assert not torch._dynamo.callback_handler.start_callbacks
 """
 
