@@ -119,7 +119,7 @@ def make_mask(
     q_length: int,
     kv_length: int,
     mask_function: Callable[..., object],
-    q_offset: int | Tensor = 0,
+    q_offset: Any = 0,  # An int, or a tensor from a static cache. transformers types it as an int.
     kv_offset: int = 0,
     attention_mask: Tensor | Mask | None = None,
     dtype: torch.dtype = torch.float32,
