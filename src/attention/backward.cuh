@@ -174,6 +174,7 @@ __device__ __forceinline__ void look_at_turn(const Params<C>& params, typename C
                                              int strip, int warpgroup) {
   if constexpr (C::kDeterminism) {
     turns.look(params.turns != nullptr && strip != Sums::kNoStrip,
+               // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): not read if it is null.
                params.turns + ((2U * strip) + warpgroup));
   }
 }
