@@ -30,7 +30,7 @@ NcclUniqueId new_nccl_id();
 //   kAllToAll       the sum of receive_rows x n      r x n
 //   kAllGather      R r x n                          R r x k, and is left holding all ranks' `a`
 //
-// `out` is dense, and so is the `a` of an all-gather, whose k is a multiple of 8. But for an
+// `out` is dense, and so is the `a` of an all-gather, whose k is a multiple of 8. Except in an
 // all-reduce, `a` is stored by rows. Ahead of a sum, only rank 0 adds its bias.
 struct FusedProduct {
   Collective collective = Collective::kAllReduce;

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "attention/refusal.h"
+#include "runtime/addresses.h"
 #include "runtime/dtype.h"
 
 namespace tilewave::attention {

@@ -9,7 +9,9 @@
 //
 // There is one persistent block to an SM. An item is one tile of keys: its k and v stay in shared
 // memory, and its grad_k and grad_v in the registers of two computing warpgroups, while one warp
-// streams the query tiles that see it. Each of those is a step, and adds to the sums of grad_q.
+// streams the query tiles that see it. Each of those is a step, and yields a term of grad_q.
+//
+// How those terms come together is the row's GradQ, in tuning.h.
 //
 //   k_pipe          guards k and the item that comes with it
 //   v_pipe          guards v, which an item without steps does not load
@@ -18,6 +20,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "attention/column_values.cuh"
 #include "attention/dense_mask.cuh"
@@ -46,13 +49,15 @@ struct Config {
   using T = Element;
   static constexpr BackwardTuning kTuning = kBackwardTunings[kRow];
   static constexpr int kHeadDim = kTuning.head_dim;
-  static constexpr bool kDeterminism = kTuning.features >= Features::kDeterminism;
+  static constexpr bool kRelays = kTuning.grad_q == GradQ::kRelayed;
+  static constexpr bool kHasAllKeys = kTuning.grad_q == GradQ::kWhole;
+  static constexpr bool kHasCouriers = !is_wide(kHeadDim) && !kHasAllKeys;
+  static constexpr bool kTakesTurns = kTuning.features >= Features::kDeterminism && !kHasAllKeys;
   static constexpr bool kMasks = kTuning.features >= Features::kMasks;
   static constexpr bool kDropout = kTuning.features >= Features::kDropout;
   static constexpr bool kSpans = kTuning.extras >= Extras::kSpans;
   static constexpr bool kSoftcap = kTuning.extras >= Extras::kSoftcap;
   using Span = SpanIf<kSpans>;
-  using Turns = attention::Turns<!is_wide(kHeadDim)>;
   static constexpr int kQueries = kTuning.tile_queries;
   static constexpr int kKeys = kTuning.tile_keys;
   static constexpr int kKStages = kTuning.k_stages;
@@ -63,21 +68,27 @@ struct Config {
   static constexpr bool kKvInRegisters = kTuning.kv_in_registers;
 };
 
+struct Nothing {};
+
 template <class C>
 struct Params {
   using T = typename C::T;
 
   MapFor<C::kSpans> q, k, v, grad_out;
+  [[no_unique_address]] std::conditional_t<C::kHasAllKeys, TensorMap, Nothing> out;
   const float* lse;
-  const float* delta;
+  const float* grad_lse;
+  float* delta;
   RowShifts<T> shifts;
-  Rows<T> grad_k, grad_v;
+  Rows<T> grad_q, grad_k, grad_v;
   Sums q_sums, k_sums, v_sums;
   unsigned* tickets;
   int* turns;  // Null unless key tiles add to the sums of grad_q in order.
   Shape shape;
   Schedule schedule;
+  Stagger stagger;
   int heads_per_item;
+  bool walks_back;
   bool owns_keys;  // An item's grad_k and grad_v are final, not terms of a sum.
   float scale;
   float logit_scale;
@@ -113,12 +124,24 @@ struct HeldItem {
 struct alignas(16) Step {
   int head;
   int row;
-  std::uint32_t flags;  // The bits of its TileBlocks, and these two.
-  int turn;             // How many key tiles add to its part of grad_q before this one.
+  std::uint32_t flags;  // The bits of its TileBlocks, and those below.
+  union {
+    int turn;       // In the wide kernel: how many key tiles add to its part of grad_q before this.
+    int key_limit;  // With all the keys in one tile: that of its first query.
+  };
 
   static constexpr std::uint32_t kCut = 1 << 16;      // As in Tiles.
   static constexpr std::uint32_t kShifted = 1 << 17;  // One of its queries needs a shift.
+  static constexpr std::uint32_t kLast = 1 << 18;     // It ends the relay of its part of grad_q.
 };
+
+// A turn that a courier has had.
+struct Receipt {
+  Turn turn;
+  bool is_last;
+};
+
+inline constexpr int kReceiptStages = 4;
 
 // `Scratch` is what a kernel's computing warpgroups keep among themselves.
 template <class C, class Scratch>
@@ -134,7 +157,10 @@ struct Shared {
   Pipe<C::kVStages> v_pipe;
   Pipe<C::kQStages> q_pipe;
   Pipe<C::kGradOutStages> grad_out_pipe;
-  Barrier ds_written;  // See backward_grad_q.cuh.
+  Barrier ds_written;  // See backward_grad_q.cuh for these two.
+  Pipe<1> handover[2];
+  Receipt receipts[kReceiptStages][2];
+  Pipe<kReceiptStages> receipt_pipe;
 };
 
 template <class C>
@@ -164,29 +190,22 @@ __device__ __forceinline__ Item<C> receive_item(Shared<C, Scratch>& shared,
 template <class C, class Scratch>
 __device__ __forceinline__ Step receive_step(Shared<C, Scratch>& shared, Stage<C::kQStages> stage) {
   const Step sent = shared.step[stage.index];
-  return {uniform(sent.head), uniform(sent.row), uniform(sent.flags),
-          C::kDeterminism ? uniform(sent.turn) : 0};
+  Step step{uniform(sent.head), uniform(sent.row), uniform(sent.flags), {0}};
+  if constexpr (C::kTakesTurns && !C::kHasCouriers) step.turn = uniform(sent.turn);
+  if constexpr (C::kHasAllKeys) step.key_limit = uniform(sent.key_limit);
+  return step;
 }
 
-// A computing warp calls these two, in this order, before it adds to a strip of the sums of grad_q.
 template <class C>
-__device__ __forceinline__ void look_at_turn(const Params<C>& params, typename C::Turns& turns,
-                                             int strip, int warpgroup) {
-  if constexpr (C::kDeterminism) {
-    turns.look(params.turns != nullptr && strip != Sums::kNoStrip,
-               // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): not read if it is null.
-               params.turns + ((2U * strip) + warpgroup));
-  }
+__device__ __forceinline__ bool takes_turns(const Params<C>& params) {
+  return C::kRelays || (C::kTakesTurns && params.turns != nullptr);
 }
+
+// Whether the product for grad_q that is owed from the item before cannot wait for this one's first
+// step.
 template <class C>
-__device__ __forceinline__ void take_turn(const Params<C>& params, typename C::Turns& turns,
-                                          int strip, int warpgroup, int turn) {
-  if (!C::kDeterminism || params.turns == nullptr) return;
-  if (strip != Sums::kNoStrip) {
-    turns.take(params.turns, (2U * strip) + warpgroup, turn);
-  } else {
-    turns.pass(params.turns);
-  }
+__device__ __forceinline__ bool must_settle(const Item<C>& item) {
+  return item.keys.row < 0 || item.steps == 0;
 }
 
 }  // namespace tilewave::attention::backward

@@ -72,6 +72,7 @@ void launch_backward_finish(const Launch& job, const AttentionBackward& call,
                            .v = gradient(call.grad_v, plan.v_sums,
                                          kept_scale(call.options.dropout.probability), true)};
     const int blocks = ceil_div(larger(params.q.strips.count, params.k.strips.count), kWarps);
+    if (blocks == 0) return;
     launch(attention_backward_finish_kernel<T>, {.blocks = blocks, .threads = 32 * kWarps},
            job.stream, params);
   });

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "attention/backward.cuh"
+#include "attention/backward_courier.cuh"
 #include "attention/backward_loaders.cuh"
 #include "attention/softmax.cuh"
 #include "sm90/launch.cuh"
@@ -17,18 +18,14 @@ template <class C, class Computer>
 __device__ __forceinline__ void compute(const Params<C>& params,
                                         Shared<C, typename Computer::Scratch>& shared, int warp) {
   Stages<C> stage;
-  typename C::Turns turns;
   DropoutPattern dropout;
   if (C::kDropout && params.dropout.is_on()) dropout = DropoutPattern(params.dropout);
-  Computer computer(params, shared, dropout, turns, warp);
+  Computer computer(params, shared, dropout, warp);
   while (true) {
     const Item<C> item = receive_item(shared, stage.k);
     if constexpr (Computer::kOwesGradQ) {
-      // Where key tiles take turns, other blocks are waiting for it.
-      const bool is_ordered = C::kDeterminism && params.turns != nullptr;
-      if (item.keys.row < 0 || item.steps == 0 || is_ordered) computer.settle();
+      if (must_settle(item)) computer.settle();
     }
-    if constexpr (C::kDeterminism) turns.pass(params.turns);
     if (item.keys.row < 0) break;
     computer.begin(stage, item.steps > 0);
 #pragma unroll 1
@@ -41,11 +38,9 @@ __device__ __forceinline__ void compute(const Params<C>& params,
     shared.k_pipe.release(stage.k, !Computer::kOwesGradQ || item.steps == 0);
     stage.k.advance();
     if (item.steps > 0) stage.v.advance();
-    if constexpr (C::kDeterminism) turns.pass(params.turns);
     computer.store({item.keys, span}, C::kDropout ? params.dropout.kept_scale : 1);
     __syncwarp();
   }
-  Sums::finish_staged_adds();
 }
 
 template <class C, class Computer>
@@ -58,11 +53,15 @@ __global__ void __launch_bounds__(kThreads, 1)
     prefetch(params.k);
     prefetch(params.v);
     prefetch(params.grad_out);
-    shared.k_pipe.init(1, kComputeWarps + 2);
+    shared.k_pipe.init(1, kComputeWarps + (C::kHasCouriers || C::kHasAllKeys ? 2 : 0));
     shared.v_pipe.init(1, kComputeWarps);
-    shared.q_pipe.init(3, kComputeWarps);
-    shared.grad_out_pipe.init(1, kComputeWarps);
-    shared.ds_written.init(kComputeWarps);
+    shared.q_pipe.init(C::kHasAllKeys ? 4 : 2, kComputeWarps);
+    shared.grad_out_pipe.init(C::kHasAllKeys ? 2 : 1, kComputeWarps);
+    shared.ds_written.init(C::kHasCouriers ? 2 : kComputeWarps);
+    if constexpr (C::kHasCouriers) {
+      for (auto& handover : shared.handover) handover.init(4, 1);
+      shared.receipt_pipe.init(2, 1);
+    }
   }
   publish_barriers();
   wait_for_previous_kernel();
@@ -71,11 +70,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < 4) {
     shrink_registers<40>();
     if (warp == 0) {
-      load_tiles(params, shared);
+      load(params, shared);
     } else if (warp == 1) {
-      load_lse(params, shared);
-    } else if (warp == 2) {
-      load_delta(params, shared);
+      if constexpr (C::kHasCouriers && C::kTakesTurns) pass_turns(params, shared);
+    } else if constexpr (C::kHasAllKeys) {
+      find_delta(params, shared, 32 * (warp - 2));
+    } else if constexpr (C::kHasCouriers) {
+      Courier<C>(params, shared, warp - 2).run();
     }
   } else {
     grow_registers<232>();
@@ -91,35 +92,41 @@ void launch_main(const Launch& job, const AttentionBackward& call, const Backwar
   const auto sums = [&](const TensorView& gradient, Region region) {
     return Sums::of(gradient, job.at<float4>(region), job.request.pieces);
   };
-  const Params<C> params{.q = map_of<C::kSpans>(job, call.q, C::kQueries),
-                         .k = map_of<C::kSpans>(job, call.k, C::kKeys),
-                         .v = map_of<C::kSpans>(job, call.v, C::kKeys),
-                         .grad_out = map_of<C::kSpans>(job, call.grad_out, C::kQueries),
-                         .lse = call.lse,
-                         .delta = job.at<float>(plan.delta),
-                         .shifts = {Rows<T>::of(call.grad_q)},
-                         .grad_k = Rows<T>::of(call.grad_k),
-                         .grad_v = Rows<T>::of(call.grad_v),
-                         .q_sums = sums(call.grad_q, plan.q_sums),
-                         .k_sums = sums(call.grad_k, plan.k_sums),
-                         .v_sums = sums(call.grad_v, plan.v_sums),
-                         .tickets = job.at<unsigned>(plan.counter),
-                         .turns = job.at<int>(plan.turns),
-                         .shape = job.request.shape,
-                         .schedule = plan.schedule,
-                         .heads_per_item = plan.heads_per_item,
-                         .owns_keys = plan.k_sums.bytes == 0,
-                         .scale = job.scale,
-                         .logit_scale = job.logit_scale(),
-                         .scale_first = scale_first,
-                         .factor_log2 = factor * kLog2e,
-                         .inverse_factor = 1 / factor,
-                         .hidden_score = factor < 0 ? INFINITY : -INFINITY,
-                         .mask = DenseMask::of(job, plan.mask),
-                         .mask_gradient = MaskGradient::of(job, call, plan.mask_gradient),
-                         .dropout = DropoutParams::of(call.options.dropout, job.request),
-                         .sequences = job.sequences(plan.packing.by_key),
-                         .softcap = Softcap::of(job)};
+  Params<C> params{.q = map_of<C::kSpans>(job, call.q, C::kQueries),
+                   .k = map_of<C::kSpans>(job, call.k, C::kKeys),
+                   .v = map_of<C::kSpans>(job, call.v, C::kKeys),
+                   .grad_out = map_of<C::kSpans>(job, call.grad_out, C::kQueries),
+                   .out = {},
+                   .lse = call.lse,
+                   .grad_lse = call.grad_lse,
+                   .delta = job.at<float>(plan.delta),
+                   .shifts = {Rows<T>::of(call.grad_q)},
+                   .grad_q = Rows<T>::of(call.grad_q),
+                   .grad_k = Rows<T>::of(call.grad_k),
+                   .grad_v = Rows<T>::of(call.grad_v),
+                   .q_sums = sums(call.grad_q, C::kRelays ? plan.relayed_sums : plan.q_sums),
+                   .k_sums = sums(call.grad_k, plan.k_sums),
+                   .v_sums = sums(call.grad_v, plan.v_sums),
+                   .tickets = job.at<unsigned>(plan.counter),
+                   .turns = job.at<int>(plan.turns),
+                   .shape = job.request.shape,
+                   .schedule = plan.schedule,
+                   .stagger = plan.stagger,
+                   .heads_per_item = plan.heads_per_item,
+                   .walks_back = plan.walks_back,
+                   .owns_keys = plan.k_sums.bytes == 0,
+                   .scale = job.scale,
+                   .logit_scale = job.logit_scale(),
+                   .scale_first = scale_first,
+                   .factor_log2 = factor * kLog2e,
+                   .inverse_factor = 1 / factor,
+                   .hidden_score = factor < 0 ? INFINITY : -INFINITY,
+                   .mask = DenseMask::of(job, plan.mask),
+                   .mask_gradient = MaskGradient::of(job, call, plan.mask_gradient),
+                   .dropout = DropoutParams::of(call.options.dropout, job.request),
+                   .sequences = job.sequences(plan.packing.by_key),
+                   .softcap = Softcap::of(job)};
+  if constexpr (C::kHasAllKeys) params.out = make_tensor_map(call.out, C::kQueries);
   const Grid grid{.blocks = std::min(job.sm_count, plan.schedule.items()),
                   .threads = kThreads,
                   .shared_bytes = sizeof(Shared<C, typename Computer::Scratch>)};

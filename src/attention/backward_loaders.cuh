@@ -1,160 +1,18 @@
-// The three warps that feed the backward pass: one each for the tiles, for lse and for delta.
+// The warps that feed the backward pass.
 #pragma once
 
 #include <cmath>
 
 #include "attention/backward.cuh"
+#include "attention/backward_steps.cuh"
 #include "attention/softmax.cuh"
-#include "attention/visible_tiles.cuh"
 
 namespace tilewave::attention::backward {
 
-// The query tiles that might see an item's keys, in the order on which all three warps agree.
-template <class C>
-struct Candidates {
-  const Params<C>& params;
-  const Item<C>& item;
-
-  __device__ __forceinline__ int tiles() const { return item.queries.size(); }
-  __device__ __forceinline__ int count() const { return tiles() * params.heads_per_item; }
-
-  // Items that take turns start from the last query tile, which all of them have even under a
-  // causal mask, and go through the heads there, so that each can follow the one before it by a
-  // single step.
-  __device__ __forceinline__ bool is_ordered() const {
-    return C::kDeterminism && params.turns != nullptr;
-  }
-  __device__ __forceinline__ unsigned inner_count() const {
-    return is_ordered() ? params.heads_per_item : tiles();
-  }
-
-  __device__ __forceinline__ int row_of(int tile) const {
-    return item.span.q.begin + (tile * C::kQueries);
-  }
-
-  __device__ __forceinline__ TileOrigin at(int outer, int inner) const {
-    const int tile = is_ordered() ? item.queries.end - 1 - outer : item.queries.begin + inner;
-    return {item.keys.batch, item.first_head + (is_ordered() ? inner : outer), row_of(tile)};
-  }
-
-  __device__ __forceinline__ TileBlocks blocks_at(TileOrigin queries, int first_key) const {
-    if constexpr (C::kMasks) {
-      return params.mask.template blocks_at<C::kQueries, C::kKeys>(
-          {queries.batch, queries.head, queries.row, first_key});
-    } else {
-      return {TileBlocks::kAllKept};
-    }
-  }
-
-  __device__ __forceinline__ TileBlocks operator()(unsigned candidate) const {
-    return blocks_at(at(candidate / inner_count(), candidate % inner_count()), item.keys.row);
-  }
-
-  __device__ __forceinline__ int rows_from(TileOrigin queries) const {
-    return end_of(item.span.q, params.shape.q_len) - queries.row;
-  }
-
-  __device__ __forceinline__ bool is_cut(TileOrigin queries) const {
-    return queries.row < row_of(item.queries.first_uncut) ||
-           (C::kSpans && queries.row >= row_of(item.queries.uncut_limit));
-  }
-
-  // How many key tiles before the item's meet these queries.
-  __device__ __forceinline__ int earlier_tiles(TileOrigin queries) const {
-    const int first =
-        key_tiles_of(sight(params.shape, item.span), queries.row, C::kQueries, C::kKeys).begin;
-    const int first_key = item.span.k.begin + (first * C::kKeys);
-    return count_visible<C::kMasks>((item.keys.row - first_key) / C::kKeys, [&](int tile) {
-      return blocks_at(queries, first_key + (tile * C::kKeys));
-    });
-  }
-
-  // Calls `visit(queries, blocks)` for each of the item's steps.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_step(Visit visit) const {
-    // A division in every step slows the pass by up to 5%.
-    int outer = 0;
-    unsigned start = 0;
-    for_each_visible<C::kMasks>(count(), *this, [&](unsigned candidate, TileBlocks blocks) {
-#pragma unroll 1
-      for (; candidate - start >= inner_count(); start += inner_count()) ++outer;
-      visit(at(outer, static_cast<int>(candidate - start)), blocks);
-    });
-  }
-};
-
-template <class C>
-__device__ __forceinline__ Item<C> item_of(const Params<C>& params,
-                                           const Assignment<typename C::Span>& work) {
-  const int first_key = work.span.k.begin + (work.rank * C::kKeys);
-  const unsigned flat_head = work.head * params.heads_per_item;
-  const int batch = static_cast<int>(flat_head / params.shape.heads);
-  const int first_head = static_cast<int>(flat_head % params.shape.heads);
-  Item<C> item{
-      .keys = {batch, first_head / params.shape.group(), first_key},
-      .first_head = first_head,
-      .queries = query_tiles_of(sight(params.shape, work.span), first_key, C::kKeys, C::kQueries),
-      .steps = 0,
-      .span = work.span};
-  const Candidates<C> candidates{params, item};
-  item.steps = count_visible<C::kMasks>(candidates.count(), candidates);
-  return item;
-}
-
-// Draws the items and loads their tiles.
-template <class C, class Scratch>
-__device__ __forceinline__ void load_tiles(const Params<C>& params, Shared<C, Scratch>& shared) {
-  Stages<C> stage;
-  while (true) {
-    const unsigned ticket = uniform(lane_index() == 0 ? atomicAdd(params.tickets, 1) : 0);
-    const auto work = params.sequences.template assignment<C::kSpans>(params.schedule, ticket);
-    if (work.tiles == 0) break;
-    const Item<C> item = item_of<C>(params, work);
-    load_next(shared.k, shared.k_pipe, stage.k, within(params.k, item.span.k), item.keys,
-              [&](int index) { shared.item[index] = item; });
-
-    bool owes_v = true;  // Its stage is the last to come free.
-    Candidates<C>{params, item}.for_each_step([&](TileOrigin queries, TileBlocks /*blocks*/) {
-      load_next(shared.q, shared.q_pipe, stage.q, within(params.q, item.span.q), queries);
-      load_next(shared.grad_out, shared.grad_out_pipe, stage.grad_out,
-                within(params.grad_out, item.span.q), queries);
-      if (owes_v)
-        load_next(shared.v, shared.v_pipe, stage.v, within(params.v, item.span.k), item.keys);
-      owes_v = false;
-    });
-  }
-  Barrier& k_filled = shared.k_pipe.claim(stage.k);
-  if (elect_one()) {
-    shared.item[stage.k.index].keys.row = -1;
-    k_filled.arrive();
-  }
-}
-
-// Follows load_tiles(), and adds something to each stage of q. `prepare(candidates, queries,
-// blocks, first_row)` reads global memory, where this lane's first row has that index, and returns
-// a function that writes to the stage.
-template <class C, class Scratch, class Prepare>
-__device__ __forceinline__ void follow(const Params<C>& params, Shared<C, Scratch>& shared,
-                                       Prepare prepare) {
-  Stages<C> stage;
-  while (true) {
-    const Item<C> item = receive_item(shared, stage.k);
-    if (item.keys.row < 0) return;
-    shared.k_pipe.release(stage.k);
-    stage.k.advance();
-
-    const Candidates<C> candidates{params, item};
-    candidates.for_each_step([&](TileOrigin queries, TileBlocks blocks) {
-      const std::int64_t head = (queries.batch * params.shape.heads) + queries.head;
-      const auto write = prepare(candidates, queries, blocks,
-                                 (head * params.shape.q_len) + queries.row + lane_index());
-      Barrier& filled = shared.q_pipe.claim(stage.q);
-      write(stage.q.index);
-      __syncwarp();
-      filled.arrive_as_warp();
-      stage.q.advance();
-    });
-  }
+// The index of a row's lse and delta.
+__device__ __forceinline__ std::int64_t index_of(const Shape& shape, TileOrigin row) {
+  const std::int64_t head = (row.batch * shape.heads) + row.head;
+  return (head * shape.q_len) + row.row;
 }
 
 // A lane's share of the floats that go with a tile's queries. TMA cannot load these: they are not
@@ -166,7 +24,8 @@ struct LaneValues {
   __device__ __forceinline__ LaneValues(const float* first, int rows, float padding) {
 #pragma unroll
     for (int i = 0; i < kQueries / 32; ++i) {
-      values[i] = lane_index() + (32 * i) < rows ? __ldcg(first + (32 * i)) : padding;
+      const int row = lane_index() + (32 * i);
+      values[i] = row < rows ? __ldcg(first + row) : padding;
     }
   }
 
@@ -177,51 +36,126 @@ struct LaneValues {
   }
 };
 
-// This warp also says what the step is.
-template <class C, class Scratch>
-__device__ __forceinline__ void load_lse(const Params<C>& params, Shared<C, Scratch>& shared) {
-  follow(
-      params, shared,
-      [&](const Candidates<C>& candidates, TileOrigin queries, TileBlocks blocks,
-          std::int64_t first_row) {
-        LaneValues<C::kQueries> lse(params.lse + first_row, candidates.rows_from(queries),
-                                    INFINITY);
-        Step step{.head = queries.head, .row = queries.row, .flags = blocks.bits, .turn = 0};
-        if (C::kDeterminism && params.turns != nullptr) {
-          step.turn = candidates.earlier_tiles(queries);
-        }
-        if (candidates.is_cut(queries)) step.flags |= Step::kCut;
-
-        bool shifted = params.scale_first;
+// Turns lse into the offsets of the exponents. Returns whether the step is shifted.
+template <class C>
+__device__ __forceinline__ bool to_offsets(const Params<C>& params, TileOrigin queries,
+                                           LaneValues<C::kQueries>& lse) {
+  bool shifted = params.scale_first;
+  queries.row += lane_index();
 #pragma unroll
-        for (int i = 0; i < C::kQueries / 32; ++i) {
-          float& value = lse.values[i];
-          if (params.shifts.needed(value)) {
-            shifted = true;
-            value =
-                params.shifts[{queries.batch, queries.head, queries.row + lane_index() + (32 * i)}]
-                    .sum_log2;
-          } else {
-            value = value == -INFINITY ? INFINITY : value * kLog2e;  // An empty row has no weights.
-          }
-        }
-        if (__any_sync(kAllLanes, shifted)) step.flags |= Step::kShifted;
-        return [&shared, lse, step](int index) {
-          lse.store(shared.lse_log2[index]);
-          if (elect_one()) shared.step[index] = step;
-        };
-      });
+  for (int i = 0; i < C::kQueries / 32; ++i, queries.row += 32) {
+    float& value = lse.values[i];
+    if (params.shifts.needed(value)) {
+      shifted = true;
+      value = params.shifts[queries].sum_log2;
+    } else {
+      value = value == -INFINITY ? INFINITY : value * kLog2e;  // An empty row has no weights.
+    }
+  }
+  return __any_sync(kAllLanes, shifted) != 0;
 }
 
+template <class C>
+__device__ __forceinline__ Step step_at(const Candidates<C>& candidates, TileOrigin queries,
+                                        TileBlocks blocks) {
+  const Params<C>& params = candidates.params;
+  Step step{queries.head, queries.row, blocks.bits, {0}};
+  if (!C::kHasCouriers && takes_turns(params)) step.turn = candidates.earlier_tiles(queries);
+  if constexpr (C::kHasAllKeys) step.key_limit = params.shape.key_limit(queries.row);
+  if (candidates.ends_relay(queries)) step.flags |= Step::kLast;
+  if (candidates.is_cut(queries)) step.flags |= Step::kCut;
+  return step;
+}
+
+// One warp draws the items, loads their tiles and their rows' values, and says what each step is.
 template <class C, class Scratch>
-__device__ __forceinline__ void load_delta(const Params<C>& params, Shared<C, Scratch>& shared) {
-  follow(params, shared,
-         [&](const Candidates<C>& candidates, TileOrigin queries, TileBlocks /*blocks*/,
-             std::int64_t first_row) {
-           const LaneValues<C::kQueries> delta(params.delta + first_row,
-                                               candidates.rows_from(queries), 0);
-           return [&shared, delta](int index) { delta.store(shared.delta[index]); };
-         });
+__device__ __forceinline__ void load(const Params<C>& params, Shared<C, Scratch>& shared) {
+  Stages<C> stage;
+  while (true) {
+    const auto work = draw(params);
+    if (work.tiles == 0) break;
+    const Item<C> item = item_of<C>(params, work);
+    load_next(shared.k, shared.k_pipe, stage.k, within(params.k, item.span.k), item.keys,
+              [&](int index) { shared.item[index] = item; });
+    if constexpr (C::kHasAllKeys) prefetch_tile<C::kHeadDim>(params.v, item.keys);
+
+    bool owes_v = true;  // Its stage is the last to come free.
+    const auto load_v = [&] {
+      if (!owes_v) return;
+      load_next(shared.v, shared.v_pipe, stage.v, within(params.v, item.span.k), item.keys);
+      owes_v = false;
+    };
+    const Candidates<C> candidates{params, item};
+    candidates.for_each_step([&](TileOrigin queries, TileBlocks blocks) {
+      Step step = step_at(candidates, queries, blocks);
+      // Nothing waits for these until the tiles are on their way.
+      const std::int64_t first = index_of(params.shape, queries);
+      const int rows = candidates.rows_from(queries);
+      LaneValues<C::kQueries> lse(params.lse + first, rows, INFINITY);
+      const LaneValues<C::kQueries> delta(params.delta + first, C::kHasAllKeys ? 0 : rows, 0);
+
+      const int index = stage.q.index;
+      load_next(shared.q, shared.q_pipe, stage.q, within(params.q, item.span.q), queries);
+      if constexpr (C::kHasAllKeys) {
+        auto same_stage = stage.grad_out;
+        load_next(shared.scratch.out, shared.grad_out_pipe, same_stage, params.out, queries);
+      }
+      load_next(shared.grad_out, shared.grad_out_pipe, stage.grad_out,
+                within(params.grad_out, item.span.q), queries);
+      if constexpr (C::kVStages > 1) load_v();
+
+      if (to_offsets(params, queries, lse)) step.flags |= Step::kShifted;
+      lse.store(shared.lse_log2[index]);
+      if constexpr (!C::kHasAllKeys) delta.store(shared.delta[index]);
+      if (elect_one()) shared.step[index] = step;
+      __syncwarp();
+      shared.q_pipe.filled[index].arrive_as_warp();
+      if constexpr (C::kVStages == 1) load_v();
+    });
+  }
+  Barrier& k_filled = shared.k_pipe.claim(stage.k);
+  if (elect_one()) {
+    shared.item[stage.k.index].keys.row = -1;
+    k_filled.arrive();
+  }
+}
+
+// Where one tile has all the keys, two more warps find delta. Each takes 32 rows of out and
+// grad_out, from `first_row` on, a row to a lane. They have read those before a computing warp gets
+// the step, so they need not release them.
+template <class C, class Scratch>
+__device__ __forceinline__ void find_delta(const Params<C>& params, Shared<C, Scratch>& shared,
+                                           int first_row) {
+  static_assert(C::kQueries == 64);
+  Stages<C> stage;
+  const int row = first_row + lane_index();
+  while (true) {
+    const Item<C> item = receive_item(shared, stage.k);
+    if (item.keys.row < 0) return;
+    shared.k_pipe.release(stage.k);
+    stage.k.advance();
+
+    const Candidates<C> candidates{params, item};
+    candidates.for_each_step([&](TileOrigin queries, TileBlocks /*blocks*/) {
+      const bool is_inside = row < candidates.rows_from(queries);
+      const std::int64_t index = index_of(params.shape, queries) + row;
+      const bool has_grad_lse =
+          is_inside && params.grad_lse != nullptr && __ldcg(params.lse + index) != -INFINITY;
+      const float grad_lse = has_grad_lse ? __ldcg(params.grad_lse + index) : 0;
+      shared.grad_out_pipe.wait(stage.grad_out);
+      const int tile = stage.grad_out.index;
+      const float delta =
+          dot_of_row(shared.scratch.out[tile], shared.grad_out[tile], row) - grad_lse;
+      store_if(is_inside, params.delta + index, delta);
+
+      Barrier& filled = shared.q_pipe.claim(stage.q);
+      shared.delta[stage.q.index][stored_position(row)] = delta;
+      __syncwarp();
+      filled.arrive_as_warp();
+      stage.q.advance();
+      stage.grad_out.advance();
+    });
+  }
 }
 
 }  // namespace tilewave::attention::backward

@@ -1,8 +1,8 @@
 // The arithmetic of the backward pass for head dims up to 128; backward.cuh has the rest.
 //
-// Each warpgroup owns 64 of the item's keys and computes P and dS transposed, 64 queries at a time,
-// so that they feed the products for grad_v and grad_k straight from registers. dS also goes
-// through shared memory, for the product of backward_grad_q.cuh.
+// Each warpgroup owns 64 keys of each of the item's one or two slabs of 128. It computes P and dS
+// transposed, 64 queries at a time, so that they feed the products for grad_v and grad_k straight
+// from registers. dS also goes through shared memory, for the product of backward_grad_q.cuh.
 #include "attention/backward_grad_q.cuh"
 #include "attention/backward_kernel.cuh"
 #include "attention/backward_scores.cuh"
@@ -17,24 +17,25 @@ using namespace backward;
 template <class C>
 class Narrow {
   using T = typename C::T;
-  using Turns = typename C::Turns;
-  static_assert(C::kKeys == 128 && C::kQueries == (C::kHeadDim == 64 ? 128 : 64));
+  static constexpr int kSlabs = C::kKeys / 128;
+  static constexpr bool kTwoParts = kSlabs == 2 || C::kQueries == 128;
+  static_assert(kTwoParts == (C::kHeadDim == 64) && (kSlabs == 1 || !C::kKvInRegisters));
 
  public:
   static constexpr bool kOwesGradQ = true;
   using Scratch = GradQScratch<C>;
 
   __device__ __forceinline__ Narrow(const Params<C>& params, Shared<C, Scratch>& shared,
-                                    const DropoutPattern& dropout, Turns& turns, int warp)
+                                    const DropoutPattern& dropout, int warp)
       : params_(params),
         shared_(shared),
         dropout_(dropout),
         warp_(warp),
-        late_(params, shared, turns, warp) {}
+        late_(params, shared, warp) {}
 
   __device__ __forceinline__ void begin(const Stages<C>& stage, bool has_steps) {
-    grad_k_ = {};
-    grad_v_ = {};
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) grad_k_[slab] = grad_v_[slab] = {};
     if constexpr (C::kKvInRegisters) {
       if (has_steps) shared_.v_pipe.wait(stage.v);
       k_ = read_rows(shared_.k[stage.k.index], 16 * warp_);
@@ -44,28 +45,40 @@ class Narrow {
 
   __device__ __forceinline__ void step(const Stages<C>& stage, const HeldItem<C>& item,
                                        bool is_last) {
-    constexpr bool kTwoParts = C::kQueries == 128;
     Step step{};
     PackedTile<T, 64> ds = start_grad_v(stage, item, 0, step);
     const auto start_grad_k = [&](int part) {
-      multiply_add(grad_k_, ds, columns_of(shared_.q[stage.q.index]).template terms<64>(part));
-      late_.write(part, ds);
+      multiply_add(grad_k_[slab_of(part)], ds,
+                   columns_of(shared_.q[stage.q.index]).template terms<64>(query_of(part)));
     };
     if constexpr (!kTwoParts) shared_.v_pipe.release(stage.v, is_last);
-    Accumulator<64> grad_q;
+    typename LateGradQ<C>::Part grad_q;
+    // With two slabs, registers are too few to leave grad_k running into the second part.
+    if constexpr (kSlabs == 2) start_grad_k(0);
+    late_.wait_for_ds();
+    // Otherwise ptxas rounds dS only after the next product has begun, and spills.
+    constexpr bool kWritesFirst = C::kMasks && !kTwoParts;
+    if constexpr (kWritesFirst) late_.write(key_of(0), 0, ds);
     late_.start(grad_q);
-    start_grad_k(0);
-    wait_for_products<1>(grad_v_, grad_q);
+    if constexpr (kSlabs == 1) start_grad_k(0);
+    if constexpr (!kWritesFirst) late_.write(key_of(0), 0, ds);
+    late_.claim_staging();
+    wait_for_products<kSlabs == 2 ? 0 : 1>(grad_v_[0], grad_q);
     if constexpr (!kTwoParts) shared_.grad_out_pipe.release(stage.grad_out);
-    late_.template add</*kEndsStep=*/!kTwoParts>(grad_q);
+    late_.template deliver</*kIsLast=*/!kTwoParts>(grad_q);
 
-    if constexpr (kTwoParts) {
-      ds = start_grad_v(stage, item, 64, step);
-      start_grad_k(64);
-      late_.end_step();
-      shared_.v_pipe.release(stage.v, is_last);
+    if (kSlabs == 2 && 128 + offset() >= step.key_limit) {
+      late_.write(key_of(1), 0, {});  // No query sees these keys.
+      end_step(stage, is_last);
+    } else {
+      if constexpr (kTwoParts) {
+        ds = start_grad_v(stage, item, 1, step);
+        start_grad_k(1);
+        late_.write(key_of(1), query_of(1), ds);
+        end_step(stage, is_last);
+      }
+      wait_for_products<0>(grad_v_[kSlabs - 1], grad_k_[kSlabs - 1]);
     }
-    wait_for_products<0>(grad_v_, grad_k_);
     if constexpr (kTwoParts) shared_.grad_out_pipe.release(stage.grad_out);
     shared_.q_pipe.release(stage.q);
     late_.owe(item, step, stage.k, is_last);
@@ -74,50 +87,74 @@ class Narrow {
   __device__ __forceinline__ void settle() { late_.settle(); }
 
   __device__ __forceinline__ void store(const HeldItem<C>& item, float grad_v_factor) {
-    TileOrigin keys = item.keys;
-    keys.row += 16 * warp_;
-    if (params_.owns_keys) {
-      if constexpr (C::kDropout) scale_rows(grad_v_, grad_v_factor, grad_v_factor);
-      within(params_.grad_v, item.span.k).store(keys, 0, pack<T>(grad_v_));
-      scale_rows(grad_k_, params_.scale, params_.scale);
-      within(params_.grad_k, item.span.k).store(keys, 0, pack<T>(grad_k_));
-    } else {
-      params_.v_sums.add(in_sums(keys, item.span.k), 0, grad_v_);
-      params_.k_sums.add(in_sums(keys, item.span.k), 0, grad_k_);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      TileOrigin keys = item.keys;
+      keys.row += key_of(slab);
+      auto& grad_k = grad_k_[slab];
+      auto& grad_v = grad_v_[slab];
+      if (params_.owns_keys) {
+        if constexpr (C::kDropout) scale_rows(grad_v, grad_v_factor, grad_v_factor);
+        within(params_.grad_v, item.span.k).store(keys, 0, pack<T>(grad_v));
+        scale_rows(grad_k, params_.scale, params_.scale);
+        within(params_.grad_k, item.span.k).store(keys, 0, pack<T>(grad_k));
+      } else {
+        params_.v_sums.add(in_sums(keys, item.span.k), 0, grad_v);
+        params_.k_sums.add(in_sums(keys, item.span.k), 0, grad_k);
+      }
     }
   }
 
  private:
   __device__ __forceinline__ int offset() const { return 64 * (warp_ / 4); }
 
-  // For the 64 queries from `part` on in the tile: starts their share of grad_v, and returns their
-  // dS. The first part also receives the step.
+  // A part is 64 queries by 64 keys. These say where in the tile it starts for this warp.
+  static __device__ __forceinline__ int slab_of(int part) { return kSlabs == 2 ? part : 0; }
+  static __device__ __forceinline__ int query_of(int part) { return kSlabs == 2 ? 0 : 64 * part; }
+  __device__ __forceinline__ int key_of(int part) const {
+    return (128 * slab_of(part)) + (16 * warp_);
+  }
+
+  // After the second part's dS.
+  __device__ __forceinline__ void end_step(const Stages<C>& stage, bool is_last) {
+    late_.hand_over();
+    shared_.v_pipe.release(stage.v, is_last);
+  }
+
+  // Starts a part's share of grad_v, and returns its dS. The first part also receives the step.
   __device__ __forceinline__ PackedTile<T, 64> start_grad_v(const Stages<C>& stage,
                                                             const HeldItem<C>& item, int part,
                                                             Step& step) {
     const auto& q = shared_.q[stage.q.index];
     const auto& grad_out = shared_.grad_out[stage.grad_out.index];
+    const int query = query_of(part);
+    const int first_key = (128 * slab_of(part)) + offset();
     Accumulator<64> p;
     Accumulator<64> ds;
     if (part == 0) shared_.q_pipe.wait(stage.q);
     if constexpr (C::kKvInRegisters) {
-      multiply(p, k_, rows_of(q, part));
+      multiply(p, k_, rows_of(q, query));
       if (part == 0) shared_.grad_out_pipe.wait(stage.grad_out);
-      multiply(ds, v_, rows_of(grad_out, part));
+      multiply(ds, v_, rows_of(grad_out, query));
     } else {
-      multiply(p, rows_of(shared_.k[stage.k.index], offset()), rows_of(q, part));
-      shared_.grad_out_pipe.wait(stage.grad_out);
-      shared_.v_pipe.wait(stage.v);
-      multiply(ds, rows_of(shared_.v[stage.v.index], offset()), rows_of(grad_out, part));
+      multiply(p, rows_of(shared_.k[stage.k.index], first_key), rows_of(q, query));
+      if (part == 0 || kSlabs == 1) {
+        shared_.grad_out_pipe.wait(stage.grad_out);
+        shared_.v_pipe.wait(stage.v);
+      }
+      multiply(ds, rows_of(shared_.v[stage.v.index], first_key), rows_of(grad_out, query));
     }
 
     if (part == 0) step = receive_step(shared_, stage.q);
-    const Scores<C, Down::kKeys, 64> scores(params_, dropout_, step, item, part, 16 * warp_);
+    Step own = step;
+    if (kSlabs == 2 && key_of(part) + 16 <= step.key_limit) own.flags &= ~Step::kCut;
+    const Scores<C, Down::kKeys, 64> scores(params_, dropout_, own, item, query, key_of(part));
     scores.finish(
-        p, ds, [&] { return ColumnValues::read(shared_.lse_log2[stage.q.index] + part); },
-        [&] { return ColumnValues::read(shared_.delta[stage.q.index] + part); }, [] {});
+        p, ds, [&] { return ColumnValues::read(shared_.lse_log2[stage.q.index] + query); },
+        [&] { return ColumnValues::read(shared_.delta[stage.q.index] + query); }, [] {});
     const PackedTile<T, 64> packed_ds = pack<T>(ds);
-    multiply_add(grad_v_, pack<T>(p), columns_of(grad_out).template terms<64>(part));
+    multiply_add(grad_v_[slab_of(part)], pack<T>(p),
+                 columns_of(grad_out).template terms<64>(query));
     return packed_ds;
   }
 
@@ -127,8 +164,8 @@ class Narrow {
   int warp_;
   LateGradQ<C> late_;
   PackedTile<T, C::kHeadDim> k_, v_;  // Unused unless kKvInRegisters.
-  Accumulator<C::kHeadDim> grad_k_;
-  Accumulator<C::kHeadDim> grad_v_;
+  Accumulator<C::kHeadDim> grad_k_[kSlabs];
+  Accumulator<C::kHeadDim> grad_v_[kSlabs];
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
-// The first kernel of the backward pass: delta, the zeros that the main kernel adds to,
-// and the shifts of row_shifts.cuh. It is bound by memory bandwidth.
+// The first kernel of the backward pass: the zeros that the main kernel adds to, the shifts of
+// row_shifts.cuh, and delta, unless the main kernel finds that. It is bound by memory bandwidth.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -9,6 +9,7 @@
 #include "attention/row_shifts.cuh"
 #include "attention/row_totals.cuh"
 #include "attention/rows.cuh"
+#include "attention/tuning.h"
 #include "sm90/launch.cuh"
 
 namespace tilewave::attention {
@@ -106,15 +107,35 @@ __device__ __forceinline__ void write_shifts(const Params<T>& params, TileOrigin
   }
 }
 
+// Without delta, four lanes look at the `lse` of each strip, so a warp takes eight.
 template <class T>
-__global__ void __launch_bounds__(kThreads, 8)
+__device__ __forceinline__ void find_shifts(const Params<T>& params, int first_strip) {
+  const int strip = first_strip + (lane_index() / 4);
+  TileOrigin row = params.out.strip_origin(smaller(strip, params.strips - 1));
+  const int first_row = row.row + (lane_index() % 4);
+  bool is_needed = false;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    row.row = smaller(first_row + (4 * i), params.out.length - 1);
+    is_needed |= RowShifts<T>::needed(__ldcg(params.lse + params.out.flat_index(row)));
+  }
+  unsigned lanes = __ballot_sync(kAllLanes, is_needed && strip < params.strips);
+  for (int next = first_strip; lanes != 0; lanes >>= 4, ++next) {
+    if (lanes % 16 != 0) write_shifts(params, params.out.strip_origin(next));
+  }
+}
+
+template <class T, bool kWritesDelta>
+__global__ void __launch_bounds__(kThreads, kWritesDelta ? 8 : 6)
     attention_backward_prepare_kernel(const __grid_constant__ Params<T> params) {
   wait_for_previous_kernel();
   // Going backwards leaves in L2 what the main kernel starts on.
   const int block = static_cast<int>(gridDim.x - 1 - blockIdx.x);
 
   const int strip = (block * kWarps) + warp_index();
-  if (strip < params.strips) {
+  if constexpr (!kWritesDelta) {
+    find_shifts(params, 8 * strip);
+  } else if (strip < params.strips) {
     const TileOrigin origin = params.out.strip_origin(strip);
     if (write_delta(params, origin)) write_shifts(params, origin);
   }
@@ -132,10 +153,12 @@ void launch_backward_prepare(const Launch& job, const AttentionBackward& call,
     constexpr int kMostZerosPerBlock = 64 * kThreads;
     const int strips = strip_count(call.out);
     const auto zero_count = static_cast<std::int64_t>(plan.zeroed_bytes / sizeof(float4));
-    const int blocks = std::max(ceil_div(strips, kWarps),
+    const bool writes_delta = kBackwardTunings.at(plan.tuning).grad_q != GradQ::kWhole;
+    const int blocks = std::max(ceil_div(strips, writes_delta ? kWarps : 8 * kWarps),
                                 static_cast<int>(ceil_div(zero_count, kMostZerosPerBlock)));
-    launch(attention_backward_prepare_kernel<T>, {.blocks = blocks, .threads = kThreads},
-           job.stream,
+    launch(writes_delta ? attention_backward_prepare_kernel<T, true>
+                        : attention_backward_prepare_kernel<T, false>,
+           {.blocks = blocks, .threads = kThreads}, job.stream,
            Params<T>{.out = Rows<T>::of(call.out),
                      .grad_out = Rows<T>::of(call.grad_out),
                      .lse = call.lse,

@@ -55,7 +55,7 @@ class Scores {
     if constexpr (C::kDropout) {
       KeepWord kept = kept_;
       // Or the bits that centre() tested would each wait in a register for this.
-      if constexpr (C::kSoftcap) asm volatile("" : "+r"(kept.bits));
+      if constexpr (C::kSoftcap) pin_register(kept.bits);
       kept.hide_others(p, 0);
     }
     if constexpr (C::kMasks) params_.mask_gradient.template add<kDown>(ds, params_.shape, corner_);
@@ -67,8 +67,8 @@ class Scores {
   template <class ReadValues>
   __device__ __forceinline__ void weigh(Accumulator<kColumns>& p, ReadValues read_lse_log2) const {
     static_assert(!C::kCutsFirst || !C::kMasks);
-    // A mask's entries need the registers of lse until they have been added.
-    constexpr bool kReadsLate = C::kMasks || C::kSoftcap;
+    // Until the exponentials, a mask's entries or a second slab need the registers of lse.
+    constexpr bool kReadsLate = C::kMasks || C::kSoftcap || C::kHasAllKeys;
     decltype(read_lse_log2()) lse_log2{};
     if constexpr (!kReadsLate) lse_log2 = read_lse_log2();
     // With a cap, finish() has waited, and a second wait would serialise the products.

@@ -9,6 +9,7 @@
 #include "attention/backward_kernel.cuh"
 #include "attention/backward_scores.cuh"
 #include "attention/dispatch.cuh"
+#include "attention/turns.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace tilewave::attention {
@@ -19,7 +20,6 @@ using namespace backward;
 template <class C>
 class Wide {
   using T = typename C::T;
-  using Turns = typename C::Turns;
   static_assert(C::kHeadDim == 256 && C::kQueries == 64 && C::kKeys % 16 == 0);
 
  public:
@@ -30,11 +30,10 @@ class Wide {
   };
 
   __device__ __forceinline__ Wide(const Params<C>& params, Shared<C, Scratch>& shared,
-                                  const DropoutPattern& dropout, Turns& turns, int warp)
+                                  const DropoutPattern& dropout, int warp)
       : params_(params),
         shared_(shared),
         dropout_(dropout),
-        turns_(turns),
         warpgroup_(warp / 4),
         first_row_(16 * (warp % 4)) {}
 
@@ -83,9 +82,7 @@ class Wide {
     multiply(grad_q, columns_of(shared_ds), columns_of(k, column(0)));
     multiply_add(grad_v_[0], columns_of(grad_out, column(0)), rows_of(shared_p));
     multiply_add(grad_v_[1], columns_of(grad_out, column(1)), rows_of(shared_p));
-    const int strip = params_.q_sums.strip(queries);
-    look_at_turn<C>(params_, turns_, strip, warpgroup_);
-    take_turn<C>(params_, turns_, strip, warpgroup_, step.turn);
+    if (takes_turns(params_)) take_turn(params_.q_sums.strip(queries), step.turn);
     wait_for_products<2>(grad_q);
     params_.q_sums.add(queries, column(0), grad_q);
 
@@ -102,6 +99,7 @@ class Wide {
   }
 
   __device__ __forceinline__ void store(const HeldItem<C>& item, float grad_v_factor) {
+    if constexpr (C::kTakesTurns) pass_turn();
     store_part(params_.grad_v, params_.v_sums, item, 0, grad_v_[0], grad_v_factor);
     store_part(params_.grad_v, params_.v_sums, item, 1, grad_v_[1], grad_v_factor);
     store_part(params_.grad_k, params_.k_sums, item, 0, grad_k_[0], params_.scale);
@@ -111,6 +109,27 @@ class Wide {
  private:
   // The first of the 64 columns of the head dim in this warpgroup's part 0 or 1.
   __device__ __forceinline__ int column(int part) const { return (128 * warpgroup_) + (64 * part); }
+
+  // A turn is passed on only at the next, when waiting for its additions costs nothing.
+  __device__ __forceinline__ void take_turn(int strip, int turn) {
+    if (strip == Sums::kNoStrip) {
+      pass_turn();
+      return;
+    }
+    const Turn next = Turn::at(strip, warpgroup_);
+    const int seen = next.look(params_.turns);
+    pass_turn();
+    next.wait(params_.turns, turn, seen);
+    held_ = next;
+  }
+
+  __device__ __forceinline__ void pass_turn() {
+    if (!held_.exists()) return;
+    wait_for_writes();
+    __syncwarp();
+    held_.pass(params_.turns);
+    held_ = {};
+  }
 
   __device__ __forceinline__ RowValues own_rows(const float (&values)[C::kQueries]) const {
     return {{values[stored_position(first_row_ + fragment_row(lane_index(), 0))],
@@ -142,7 +161,7 @@ class Wide {
   const Params<C>& params_;
   Shared<C, Scratch>& shared_;
   const DropoutPattern& dropout_;
-  Turns& turns_;
+  Turn held_;
   int warpgroup_;
   int first_row_;  // This warp's, within any product.
   int buffer_ = 0;

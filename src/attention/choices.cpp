@@ -6,6 +6,7 @@
 #include <tuple>
 #include <utility>
 
+#include "attention/plan.h"
 #include "runtime/dtype.h"
 
 namespace tilewave::attention {
@@ -29,8 +30,9 @@ double makespan(double items, double mean, double longest) {
 bool fits(const ForwardTuning& tuning, const Shape& shape) {
   return tuning.head_dim >= shape.head_dim && tuning.value_dim >= shape.value_dim;
 }
+// The rows that zero no sums have further conditions, which backward_row() checks.
 bool fits(const BackwardTuning& tuning, const Shape& shape) {
-  return tuning.head_dim >= shape.widest_dim();
+  return tuning.head_dim >= shape.widest_dim() && tuning.grad_q == GradQ::kSummed;
 }
 
 // The first row that can serve a call. Tables are sorted, so it is the leanest.
@@ -76,6 +78,23 @@ int forward_tuning(const Shape& shape, Features features, Extras extras) {
   return best;
 }
 
+// With few heads, two tiles to each keep more SMs busy.
+bool is_whole_faster(const Shape& shape, const BackwardTuning& tuning) {
+  const bool has_many_heads = 2.0 * shape.batch * shape.heads > kSms;
+  return shape.kv_len <= (has_many_heads ? tuning.tile_keys : tuning.tile_keys / 2);
+}
+
+// A relay spares each query two trips through memory, and costs each step 3 to 9%. Its key tiles
+// also start one after another, which only many of them make up for.
+bool is_relay_faster(const Shape& shape, const BackwardTuning& tuning) {
+  const int keys = shape.key_limit(shape.q_len - 1);
+  const int tiles = ceil_div(keys, tuning.tile_keys);
+  if (tiles > 1 && 1.0 * shape.batch * shape.heads * tiles < 4 * kSms) return false;
+  const auto [full, causal, grouped] = tuning.relayed_keys;
+  if (!shape.causal) return keys <= full;
+  return keys <= (shape.group() >= 4 ? grouped : causal);
+}
+
 // Heads that share their streamed tiles come in runs of `sharing`, which a cohort keeps together.
 // While all items are equally long and none waits for another, nothing is gained by mixing heads.
 Schedule schedule_of(int heads, int tiles, bool mix_heads, int sharing,
@@ -119,9 +138,21 @@ int forward_row(const Request& request) {
   return forward_tuning(request.shape, features_of(request, false), extras_of(request, true));
 }
 
+// The rows that do without zeroed sums follow the plain one, and are deterministic.
 int backward_row(const Request& request) {
-  return first_row_for(kBackwardTunings, request.shape, features_of(request, request.deterministic),
-                       extras_of(request, false));
+  const Shape& shape = request.shape;
+  const Extras extras = extras_of(request, false);
+  const int leanest = first_row_for(kBackwardTunings, shape, features_of(request, false), extras);
+  if (kBackwardTunings.at(leanest).features == Features::kPlain && extras == Extras::kNone) {
+    for (int row = leanest + 1; kBackwardTunings.at(row).grad_q != GradQ::kSummed; ++row) {
+      const BackwardTuning& tuning = kBackwardTunings.at(row);
+      if (tuning.grad_q == GradQ::kWhole && is_whole_faster(shape, tuning)) return row;
+      if (tuning.grad_q != GradQ::kRelayed) continue;
+      if (request.deterministic || is_relay_faster(shape, tuning)) return row;
+    }
+  }
+  return first_row_for(kBackwardTunings, shape, features_of(request, request.deterministic),
+                       extras);
 }
 
 Schedule schedule_by_query(const Request& request, int tile_queries) {
@@ -148,6 +179,28 @@ int ordered_cohort(const Request& request, const Schedule& schedule, int steps) 
     }
   }
   return best;
+}
+
+// On an H200, d128-causal-1k is 9% faster at this distance than in cohorts. At half or twice the
+// distance it is slower than in cohorts: items wait for each other, or their sums leave L2.
+Stagger stagger_of(const Shape& shape, const BackwardTuning& tuning, const Schedule& schedule,
+                   int heads_per_item) {
+  constexpr double kStepsBehindLeader = 2.7;
+  const auto steps = [&](int tile) {
+    return query_tiles_of(shape, tile * tuning.tile_keys, tuning.tile_keys, tuning.tile_queries)
+        .size();
+  };
+  const double mean_steps = heads_per_item * (1.0 * steps(0) + steps(schedule.tiles - 1)) / 2;
+  const double tickets = kStepsBehindLeader * kSms / mean_steps;
+  const auto lag = static_cast<int>(std::lround(tickets / schedule.tiles));
+  const bool is_steady = schedule.tiles > 1 && schedule.heads >= lag * schedule.tiles;
+  return {is_steady ? lag : 0};
+}
+
+// By 1 to 2% for long causal calls. Short ones are 3% slower.
+bool is_walking_back_faster(const Request& request, const BackwardTuning& tuning) {
+  return request.shape.causal && !is_wide(tuning.head_dim) &&
+         ceil_div(request.shape.q_len, tuning.tile_queries) >= 128;
 }
 
 Schedule schedule_by_key(const Request& request, int tile_keys, int heads_per_item,

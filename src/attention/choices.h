@@ -24,6 +24,11 @@ Schedule schedule_by_key(const Request& request, int tile_keys, int heads_per_it
 // The cohort for key tiles that take turns, each in up to `steps` steps.
 int ordered_cohort(const Request& request, const Schedule& schedule, int steps);
 
+Stagger stagger_of(const Shape& shape, const BackwardTuning& tuning, const Schedule& schedule,
+                   int heads_per_item);
+
+bool is_walking_back_faster(const Request& request, const BackwardTuning& tuning);
+
 // The tables for packed sequences, for those of a plan's schedules that have tiles.
 PackingPlan plan_packing(const Request& request, Divider& workspace, const Schedule& by_query,
                          int tile_queries, const Schedule& by_key = {}, int tile_keys = 0,

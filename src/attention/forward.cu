@@ -24,9 +24,15 @@ template <class C>
 class Computer {
   using T = typename C::T;
   using Item = ItemOf<C>;
-  // Laziness makes dit 3% faster and vit-b 3% slower. With every feature it has no registers.
-  static constexpr bool kIsLazy = C::kValueDim > 64 && !(C::kDropout && C::kSpans);
+  // Up to a value dim of 128 the rescale hides among the exponentials, unless a tanh crowds them.
+  // With every feature, laziness has no registers.
+  static constexpr bool kIsLazy =
+      C::kValueDim > (C::kSoftcap ? 64 : 128) && !(C::kDropout && C::kSpans);
   using Softmax = std::conditional_t<kIsLazy, LazySoftmax, OnlineSoftmax>;
+  static constexpr int kWords = ceil_div(C::kKeys, 64);
+  // Looking at a barrier takes 50 clocks, which are free just before the wait for a product. With
+  // three warpgroups there is no such wait.
+  static constexpr bool kWaitsEarly = C::kWarpgroups == 2;
 
  public:
   __device__ __forceinline__ Computer(const Params<C>& params, Shared<C>& shared, int warp)
@@ -43,34 +49,36 @@ class Computer {
 
     Softmax softmax = softmax_for(item);
     wait_for_turn();
+    if constexpr (kWaitsEarly) shared_.k_pipe.wait(k_stage_);
     start_scores();
     pass_turn();
-    weigh_scores<0>(softmax, item, item.steps - 1);
-    weights_ = pack<T>(scores_);
+    begin_weights<0>(softmax, item, item.steps - 1);
+    end_weights(softmax);
 
     while (true) {
       out_ = {};
 #pragma unroll 1
       for (int left = item.steps - 2; left >= 0; --left) {
-        start_step(softmax);
-        weigh_scores<1>(softmax, item, left);
+        start_step();
+        begin_weights<1>(softmax, item, left);
         finish_values();
-        weights_ = pack<T>(scores_);
+        softmax.rescale(out_);
+        end_weights(softmax);
       }
 
       const Item finished = item;
       item = receive_item();
       if (item.steps == 0) {
-        start_values(softmax);
+        start_values();
         finish_values();
         store(softmax, finished);
         return;
       }
-      start_step(softmax);
+      start_step();
       Softmax next = softmax_for(item);
-      weigh_scores<1>(next, item, item.steps - 1);
+      begin_weights<1>(next, item, item.steps - 1);
       finish_values();
-      weights_ = pack<T>(scores_);
+      end_weights(next);
       store(softmax, finished);
       softmax = next;
     }
@@ -112,7 +120,7 @@ class Computer {
   }
 
   __device__ __forceinline__ void start_scores() {
-    shared_.k_pipe.wait(k_stage_);
+    if constexpr (!kWaitsEarly) shared_.k_pipe.wait(k_stage_);
     const auto k = rows_of(shared_.k[k_stage_.index]);
     if constexpr (C::kQInRegisters) {
       multiply(scores_, q_, k);
@@ -121,22 +129,21 @@ class Computer {
     }
   }
 
-  __device__ __forceinline__ void start_values(const Softmax& softmax) {
+  __device__ __forceinline__ void start_values() {
     shared_.v_pipe.wait(v_stage_);
-    softmax.rescale(out_);
     multiply_add(out_, weights_, columns_of(shared_.v[v_stage_.index]));
   }
 
-  __device__ __forceinline__ void start_step(const Softmax& softmax) {
+  __device__ __forceinline__ void start_step() {
     wait_for_turn();
     start_scores();
-    start_values(softmax);
+    start_values();
     pass_turn();
   }
 
-  // `left` steps of the item follow this one.
+  // As far as the largest scores. `left` steps of the item follow this one.
   template <int kStillRunning>
-  __device__ __forceinline__ void weigh_scores(Softmax& softmax, const Item& item, int left) {
+  __device__ __forceinline__ void begin_weights(Softmax& softmax, const Item& item, int left) {
     Step step{.first_key = left * C::kKeys, .blocks = {}};
     if constexpr (C::kSpans) step.first_key += item.extras.lowest_key;
     if constexpr (C::kMasks) {
@@ -147,12 +154,10 @@ class Computer {
                         step.first_key};
     const TileMask<T, Down::kQueries, C::kKeys, C::kMasks> mask(params_.mask, step.blocks,
                                                                 warpgroup_, 0, corner);
-    constexpr int kWords = ceil_div(C::kKeys, 64);
-    KeepWord kept[kWords];
     if (C::kDropout && params_.dropout.is_on()) {
 #pragma unroll
       for (int word = 0; word < kWords; ++word) {
-        kept[word] = dropout_.word<Down::kQueries>(
+        kept_[word] = dropout_.word<Down::kQueries>(
             params_.dropout,
             corner.moved_by_keys(64 * word).moved_by_queries(item.extras.span.q.padding));
       }
@@ -164,7 +169,15 @@ class Computer {
     shared_.q_pipe.release(q_stage_, has_done_with_q);
     if (has_done_with_q) q_stage_.advance();
 
-    if (C::kSoftcap && params_.softcap.is_on) params_.softcap.squash(scores_);
+    // Only the rows with masks also serve calls without a cap.
+    if (C::kSoftcap && (!C::kMasks || params_.softcap.is_on)) params_.softcap.squash(scores_);
+    // Between the tanh instructions, finding these is free.
+    constexpr bool kPeaksEarly = C::kSoftcap && !C::kMasks;
+    Peaks peaks{};
+    if constexpr (kPeaksEarly) {
+      peaks = Peaks::of(scores_);
+      pin_registers(peaks.of_row);
+    }
     bool is_cut = step.first_key >= item.first_cut_key;
     if constexpr (C::kSpans) is_cut |= step.first_key < item.extras.first_uncut_key;
     // Most steps need none of this, and each branch that they take costs 1% of the pass.
@@ -179,18 +192,23 @@ class Computer {
         hide_unseen<Down::kQueries>(scores_, sight(params_.shape, item.extras.span), corner,
                                     -INFINITY);
       }
+      if constexpr (kPeaksEarly) peaks = Peaks::of(scores_);
     }
-    softmax.weigh(scores_);
+    softmax.raise(scores_, kPeaksEarly ? peaks : Peaks::of(scores_));
+    if constexpr (kWaitsEarly) shared_.k_pipe.wait(k_stage_);
+  }
+
+  __device__ __forceinline__ void end_weights(Softmax& softmax) {
+    softmax.exponentiate(scores_);
     if constexpr (C::kDropout) {
 #pragma unroll
-      for (int word = 0; word < kWords; ++word) kept[word].hide_others(scores_, 0, 64 * word);
+      for (int word = 0; word < kWords; ++word) kept_[word].hide_others(scores_, 0, 64 * word);
     }
+    weights_ = pack<T>(scores_);
   }
 
   __device__ __forceinline__ void finish_values() {
-    // This returns at once. Its loop keeps ptxas from moving the next wait above the softmax.
-    shared_.v_pipe.wait(v_stage_);
-    wait_for_products<0>(out_, scores_);
+    wait_for_products<0>(out_);
     shared_.v_pipe.release(v_stage_);
     v_stage_.advance();
   }
@@ -226,6 +244,7 @@ class Computer {
   Stage<C::kKvStages> k_stage_;
   Stage<C::kKvStages> v_stage_;
   DropoutPattern dropout_;
+  KeepWord kept_[kWords];
   PackedTile<T, C::kHeadDim> q_;
   Accumulator<C::kKeys> scores_;
   PackedTile<T, C::kKeys> weights_;

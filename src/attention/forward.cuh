@@ -4,9 +4,10 @@
 // An item is one tile of queries. One warp loads its q and then streams k and v, from the last
 // tile to the first, leaving out those that the mask hides. Each computing warpgroup owns 64 of the
 // queries. In one step it starts the scores of a key tile and the product of the previous tile's
-// weights with v, and takes the softmax while the latter runs. The steps run on across items: an
-// item's first scores share a step with the last product of the item before, so the tensor cores
-// have work while a result is stored.
+// weights with v, and finds the largest scores while the latter runs. The exponentials follow in
+// one stretch with the rescale and the rounding, which fill the clocks between them. The steps run
+// on across items: an item's first scores share a step with the last product of the item before, so
+// the tensor cores have work while a result is stored.
 //
 //   q_pipe           guards q and the item that comes with it
 //   k_pipe, v_pipe   guard k, with the step that comes with it, and v

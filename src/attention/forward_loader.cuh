@@ -85,6 +85,7 @@ __device__ __forceinline__ void load(const Params<C>& params, Shared<C>& shared)
       if (!kQIsFreeEarly && left == item.steps - 1) load_q();
     });
   }
+  shared.k_pipe.claim(k_stage).arrive_as_warp();  // Readers may wait for k before they know.
   load_v();
   Barrier& filled = shared.q_pipe.claim(q_stage);
   if (elect_one()) {

@@ -60,7 +60,7 @@ void launch_forward(const Launch& job, const AttentionForward& call, const Float
 void launch_decode_merge(const Launch& job, const AttentionForward& call, const DecodePlan& plan);
 
 // The 16-bit backward pass is three launches. The middle one has a kernel for head dims up to 128
-// and one for wider heads.
+// and one for wider heads. The last does nothing unless there are zeroed sums.
 using BackwardLaunch = void(const Launch& job, const AttentionBackward& call,
                             const BackwardPlan& plan);
 BackwardLaunch launch_backward_prepare, launch_backward_narrow, launch_backward_wide,

@@ -13,20 +13,17 @@ namespace tilewave::attention {
 
 class LazySoftmax : OnlineSoftmax {
  public:
+  using OnlineSoftmax::exponentiate;
   using OnlineSoftmax::total;
 
   __device__ __forceinline__ explicit LazySoftmax(float factor = 1, float factor_log2 = kLog2e)
       : OnlineSoftmax(factor, factor_log2) {}
 
   template <int kKeys>
-  __device__ __forceinline__ void weigh(sm90::Accumulator<kKeys>& scores) {
-    const float own[2] = {largest_of(scores, 0), largest_of(scores, 1)};
+  __device__ __forceinline__ void raise(sm90::Accumulator<kKeys>& scores, Peaks peaks) {
+    const auto& own = peaks.of_row;
     has_moved_ = __any_sync(sm90::kAllLanes, own[0] > limit_[0] || own[1] > limit_[1]) != 0;
     if (has_moved_) move_to(own, scores);
-    float sum[2];
-    exponentiate(scores, offset_, sum);
-    sum_[0] += sum[0];
-    sum_[1] += sum[1];
   }
 
   template <int kColumns>
@@ -43,21 +40,18 @@ class LazySoftmax : OnlineSoftmax {
     for (int half = 0; half < 2; ++half) {
       // A row moves only for its own sake, so that its bits do not depend on its neighbours.
       const float largest = largest_in_row(fmaxf(own[half], largest_[half]));
-      offset_[half] = raise_largest(half, largest > limit_[half] ? largest : largest_[half]);
-      sum_[half] *= correction_[half];
+      raise_largest(half, largest > limit_[half] ? largest : largest_[half]);
       const bool is_unsafe = fabsf(offset_[half]) > kLargestSafeOffset;
       limit_[half] = is_unsafe ? -INFINITY : largest_[half] + __fdividef(1, factor_log2_);
       subtracts |= is_unsafe && own[half] != -INFINITY;
     }
     if (__any_sync(sm90::kAllLanes, subtracts)) {
       subtract_largest(scores);
-      offset_[0] = offset_[1] = 0;
       limit_[0] = limit_[1] = -INFINITY;
     }
   }
 
   float limit_[2] = {-INFINITY, -INFINITY};  // The largest score that needs no move.
-  float offset_[2] = {0, 0};
   bool has_moved_ = false;
 };
 

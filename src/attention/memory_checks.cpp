@@ -4,15 +4,12 @@
 
 #include "attention/arguments.h"
 #include "attention/refusal.h"
+#include "runtime/addresses.h"
 #include "runtime/dtype.h"
 #include "sm90/tensor_map.h"
 
 namespace tilewave::attention {
 namespace {
-
-bool is_aligned(const void* address, std::size_t bytes) {
-  return reinterpret_cast<std::uintptr_t>(address) % bytes == 0;
-}
 
 void check_elements(const char* name, const TensorView& view) {
   if (is_empty(view)) return;

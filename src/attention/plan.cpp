@@ -31,7 +31,7 @@ ForwardPlan plan_tiled_forward(const Request& request) {
           .workspace_bytes = workspace.bytes()};
 }
 
-// Only the keys that are seen count, so calls that are causal from the top left never are.
+// Only the keys that are seen count, so a call that is causal from the top left never decodes.
 bool is_decoding(const Request& request) {
   const int q_len = request.shape.q_len;
   if (request.dropout || request.is_packed() || q_len > DecodePlan::kRows) return false;
@@ -76,32 +76,37 @@ BackwardPlan plan_tiled_backward(const Request& request) {
   const int row = backward_row(request);
   const BackwardTuning& tuning = kBackwardTunings.at(row);
   const int walked = request.deterministic ? shape.group() : heads_per_item(request, tuning);
+  const bool relays = tuning.grad_q == GradQ::kRelayed;
   // Two terms have the same sum in either order.
-  const bool ordered = request.deterministic && shape.kv_len > 2 * tuning.tile_keys;
+  const bool ordered = relays ? shape.kv_len > tuning.tile_keys
+                              : request.deterministic && shape.kv_len > 2 * tuning.tile_keys;
+  const int query_tiles = ceil_div(shape.q_len, tuning.tile_queries);
   const std::int64_t queries = rows_of(shape, shape.heads, shape.q_len);
   const std::int64_t strips = padded_rows_of(request, shape.heads, shape.q_len) / 16;
   const int summed_kv_heads = walked < shape.group() ? shape.kv_heads : 0;
   const bool wide = is_wide(tuning.head_dim);
   Schedule schedule = schedule_by_key(request, tuning.tile_keys, walked, ordered);
-  if (ordered) {
-    schedule.cohort = ordered_cohort(request, schedule, ceil_div(shape.q_len, tuning.tile_queries));
-  }
+  if (ordered) schedule.cohort = ordered_cohort(request, schedule, query_tiles);
 
   Divider workspace;
   const auto sums = [&](int heads, int length, int columns) {
-    return workspace.take<float>(padded_rows_of(request, heads, length) * ceil_div(columns, 16) *
-                                 16);
+    return workspace.take<float>(
+        padded_rows_of(request, heads, length) * ceil_div(columns, 16) * 16, kCacheLineBytes);
   };
   return {.tuning = row,
           .wide = wide,
           .schedule = schedule,
+          .stagger = relays ? stagger_of(shape, tuning, schedule, walked) : Stagger{},
+          .walks_back = relays || ordered || is_walking_back_faster(request, tuning),
           .heads_per_item = walked,
-          .q_sums = sums(shape.heads, shape.q_len, shape.head_dim),
+          .q_sums =
+              sums(tuning.grad_q == GradQ::kSummed ? shape.heads : 0, shape.q_len, shape.head_dim),
           .k_sums = sums(summed_kv_heads, shape.kv_len, shape.head_dim),
           .v_sums = sums(summed_kv_heads, shape.kv_len, shape.value_dim),
           .counter = workspace.take<unsigned>(1),
-          .turns = workspace.take<int>(ordered ? 2 * strips : 0),
+          .turns = workspace.take<int>(ordered || relays ? 2 * strips : 0),
           .zeroed_bytes = workspace.bytes(),
+          .relayed_sums = sums(relays && ordered ? shape.heads : 0, shape.q_len, shape.head_dim),
           .delta = workspace.take<float>(queries),
           .mask = plan_mask(request, {.by_query = wide, .by_key = !wide}, workspace),
           .mask_gradient = plan_mask_gradient(request, workspace),

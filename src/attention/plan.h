@@ -48,16 +48,23 @@ struct BackwardPlan {
   int tuning;  // A row of kBackwardTunings.
   bool wide;   // Whether that is for backward_wide.cu.
   Schedule schedule;
+  Stagger stagger;
+
+  // An item starts from the last query tile, which all have even under a causal mask, and goes
+  // through its heads at each. The items of a head then meet the same queries at about the same
+  // time.
+  bool walks_back;
 
   // An item walks this many of a key head's query heads. If that is all of them, it stores its
   // grad_k and grad_v. Otherwise several items add theirs up in `k_sums` and `v_sums`.
   int heads_per_item;
 
   // These come first, take `zeroed_bytes` and start as zeros. With `turns`, key tiles add to the
-  // sums of grad_q in their own order. Each warpgroup has a counter for each strip of queries.
+  // sums of grad_q in order: each warpgroup has a counter for each strip of queries.
   Region q_sums, k_sums, v_sums, counter, turns;
   std::size_t zeroed_bytes;
 
+  Region relayed_sums;  // In place of `q_sums`.
   Region delta;
   MaskPlan mask;
   MaskGradientPlan mask_gradient;

@@ -1,14 +1,11 @@
 // What the checks of arguments.h share.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <sstream>
 #include <stdexcept>
 #include <string>
-
-#include "tilewave/tensor.h"
 
 namespace tilewave::attention {
 
@@ -25,10 +22,6 @@ inline std::string text(const Sizes& values) {
   std::ostringstream list;
   list << '[' << values[0] << ", " << values[1] << ", " << values[2] << ", " << values[3] << ']';
   return list.str();
-}
-
-inline bool is_empty(const TensorView& view) {
-  return std::ranges::find(view.sizes, 0) != view.sizes.end();
 }
 
 }  // namespace tilewave::attention

@@ -2,8 +2,8 @@
 //
 // A huge lse has rounded the row's sum away: under a mask of the lowest float it equals every
 // logit. For such a row the backward pass takes P = exp(logit - shift) / sum, where the shift is
-// the largest logit. The first kernel finds the two and parks them in the row of grad_q, which only
-// the last kernel writes.
+// the largest logit. The first kernel finds the two and parks them in the row of grad_q, which is
+// not written until every key tile has read them.
 #pragma once
 
 #include <cuda_fp16.h>

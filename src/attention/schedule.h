@@ -43,4 +43,22 @@ struct Schedule {
   }
 };
 
+// Another order, for short items that each follow the one a rank lower by a few steps. Tickets run
+// through the ranks again and again, and each rank is `lag` heads behind the one before it. Long
+// and short items are then mixed evenly, so that an item starts at a steady time after its leader.
+struct Stagger {
+  int lag = 0;  // 0 for no stagger.
+
+  TILEWAVE_HOST_DEVICE constexpr unsigned tickets(const Schedule& schedule) const {
+    return (schedule.heads + (lag * (schedule.tiles - 1))) * schedule.tiles;
+  }
+
+  // Near either end some tickets are blank: their head does not exist.
+  TILEWAVE_HOST_DEVICE constexpr Schedule::Item item(const Schedule& schedule,
+                                                     unsigned ticket) const {
+    const auto rank = static_cast<int>(ticket % schedule.tiles);
+    return {.head = static_cast<int>(ticket / schedule.tiles) - (rank * lag), .rank = rank};
+  }
+};
+
 }  // namespace tilewave::attention

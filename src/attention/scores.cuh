@@ -49,7 +49,7 @@ struct Place {
   template <Down kDown>
   static __device__ __forceinline__ Place of(const Corner& corner) {
     int lane = sm90::lane_index();
-    asm volatile("" : "+r"(lane));
+    sm90::pin_register(lane);
     const int row = corner.row<kDown>();
     return {.rows = {row + sm90::fragment_row(lane, 0), row + sm90::fragment_row(lane, 1)},
             .first_column = corner.column<kDown>() + sm90::fragment_column(lane, 0)};

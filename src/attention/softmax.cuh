@@ -58,6 +58,26 @@ __device__ __forceinline__ float sink_of(const float* sinks, int head) {
   return sinks != nullptr ? sinks[head] : -INFINITY;
 }
 
+// The largest score of a thread's own columns, in its upper and its lower row.
+struct Peaks {
+  float of_row[2];
+
+  template <int kKeys>
+  static __device__ __forceinline__ Peaks of(const sm90::Accumulator<kKeys>& scores) {
+    const auto largest = [&](int half) {
+      float even = scores[2 * half];
+      float odd = scores[(2 * half) + 1];
+#pragma unroll
+      for (int i = (2 * half) + 4; i < scores.kSize; i += 4) {
+        even = fmaxf(even, scores[i]);
+        odd = fmaxf(odd, scores[i + 1]);
+      }
+      return fmaxf(even, odd);
+    };
+    return {largest(0), largest(1)};
+  }
+};
+
 class OnlineSoftmax {
  public:
   // A logit is a score times `factor`, which must not be extreme.
@@ -68,25 +88,37 @@ class OnlineSoftmax {
   // weights then needs rescale().
   template <bool kAlwaysSubtract = false, int kKeys>
   __device__ __forceinline__ void weigh(sm90::Accumulator<kKeys>& scores) {
+    raise<kAlwaysSubtract>(scores, Peaks::of(scores));
+    exponentiate(scores);
+  }
+
+  // The same in two parts.
+  template <bool kAlwaysSubtract = false, int kKeys>
+  __device__ __forceinline__ void raise(sm90::Accumulator<kKeys>& scores, Peaks peaks) {
     // Each lane judges by its own scores whether to subtract first, beside the shuffles.
     bool is_huge = kAlwaysSubtract;
-    float offset[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float own = largest_of(scores, half);
+      const float own = peaks.of_row[half];
       const float largest = fmaxf(own, largest_[half]);
       is_huge |= own != -INFINITY && fabsf(largest) * factor_log2_ > kLargestSafeOffset;
-      offset[half] = raise_largest(half, largest_in_row(largest));
+      raise_largest(half, largest_in_row(largest));
     }
-    if (kAlwaysSubtract || __any_sync(sm90::kAllLanes, is_huge)) {
-      subtract_largest(scores);
-      offset[0] = offset[1] = 0;
-    }
+    if (kAlwaysSubtract || __any_sync(sm90::kAllLanes, is_huge)) subtract_largest(scores);
+  }
 
+  // The tile has a sum of its own, so that its small weights are not lost in the row's.
+  template <int kKeys>
+  __device__ __forceinline__ void exponentiate(sm90::Accumulator<kKeys>& scores) {
     float sum[2];
-    exponentiate(scores, offset, sum);
-    sum_[0] = fmaf(sum_[0], correction_[0], sum[0]);
-    sum_[1] = fmaf(sum_[1], correction_[1], sum[1]);
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) {
+      const int half = sm90::fragment_half(i);
+      scores[i] = sm90::fast_exp2(fmaf(scores[i], factor_log2_, -offset_[half]));
+      sum[half] = i == 2 * half ? scores[i] : sum[half] + scores[i];
+    }
+    sum_[0] += sum[0];
+    sum_[1] += sum[1];
   }
 
   template <int kColumns>
@@ -107,48 +139,23 @@ class OnlineSoftmax {
   // here on that could matter.
   static constexpr float kLargestSafeOffset = 1024;
 
-  // Of this thread's columns.
-  template <int kKeys>
-  static __device__ __forceinline__ float largest_of(const sm90::Accumulator<kKeys>& scores,
-                                                     int half) {
-    float even = scores[2 * half];
-    float odd = scores[(2 * half) + 1];
-#pragma unroll
-    for (int i = (2 * half) + 4; i < scores.kSize; i += 4) {
-      even = fmaxf(even, scores[i]);
-      odd = fmaxf(odd, scores[i + 1]);
-    }
-    return fmaxf(even, odd);
-  }
-
   static __device__ __forceinline__ float largest_in_row(float of_lane) {
     of_lane = fmaxf(of_lane, __shfl_xor_sync(sm90::kAllLanes, of_lane, 1));
     return fmaxf(of_lane, __shfl_xor_sync(sm90::kAllLanes, of_lane, 2));
   }
 
-  // Returns the offset of the row's exponents.
-  __device__ __forceinline__ float raise_largest(int half, float largest) {
+  __device__ __forceinline__ void raise_largest(int half, float largest) {
     correction_[half] = sm90::fast_exp2((largest_[half] - largest) * factor_log2_);
+    sum_[half] = __fmul_rn(sum_[half], correction_[half]);
     largest_[half] = largest;
-    return fmaxf(largest * factor_log2_, -FLT_MAX);
-  }
-
-  // The tile has a sum of its own, so that its small weights are not lost in the row's.
-  template <int kKeys>
-  __device__ __forceinline__ void exponentiate(sm90::Accumulator<kKeys>& scores,
-                                               const float (&offset)[2], float (&sum)[2]) const {
-#pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) {
-      const int half = sm90::fragment_half(i);
-      scores[i] = sm90::fast_exp2(fmaf(scores[i], factor_log2_, -offset[half]));
-      sum[half] = i == 2 * half ? scores[i] : sum[half] + scores[i];
-    }
+    offset_[half] = fmaxf(largest * factor_log2_, -FLT_MAX);
   }
 
   template <int kKeys>
-  __device__ __forceinline__ void subtract_largest(sm90::Accumulator<kKeys>& scores) const {
+  __device__ __forceinline__ void subtract_largest(sm90::Accumulator<kKeys>& scores) {
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) scores[i] -= largest_[sm90::fragment_half(i)];
+    offset_[0] = offset_[1] = 0;
   }
 
   float factor_;
@@ -156,6 +163,7 @@ class OnlineSoftmax {
   float largest_[2] = {-FLT_MAX, -FLT_MAX};  // Finite, so that hidden scores never give inf - inf.
   float sum_[2] = {0, 0};                    // Of this thread's columns alone.
   float correction_[2] = {0, 0};
+  float offset_[2] = {0, 0};  // Of the exponents.
 };
 
 }  // namespace tilewave::attention

@@ -64,35 +64,72 @@ struct Sums {
     squares >= kColumns / 16 ? add_squares(kColumns / 16) : add_squares(squares);
   }
 
-  // The same in two parts, through a warp's own `staging` in shared memory, from where TMA does the
-  // adding while the warp goes on. The first also publishes the warp's other writes. The warp calls
-  // finish_staged_adds() before it exits.
-  template <int kColumns>
-  static __device__ __forceinline__ void stage(const sm90::Accumulator<kColumns>& rows,
-                                               float4 (&staging)[4 * kColumns]) {
-    finish_staged_adds();
+  // 64 columns of a strip, on their way through shared memory.
+  using Staged = float4[4 * kSquareSize];
+
+  static __device__ __forceinline__ void stage(const sm90::Accumulator<64>& rows, Staged& staged) {
 #pragma unroll
     for (int i = 0; i < rows.kSize; i += 4) {
-      staging[(8 * i) + sm90::lane_index()] = {rows[i], rows[i + 1], rows[i + 2], rows[i + 3]};
+      staged[(8 * i) + sm90::lane_index()] = {rows[i], rows[i + 1], rows[i + 2], rows[i + 3]};
     }
-    sm90::publish_shared_writes();
+  }
+
+  static __device__ __forceinline__ void add_staged_to(sm90::Accumulator<64>& rows,
+                                                       const Staged& staged) {
+#pragma unroll
+    for (int i = 0; i < rows.kSize; i += 4) {
+      const float4 four = staged[(8 * i) + sm90::lane_index()];
+      rows[i] += four.x;
+      rows[i + 1] += four.y;
+      rows[i + 2] += four.z;
+      rows[i + 3] += four.w;
+    }
+  }
+
+  // A converged warp has TMA add consecutive strips to the sums, and returns once it has read them.
+  __device__ __forceinline__ void send(int first_strip, int strips, int first_column,
+                                       const Staged* staged, bool replaces) const {
+    const int size = staged_size(first_column);
+    if (sm90::elect_one()) {
+#pragma unroll 1
+      for (int i = 0; i < (size > 0 ? strips : 0); ++i) {
+        float4* sums = square(first_strip + i, first_column);
+        replaces ? sm90::bulk_store(sums, staged[i], size) : sm90::bulk_add(sums, staged[i], size);
+      }
+      sm90::wait_for_bulk_reads();
+    }
     __syncwarp();
   }
 
-  template <int kSize>
-  __device__ __forceinline__ void add_staged(int strip, int first_column,
-                                             const float4 (&staging)[kSize]) const {
-    const int squares = smaller(squares_from(strip, first_column), kSize / kSquareSize);
-    if (squares > 0) {
-      if (sm90::elect_one())
-        sm90::bulk_add(square(strip, first_column), staging, squares * kSquareSize);
+  // The other way round. It counts as one arrival on `filled` once they are there.
+  __device__ __forceinline__ void fetch(int first_strip, int strips, int first_column,
+                                        Staged* staged, sm90::Barrier& filled) const {
+    const int size = staged_size(first_column);
+    if (sm90::elect_one()) {
+      filled.arrive_expecting(strips * size * sizeof(float4));
+#pragma unroll 1
+      for (int i = 0; i < (size > 0 ? strips : 0); ++i) {
+        sm90::bulk_load(staged[i], square(first_strip + i, first_column), size, filled);
+      }
     }
     __syncwarp();
   }
 
-  static __device__ __forceinline__ void finish_staged_adds() {
-    sm90::wait_for_bulk_reads();
+  // Spares L2 writing back what has been fetched. That goes by whole lines.
+  __device__ __forceinline__ void discard(int first_strip, int strips, int first_column) const {
+    constexpr int kLine = 128 / sizeof(float4);
+    const int own = kLine * sm90::lane_index();
+    if (reinterpret_cast<std::uintptr_t>(data) % 128 == 0 && own < staged_size(first_column)) {
+#pragma unroll 1
+      for (int i = 0; i < strips; ++i)
+        sm90::discard_line(square(first_strip + i, first_column) + own);
+    }
     __syncwarp();
+  }
+
+  // How much of a Staged lies inside the sums.
+  __device__ __forceinline__ int staged_size(int first_column) const {
+    return smaller(larger(squares_across - (first_column / 16), 0), 4) * kSquareSize;
   }
 
   template <int kColumns>

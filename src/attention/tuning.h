@@ -1,7 +1,7 @@
 // The tile sizes and pipeline depths of the 16-bit kernels. Each row is compiled for both dtypes.
 // A call takes, of the rows that can serve it, the one with the least head dim, and then the
-// least extras and features. Rates are TFLOP/s on an H200, for the benchmark's workloads of those
-// names.
+// least extras and features; a short backward pass takes a row that needs no zeroed sums. Rates are
+// TFLOP/s on an H200, for the benchmark's workloads of those names.
 #pragma once
 
 #include <array>
@@ -29,9 +29,10 @@ struct ForwardTuning {
   Extras extras = Extras::kNone;
 };
 
+// Dims, features, warpgroups, keys, stages of q and of k and v, q_in_registers, take_turns.
 inline constexpr std::array kForwardTunings{
     // Less padding: nanogpt-1k 319, against 278 with the next row.
-    ForwardTuning{64, 64, Features::kPlain, 2, 128, 2, 4, false, false},
+    ForwardTuning{64, 64, Features::kPlain, 2, 128, 2, 4, true, false},
     // A third warpgroup hides more of the softmax: d64-full-4k 543, against 469 with the row above.
     ForwardTuning{64, 64, Features::kPlain, 3, 128, 2, 4, false, true},
     ForwardTuning{64, 64, Features::kMasks, 2, 128, 2, 4, false, false},
@@ -68,6 +69,20 @@ inline constexpr std::array kDecodeTunings{
     DecodeTuning{256, 4, 1},
 };
 
+// How the key tiles' terms of grad_q come together.
+enum class GradQ : std::uint8_t {
+  kSummed,   // The first kernel zeroes float sums, all add to them, and a last kernel rounds them.
+  kRelayed,  // The first key tile to get there stores its term, and the last one rounds the sum.
+  kWhole,    // One tile has all the keys. It needs no sums, and finds delta itself.
+};
+
+// Up to this many keys, a relay is faster than the plain row.
+struct RelayedKeys {
+  int full;
+  int causal;
+  int grouped;  // Causal, with four or more query heads to a key head.
+};
+
 struct BackwardTuning {
   int head_dim;
   Features features;
@@ -80,12 +95,24 @@ struct BackwardTuning {
   bool kv_in_registers;
   bool cuts_first;  // Unseen scores go before the exponential, which then runs on into dS.
   Extras extras = Extras::kNone;
+  GradQ grad_q = GradQ::kSummed;
+  RelayedKeys relayed_keys{};
 };
 
+constexpr BackwardTuning relayed(BackwardTuning row, RelayedKeys up_to) {
+  row.grad_q = GradQ::kRelayed;
+  row.relayed_keys = up_to;
+  return row;
+}
+
+// Dim, features, queries, keys, stages of k, v, q and grad_out, kv_in_registers, cuts_first.
 inline constexpr std::array kBackwardTunings{
     // Cutting first makes d64-full-4k 9% faster.
     BackwardTuning{64, Features::kPlain, 128, 128, 2, 2, 2, 2, true, true},
-    BackwardTuning{64, Features::kDeterminism, 128, 128, 2, 2, 2, 2, true, true},
+    BackwardTuning{64, Features::kDeterminism, 64, 256, 2, 1, 2, 2, false, false, Extras::kNone,
+                   GradQ::kWhole},
+    relayed({64, Features::kDeterminism, 128, 128, 2, 2, 2, 2, true, true},
+            {.full = 768, .causal = 2304, .grouped = 2304}),
     BackwardTuning{64, Features::kMasks, 128, 128, 2, 2, 2, 2, true, false},
     BackwardTuning{64, Features::kDropout, 128, 128, 2, 2, 2, 2, false, false},
     BackwardTuning{64, Features::kPlain, 128, 128, 2, 2, 2, 2, true, true, Extras::kSpans},
@@ -94,7 +121,8 @@ inline constexpr std::array kBackwardTunings{
     BackwardTuning{96, Features::kMasks, 64, 128, 2, 1, 2, 2, false, false},
     // Cutting first makes dit 6% slower.
     BackwardTuning{128, Features::kPlain, 64, 128, 2, 1, 2, 2, false, false},
-    BackwardTuning{128, Features::kDeterminism, 64, 128, 2, 1, 2, 2, false, false},
+    relayed({128, Features::kDeterminism, 64, 128, 2, 1, 2, 2, false, false},
+            {.full = 1280, .causal = 2304, .grouped = 5120}),
     BackwardTuning{128, Features::kMasks, 64, 128, 2, 1, 2, 2, false, false},
     BackwardTuning{128, Features::kDropout, 64, 128, 2, 1, 2, 2, false, false},
     BackwardTuning{128, Features::kPlain, 64, 128, 2, 1, 2, 2, false, false, Extras::kSpans},

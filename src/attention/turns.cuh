@@ -1,7 +1,7 @@
 // A fixed order for the additions to a part of the sums: its counter says whose turn it is.
 //
-// A warp only ever waits for items with earlier tickets, which running blocks have drawn, and it
-// passes its own turn on before it waits. So there is no deadlock, however few blocks run.
+// An item only ever waits for items with earlier tickets, which running blocks have drawn, and the
+// turns that it has had are passed on meanwhile. So there is no deadlock, however few blocks run.
 #pragma once
 
 #include "sm90/atomics.cuh"
@@ -9,42 +9,35 @@
 
 namespace tilewave::attention {
 
-// Additions and counters both live in L2, so an addition that has arrived there is ahead of all
-// that follow the count. TMA says when its additions have; a fence on top of that costs 10% of the
-// pass.
-template <bool kAddsByTma>
-class Turns {
- public:
-  // Starts reading the counter. The longer this comes before take(), the less that waits for L2.
-  // One lane reads: if all did, ptxas would wait at once, to move the value to a uniform register.
-  __device__ __forceinline__ void look(bool wanted, const int* counter) {
-    seen_ = sm90::read_count_if(wanted && sm90::lane_index() == 0, counter);
-  }
-
-  // Returns once `turn` others have added theirs. The turn before this one is passed on only now,
-  // when its additions have long been done and waiting for them costs nothing.
-  __device__ __forceinline__ void take(int* counters, unsigned index, int turn) {
-    const int* counter = counters + index;
-    pass(counters);
-    if (sm90::uniform(seen_) != turn) {
-      sm90::spin_until([&] { return sm90::uniform(sm90::read_count(counter)) == turn; });
-    }
-    held_ = index;
-  }
-
-  __device__ __forceinline__ void pass(int* counters) {
-    if (held_ == kNone) return;
-    kAddsByTma ? sm90::wait_for_bulk_writes() : sm90::wait_for_writes();
-    __syncwarp();
-    sm90::count_up_as_warp(counters + held_);
-    held_ = kNone;
-  }
-
- private:
+// The counter of one warpgroup's columns of a strip, or of none.
+struct Turn {
   static constexpr unsigned kNone = ~0U;
 
-  unsigned held_ = kNone;
-  int seen_ = 0;
+  unsigned index = kNone;
+
+  static __device__ __forceinline__ Turn at(int strip, int warpgroup) {
+    return {(2U * strip) + warpgroup};
+  }
+
+  __device__ __forceinline__ bool exists() const { return index != kNone; }
+
+  // Starts reading the counter. The longer this comes before wait(), the less that waits for L2.
+  // One lane reads: if all did, ptxas would wait at once, to move the value to a uniform register.
+  __device__ __forceinline__ int look(const int* counters) const {
+    return sm90::read_count_if(sm90::lane_index() == 0, counters + index);
+  }
+
+  // Returns once `earlier` others have added theirs. What follows must go to L2, as atomics and
+  // TMA do: this does not acquire, which would only empty L1, and costs 5% of the pass.
+  __device__ __forceinline__ void wait(const int* counters, int earlier, int seen) const {
+    if (sm90::uniform(seen) == earlier) return;
+    sm90::spin_until([&] { return sm90::uniform(sm90::read_count(counters + index)) == earlier; });
+  }
+
+  // After wait_for_writes(). Even where TMA has called its writes done, a count can overtake them.
+  __device__ __forceinline__ void pass(int* counters) const {
+    if (exists()) sm90::count_up_as_warp(counters + index);
+  }
 };
 
 }  // namespace tilewave::attention

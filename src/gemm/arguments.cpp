@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "gemm/tuning.h"
+#include "runtime/addresses.h"
 #include "runtime/dtype.h"
 #include "runtime/require.h"
 
@@ -13,8 +14,6 @@ namespace {
 constexpr std::int64_t kMaxSize = std::int64_t{1} << 30;
 constexpr std::int64_t kMaxStride = std::int64_t{1} << 39;  // TMA's is 2^40 bytes.
 constexpr int kAlignment = 8;                               // Elements.
-
-bool is_aligned(const void* address) { return reinterpret_cast<std::uintptr_t>(address) % 16 == 0; }
 
 // For so many lines of `length` elements.
 bool has_contiguous_lines(std::int64_t lines, std::int64_t line_stride, std::int64_t length,
@@ -69,7 +68,7 @@ bool is_stored_by_rows(const MatrixView& view) {
 }
 
 bool is_addressable(const MatrixView& view) {
-  return is_aligned(view.data) &&
+  return is_aligned(view.data, 16) &&
          (is_stored_by_rows(view) ||
           has_contiguous_lines(view.columns, view.column_stride, view.rows, view.row_stride));
 }
@@ -88,7 +87,7 @@ void check_operands(const Product& product) {
   require(is_stored_by_rows(out) && (out.rows <= 1 || out.row_stride >= out.columns),
           "gemm: out has strides ", out.row_stride, " and ", out.column_stride,
           ", but must be stored by rows that do not overlap");
-  require(is_aligned(bias), "gemm: bias is at ", bias, ", but must be aligned to 16 bytes");
+  require(is_aligned(bias, 16), "gemm: bias is at ", bias, ", but must be aligned to 16 bytes");
   const std::int64_t tiles = ceil_div(out.rows, kGemmTileRows) + kMaxRowRuns + kMaxBands;
   require(tiles * ceil_div(out.columns, kNarrowTileColumns) < std::numeric_limits<int>::max() / 8,
           "gemm: out is ", out.rows, " x ", out.columns, ", which is more than 2^28 tiles");

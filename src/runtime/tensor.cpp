@@ -1,8 +1,8 @@
 #include "tilewave/tensor.h"
 
-#include <algorithm>
 #include <cstdint>
 
+#include "runtime/addresses.h"
 #include "runtime/dtype.h"
 
 namespace tilewave {
@@ -12,8 +12,8 @@ bool is_addressable(const TensorView& view) {
   const std::int64_t stride_multiple = 16 / element_bytes(view.dtype);
   const std::int64_t stride_limit = (std::int64_t{1} << 40) / element_bytes(view.dtype);
 
-  if (std::ranges::find(view.sizes, 0) != view.sizes.end()) return true;
-  if (reinterpret_cast<std::uintptr_t>(view.data) % 16 != 0) return false;
+  if (is_empty(view)) return true;
+  if (!is_aligned(view.data, 16)) return false;
   if (view.sizes[3] > 1 && view.strides[3] != 1) return false;
   if (view.sizes[2] > 1 && view.strides[2] == 0) return false;
   for (int dim = 0; dim < 3; ++dim) {

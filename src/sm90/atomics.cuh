@@ -1,8 +1,10 @@
-// Atomic additions to global memory, and the counters that put them in order.
+// Sums in global memory: their additions, stores and loads, and the counters that order those.
 #pragma once
 
 #include <cstdint>
 #include <cuda/ptx>
+
+#include "sm90/pipe.cuh"
 
 namespace tilewave::sm90 {
 
@@ -48,12 +50,26 @@ __device__ __forceinline__ void bulk_add(float4* sums, const float4* terms, int 
   cuda::ptx::cp_async_bulk_commit_group();
 }
 
-// Returns once this thread's bulk additions have read their terms, which may then be overwritten.
+// The same, in place of what is there.
+__device__ __forceinline__ void bulk_store(float4* sums, const float4* terms, int count) {
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_global, cuda::ptx::space_shared, sums, terms,
+                           count * sizeof(float4));
+  cuda::ptx::cp_async_bulk_commit_group();
+}
+
+// The other way round. Its bytes count on `filled`.
+__device__ __forceinline__ void bulk_load(float4* target, const float4* sums, int count,
+                                          Barrier& filled) {
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, target, sums,
+                           count * sizeof(float4), &filled.state);
+}
+
+// Returns once this thread's bulk additions and stores have read their terms, which are then free.
 __device__ __forceinline__ void wait_for_bulk_reads() {
   cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
 }
 
-// Returns once they have also reached their sums.
+// Returns once they are also visible to this thread, though not yet to other blocks.
 __device__ __forceinline__ void wait_for_bulk_writes() {
   cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{});
 }
@@ -66,12 +82,18 @@ __device__ __forceinline__ void count_up_as_warp(int* counter) {
       : "memory");
 }
 
-// Returns once this thread's ordinary writes and additions have reached L2.
+// Returns once this thread's ordinary writes and additions have reached L2, and with them those
+// that a barrier has shown it: TMA's too, after wait_for_bulk_writes() and fence_global_proxies().
 __device__ __forceinline__ void wait_for_writes() {
   asm volatile("fence.acq_rel.gpu;" ::: "memory");
 }
 
-// Orders nothing but the writes that depend on the value, which the GPU never issues ahead of it.
+// Orders this thread's ordinary accesses to global memory with those of TMA.
+__device__ __forceinline__ void fence_global_proxies() {
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
+}
+
+// Orders nothing but the accesses that depend on the value, which the GPU never issues ahead of it.
 __device__ __forceinline__ int read_count(const int* counter) {
   int count = 0;
   asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");

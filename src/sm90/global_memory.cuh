@@ -26,6 +26,11 @@ __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
+// The 128 aligned bytes may hold anything afterwards.
+__device__ __forceinline__ void discard_line(void* address) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");
+}
+
 // A ragged map, with the row at which a packed sequence ends.
 struct RowsBefore {
   const RaggedMap& source;
@@ -63,6 +68,22 @@ __device__ __forceinline__ void load_tile(Tile& tile, RowsBefore rows, TileOrigi
   std::int32_t corner[] = {0, origin.row + back - forward, origin.head * source.head_step,
                            (origin.batch * source.batch_step) + forward, back};
   load_panels(tile, source.map, corner, filled);
+}
+
+// A converged warp has TMA bring a tile into L2.
+template <int kColumns>
+__device__ __forceinline__ void prefetch_tile(const TensorMap& source, TileOrigin origin) {
+  if (elect_one()) {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += kPanelColumns) {
+      asm volatile(
+          "cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&source.map),
+          "r"(column), "r"(origin.row), "r"(origin.head * source.head_step),
+          "r"(origin.batch * source.batch_step)
+          : "memory");
+    }
+  }
+  __syncwarp();
 }
 
 // A converged warp waits for a ring's next stage, and starts its load. One lane first calls

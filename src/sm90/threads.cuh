@@ -15,6 +15,15 @@ __device__ __forceinline__ Int uniform(Int value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
+// Keeps the compiler from moving any use of these registers across this point.
+template <class Int>
+__device__ __forceinline__ void pin_register(Int& value) {
+  asm volatile("" : "+r"(value));
+}
+__device__ __forceinline__ void pin_registers(float (&pair)[2]) {
+  asm volatile("" : "+f"(pair[0]), "+f"(pair[1]));
+}
+
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 __device__ __forceinline__ int warp_index() { return uniform(static_cast<int>(threadIdx.x / 32)); }
 

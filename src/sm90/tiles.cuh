@@ -129,13 +129,38 @@ __device__ __forceinline__ PackedTile<T, kColumns> read_rows(
   return rows;
 }
 
+// One thread's sum of the products along a row. Neighbouring rows are in different banks.
+template <class T, int kRows, int kColumns>
+__device__ __forceinline__ float dot_of_row(const SharedTile<T, kRows, kColumns>& left,
+                                            const SharedTile<T, kRows, kColumns>& right, int row) {
+  float even = 0;
+  float odd = 0;
+  const auto add = [&](std::uint32_t left_pair, std::uint32_t right_pair) {
+    const float2 a = unpack_pair<T>(left_pair);
+    const float2 b = unpack_pair<T>(right_pair);
+    even = fmaf(a.x, b.x, even);
+    odd = fmaf(a.y, b.y, odd);
+  };
+#pragma unroll 2
+  for (int column = 0; column < kColumns; column += 8) {
+    const int piece = tile_offset_bytes(kRows, row, column) / 16;
+    const uint4 a = reinterpret_cast<const uint4*>(left.elements)[piece];
+    const uint4 b = reinterpret_cast<const uint4*>(right.elements)[piece];
+    add(a.x, b.x);
+    add(a.y, b.y);
+    add(a.z, b.z);
+    add(a.w, b.w);
+  }
+  return even + odd;
+}
+
 // Writes a warp's 16 rows of one panel, with their corner at (`first_row`, `first_column`).
 template <class T, int kRows, int kColumns>
 __device__ __forceinline__ void write_rows(SharedTile<T, kRows, kColumns>& tile, int first_row,
                                            int first_column,
                                            const PackedTile<T, kPanelColumns>& rows) {
   const int lane = lane_index();
-  const std::uint32_t first = tile.address(first_row + (lane % 16), lane / 16 * 8);
+  const std::uint32_t first = tile.address(lane % 16, lane / 16 * 8) + (first_row * kPanelRowBytes);
 #pragma unroll
   for (int r = 0; r < rows.kSize; r += 4) {
     // Within a panel the swizzle is an XOR, so one address register serves every column.

@@ -45,12 +45,13 @@ __device__ __forceinline__ Operand<T, Sum::kOverColumns, kRows, kColumns> rows_o
           (first_row * (kPanelRowBytes >> 4))};
 }
 
-// The tile's columns from `first_column`, a multiple of 64, on. The product sums down each.
+// The tile's columns from `first_column`, a multiple of 32, on. The product sums down each.
 template <bool kInCluster = false, class T, int kRows, int kColumns>
 __device__ __forceinline__ Operand<T, Sum::kOverRows, kRows, kRows> columns_of(
     const SharedTile<T, kRows, kColumns>& tile, int first_column = 0) {
   return {descriptor_low(Sum::kOverRows, kRows, address_in_own_block<kInCluster>(tile)) +
-          (first_column * (kRows * static_cast<int>(sizeof(T)) >> 4))};
+          ((first_column & -kPanelColumns) * (kRows * static_cast<int>(sizeof(T)) >> 4)) +
+          ((first_column & (kPanelColumns - 1)) >> 3)};
 }
 
 namespace detail {

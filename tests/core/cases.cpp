@@ -228,6 +228,25 @@ Problems determinism() {
   return problems;
 }
 
+// The backward kernels that zero no sums. Determinism takes a relay at any size.
+Problems few_keys() {
+  Problems problems;
+  for (const Width width : {Width{kBFloat16, 64}, Width{kFloat16, 40, 24}}) {
+    const bool causal = width.dtype == kFloat16;
+    problems.push_back(width({.batch = 67, .q_len = 70, .kv_len = 197, .causal = causal}));
+    problems.push_back(
+        width({.heads = 2, .q_len = 150, .kv_len = 100, .sinks = true, .grad_lse = true}));
+  }
+  for (const Width width :
+       {Width{kBFloat16, 24, 64}, Width{kFloat16, 104}, Width{kBFloat16, 40, 128}}) {
+    problems.push_back(
+        width({.heads = 2, .q_len = 333, .kv_len = 290, .causal = true, .deterministic = true}));
+  }
+  // This is staggered.
+  problems.push_back(Width{kFloat16, 8}({.batch = 360, .q_len = 2, .kv_len = 257}));
+  return problems;
+}
+
 Problems dropout() {
   Problems problems;
   for (const Width width : kMainWidths) {
@@ -254,11 +273,17 @@ Problems dropout() {
 }  // namespace
 
 std::vector<CaseGroup> case_groups() {
-  std::vector<CaseGroup> groups{{"TileEdges", tile_edges()},         {"ManyHeads", many_heads()},
-                                {"EmptySizes", empty_sizes()},       {"HeadDims", head_dims()},
-                                {"MaskPatterns", mask_patterns()},   {"MaskShapes", mask_shapes()},
-                                {"MaskGradients", mask_gradients()}, {"Decoding", decoding()},
-                                {"Determinism", determinism()},      {"Dropout", dropout()}};
+  std::vector<CaseGroup> groups{{"TileEdges", tile_edges()},
+                                {"ManyHeads", many_heads()},
+                                {"EmptySizes", empty_sizes()},
+                                {"HeadDims", head_dims()},
+                                {"MaskPatterns", mask_patterns()},
+                                {"MaskShapes", mask_shapes()},
+                                {"MaskGradients", mask_gradients()},
+                                {"Decoding", decoding()},
+                                {"Determinism", determinism()},
+                                {"Dropout", dropout()},
+                                {"FewKeys", few_keys()}};
   std::ranges::move(extras_case_groups(), std::back_inserter(groups));
   return groups;
 }

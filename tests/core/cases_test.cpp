@@ -85,6 +85,13 @@ TEST(Cases, ReachEveryTuningInBothDtypes) {
   EXPECT_EQ(count_distinct<BackwardPlan>(plan_backward, kernel), 2 * kBackwardTunings.size());
 }
 
+TEST(Cases, RelayWithAndWithoutAStagger) {
+  const auto path = [](const Request& /*request*/, const BackwardPlan& plan) {
+    return std::tuple(plan.relayed_sums.bytes > 0, plan.stagger.lag > 0);
+  };
+  EXPECT_EQ(count_distinct<BackwardPlan>(plan_backward, path), 3U);
+}
+
 TEST(Cases, ReachBothFloat32WidthsWithAndWithoutAMask) {
   const auto path = [](const Request& request, const Float32Plan& plan) {
     return std::tuple(plan.head_dim, request.mask.has_value());
@@ -124,8 +131,8 @@ TEST(Cases, TakeTurnsAndSplitGroupsWithWindowsAndWithPackedSequences) {
     return std::tuple(plan.wide, request.needs_spans(), request.is_packed(), plan.turns.bytes > 0,
                       plan.k_sums.bytes > 0);
   };
-  // Plain, with a window or packed; and with turns, split groups or neither.
-  EXPECT_EQ(count_distinct<BackwardPlan>(plan_backward, path), 2U * 3 * 3);
+  // Plain, with a window or packed; and with turns, split groups or neither. Only a relay has both.
+  EXPECT_EQ(count_distinct<BackwardPlan>(plan_backward, path), (2U * 3 * 3) + 1);
 }
 
 TEST(Cases, HaveEachExtraAtEachMainWidth) {

@@ -109,9 +109,24 @@ TEST(Plan, BackwardCoversEveryKeyOfEveryHead) {
 TEST(Plan, DeterministicBackwardKeepsGroupsWholeAndOrdersThreeOrMoreTiles) {
   for_each_plan<BackwardPlan>(plan_backward, [](const Request& request, const BackwardPlan& plan) {
     EXPECT_TRUE(!request.deterministic || plan.heads_per_item == request.shape.group());
-    const int tiles = ceil_div(request.shape.kv_len, kBackwardTunings.at(plan.tuning).tile_keys);
-    EXPECT_EQ(plan.turns.bytes > 0, request.deterministic && tiles > 2);
+    const BackwardTuning& tuning = kBackwardTunings.at(plan.tuning);
+    const int tiles = ceil_div(request.shape.kv_len, tuning.tile_keys);
+    const bool relays = tuning.grad_q == GradQ::kRelayed;
+    EXPECT_EQ(plan.turns.bytes > 0, relays || (request.deterministic && tiles > 2));
+    EXPECT_TRUE(relays || plan.stagger.lag == 0);
   });
+}
+
+TEST(Plan, ShortBackwardOfManyHeadsZeroesNoSums) {
+  const auto grad_q_of = [](int batch, int length, int head_dim) {
+    const Request request{.shape = {batch, 12, 12, length, length, head_dim, head_dim, true}};
+    return kBackwardTunings.at(std::get<BackwardPlan>(plan_backward(request)).tuning).grad_q;
+  };
+  EXPECT_EQ(grad_q_of(64, 256, 64), GradQ::kWhole);
+  EXPECT_EQ(grad_q_of(64, 257, 64), GradQ::kRelayed);
+  EXPECT_EQ(grad_q_of(64, 256, 128), GradQ::kRelayed);
+  EXPECT_EQ(grad_q_of(1, 1024, 128), GradQ::kSummed);
+  EXPECT_EQ(grad_q_of(64, 16384, 128), GradQ::kSummed);
 }
 
 TEST(Plan, Float32CoversEveryQueryAndEveryKeyWithTheNarrowerKernel) {

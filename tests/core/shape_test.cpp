@@ -133,6 +133,23 @@ TEST(Schedule, HandsOutEveryItemOnceByCohortAndRank) {
   }
 }
 
+// An item waits for the rank before it, so that one must have been drawn.
+TEST(Stagger, HandsOutEveryItemOnceAndAfterItsLeader) {
+  Random random(3);
+  for (int trial = 0; trial < 500; ++trial) {
+    const Schedule schedule{
+        .heads = random.between(1, 70), .tiles = random.between(1, 12), .cohort = 1};
+    const Stagger stagger{.lag = random.between(1, 9)};
+    std::vector<int> ranks_drawn(schedule.heads);
+    for (unsigned ticket = 0; ticket < stagger.tickets(schedule); ++ticket) {
+      const auto [head, rank] = stagger.item(schedule, ticket);
+      if (head < 0 || head >= schedule.heads) continue;
+      ASSERT_EQ(rank, ranks_drawn[head]++);
+    }
+    ASSERT_EQ(ranks_drawn, std::vector(schedule.heads, schedule.tiles));
+  }
+}
+
 TEST(Schedule, LargestCountEndsAtTheLastItem) {
   for (const int cohort : {1, 7, 1 << 20}) {
     const Schedule schedule{.heads = 1 << 20, .tiles = 1 << 10, .cohort = cohort};

@@ -19,8 +19,10 @@ using test::for_each_plan;
 auto weight(const ForwardTuning& row) {
   return std::tuple(row.head_dim, row.extras, row.features, row.value_dim);
 }
+// The rows that zero no sums are alternatives to the plain one.
 auto weight(const BackwardTuning& row) {
-  return std::tuple(row.head_dim, row.extras, row.features);
+  return std::tuple(row.head_dim, row.extras,
+                    row.grad_q == GradQ::kSummed ? row.features : Features::kPlain);
 }
 int weight(const DecodeTuning& row) { return row.head_dim; }
 
@@ -41,6 +43,7 @@ bool serves(const ForwardTuning& row, const Request& request) {
          (!request.sinks || row.extras >= Extras::kSpans);
 }
 bool serves(const BackwardTuning& row, const Request& request) {
+  if (row.grad_q == GradQ::kWhole && request.shape.kv_len > row.tile_keys) return false;
   return row.head_dim >= request.shape.head_dim && row.head_dim >= request.shape.value_dim &&
          has_features(row.features, request) && has_extras(row.extras, request) &&
          (!request.deterministic || row.features >= Features::kDeterminism);

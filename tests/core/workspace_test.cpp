@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "attention/plan.h"
+#include "attention/tuning.h"
 #include "requests.h"
 
 namespace tilewave::attention {
@@ -108,7 +109,10 @@ TEST(Workspace, BackwardHoldsItsPartsWithTheZeroedOnesFirst) {
                                  : 0;
     // A counter for each warpgroup and each strip.
     const std::size_t turns = plan.turns.bytes > 0 ? queries / 16 * 2 : 0;
-    Parts parts{{"q_sums", plan.q_sums, queries * padded(shape.head_dim) * sizeof(float)},
+    const BackwardTuning& tuning = kBackwardTunings.at(plan.tuning);
+    const std::size_t q_bytes = queries * padded(shape.head_dim) * sizeof(float);
+    const bool relays = tuning.grad_q == GradQ::kRelayed && shape.kv_len > tuning.tile_keys;
+    Parts parts{{"q_sums", plan.q_sums, tuning.grad_q == GradQ::kSummed ? q_bytes : 0},
                 {"k_sums", plan.k_sums, keys * padded(shape.head_dim) * sizeof(float)},
                 {"v_sums", plan.v_sums, keys * padded(shape.value_dim) * sizeof(float)},
                 {"counter", plan.counter, sizeof(unsigned)},
@@ -117,6 +121,7 @@ TEST(Workspace, BackwardHoldsItsPartsWithTheZeroedOnesFirst) {
     EXPECT_EQ(plan.zeroed_bytes % 16, 0U);
 
     const bool wide = is_wide(shape.widest_dim());
+    parts.push_back({"relayed_sums", plan.relayed_sums, relays ? q_bytes : 0, kCacheLineBytes});
     parts.push_back({"delta", plan.delta, heads_of(shape) * shape.q_len * sizeof(float)});
     add_summary(parts, request, plan.mask, {.by_query = wide, .by_key = !wide});
     add_packing(parts, request, plan.packing, 0, plan.schedule.tiles);
