@@ -1,12 +1,23 @@
 cmake_minimum_required(VERSION 3.25)
 
-# The kernels choose their architecture, sm_90a, themselves: see src/CMakeLists.txt.
-set(CMAKE_CUDA_ARCHITECTURES OFF)
-project(tilewave LANGUAGES CXX CUDA)
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9]+(\\.[0-9]+)*" version "${version_line}")
+project(tilewave VERSION ${version} LANGUAGES CXX)
 
 option(TILEWAVE_BUILD_TORCH "Build the PyTorch binding" OFF)
 option(TILEWAVE_BUILD_TESTS "Build the C++ tests, if GoogleTest is found" OFF)
 option(TILEWAVE_CHECK_KERNELS "Fail on register spills and serialised wgmma" OFF)
+
+if(TILEWAVE_BUILD_TORCH)
+  include(cmake/locate_torch.cmake)
+endif()
+include(cmake/choose_kernels.cmake)
+if(TILEWAVE_HAS_KERNELS)
+  # The kernels choose their architecture, sm_90a, themselves: see src/CMakeLists.txt.
+  set(CMAKE_CUDA_ARCHITECTURES OFF)
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+endif()
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -36,15 +47,16 @@ if(TILEWAVE_CHECK_KERNELS)
   add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--resource-usage>)
 endif()
 
-find_package(CUDAToolkit REQUIRED)
 add_subdirectory(src)
+if(TILEWAVE_HAS_KERNELS)
+  include(cmake/install_core.cmake)
+endif()
 
 if(TILEWAVE_BUILD_TORCH)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
   add_subdirectory(src/torch)
 endif()
 
-if(TILEWAVE_BUILD_TESTS)
+if(TILEWAVE_BUILD_TESTS AND TILEWAVE_HAS_KERNELS)
   find_package(GTest)
   if(GTest_FOUND)
     enable_testing()

@@ -2,11 +2,15 @@
 # make test     Run the C++ tests and the Python tests.                   ARGS="-k layout"
 # make install  Only build, and install into .venv.
 # make wheel    Build a wheel in dist/.
+# make test-install
+#               Install from wheel, sdist and git, and the meter alone.   ARGS="wheel sdist"
+# make example  Build and run examples/cpp against the installed core.
 # make lint     Check format, lint and types. `make format` mends what it can.
 # make clean    Remove .venv and everything built.
 #
 # Each target sets up what it needs. A new .venv reuses the packages of PYTHON if that has torch.
 # CMAKE_ARGS passes options to CMake, and CMAKE_PREFIX_PATH can point it at a GoogleTest.
+# With nvcc on PATH a build fails sooner than go without the kernels, unless TILEWAVE_KERNELS=0.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -17,9 +21,13 @@ BIN := $(VENV)/bin
 # The tools in the environment come first, then those of the packages that it reuses.
 export PATH := $(abspath $(BIN)):$(abspath $(VENV))/reused-bin:$(PATH)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
+export TILEWAVE_KERNELS ?= $(if $(shell command -v nvcc),1,auto)
+# A build of the same sources in another folder then finds them in ccache.
+export CCACHE_BASEDIR ?= $(CURDIR)
 
+EXAMPLE := build/example
 CORE_TESTS := $(BUILD)/tests/core/tilewave_tests
-CXX_SOURCES = $(shell find include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CXX_SOURCES = $(shell find examples include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 set_up = $(BASE_PYTHON) tools/set_up_venv.py $(VENV) $(1)
 
@@ -28,7 +36,7 @@ set_up = $(BASE_PYTHON) tools/set_up_venv.py $(VENV) $(1)
 pip = $(BIN)/python -m pip $(1) --no-build-isolation --no-deps --no-index \
 	--config-settings=build-dir=$(BUILD) --config-settings=cmake.define.TILEWAVE_BUILD_TESTS=$(2) .
 
-.PHONY: demo test install wheel lint format clean
+.PHONY: demo test test-install install wheel example lint format clean
 .NOTPARALLEL:
 
 demo:
@@ -41,8 +49,11 @@ test:
 	$(call pip,install,ON)
 	@if [ -x $(CORE_TESTS) ]; then $(CORE_TESTS) --gtest_brief=1; fi
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile $(ARGS)
-	@[ -x $(CORE_TESTS) ] || echo "The C++ tests did not run: GoogleTest is not installed." \
-		"Install it (libgtest-dev on Debian), or point CMAKE_PREFIX_PATH at it."
+	@[ -x $(CORE_TESTS) ] || echo "The C++ tests did not run: they need nvcc and GoogleTest." \
+		"Install GoogleTest (libgtest-dev on Debian), or point CMAKE_PREFIX_PATH at it."
+
+test-install: wheel
+	$(BIN)/python tools/try_install.py $(ARGS)
 
 install:
 	$(call set_up)
@@ -50,7 +61,15 @@ install:
 
 wheel:
 	$(call set_up)
+	rm -f dist/tilewave-*.whl
 	$(call pip,wheel --wheel-dir=dist,OFF)
+
+example: install
+	rm -rf $(EXAMPLE)
+	cmake --install $(BUILD) --component core --prefix $(EXAMPLE)/prefix
+	cmake -S examples/cpp -B $(EXAMPLE) -DCMAKE_PREFIX_PATH=$(abspath $(EXAMPLE))/prefix
+	cmake --build $(EXAMPLE)
+	$(EXAMPLE)/tilewave_example
 
 lint:
 	$(call set_up,demo test lint)

@@ -1,11 +1,22 @@
 # The core: no torch, and nothing but the CUDA runtime to link.
-find_package(CUDAToolkit 13.0 REQUIRED)
-find_package(Threads REQUIRED)
 
+add_library(tilewave_core STATIC meter/flops.cpp runtime/tensor.cpp)
+add_library(tilewave::core ALIAS tilewave_core)
+target_compile_features(tilewave_core PUBLIC cxx_std_20)
+target_include_directories(tilewave_core PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                           PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+set_target_properties(tilewave_core PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_compile_options(tilewave_core PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
+
+if(NOT TILEWAVE_HAS_KERNELS)
+  return()
+endif()
+
+find_package(Threads REQUIRED)
 option(TILEWAVE_BOUNDED_WAITS "End a kernel that deadlocks with an error (slower)" OFF)
 
-add_library(
-  tilewave_core STATIC
+target_sources(
+  tilewave_core PRIVATE
   attention/arguments.cpp
   attention/attention.cpp
   attention/backward_finish.cu
@@ -29,7 +40,6 @@ add_library(
   gemm/arguments.cpp
   gemm/gemm.cpp
   gemm/kernel.cu
-  meter/flops.cpp
   overlap/bands.cpp
   overlap/communicators.cpp
   overlap/end_call.cu
@@ -40,21 +50,13 @@ add_library(
   overlap/side_stream.cpp
   overlap/transfer.cpp
   runtime/device.cpp
-  runtime/tensor.cpp
   runtime/ticket_counter.cu
   sm90/tensor_map.cpp)
-add_library(tilewave::core ALIAS tilewave_core)
 
-target_compile_features(tilewave_core PUBLIC cxx_std_20 PRIVATE cuda_std_20)
-target_include_directories(tilewave_core PUBLIC ${PROJECT_SOURCE_DIR}/include
-                           PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_features(tilewave_core PRIVATE cuda_std_20)
 target_link_libraries(tilewave_core PUBLIC CUDA::cudart PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-set_target_properties(
-  tilewave_core
-  PROPERTIES POSITION_INDEPENDENT_CODE ON
-             CUDA_ARCHITECTURES 90a-real
-             CUDA_RUNTIME_LIBRARY Shared)
-target_compile_options(tilewave_core PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>
-                       $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills>)
+set_target_properties(tilewave_core PROPERTIES CUDA_ARCHITECTURES 90a-real
+                                               CUDA_RUNTIME_LIBRARY Shared)
+target_compile_options(tilewave_core PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills>)
 target_compile_definitions(tilewave_core
                            PRIVATE $<$<BOOL:${TILEWAVE_BOUNDED_WAITS}>:TILEWAVE_BOUNDED_WAITS>)

@@ -35,7 +35,7 @@ def is_clean(build: Path, entry: dict[str, str]) -> bool:
     file = entry["file"]
     command = [
         *("clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}"),
-        *(f"--header-filter=^{ROOT}/(include|src|tests)/", file),
+        *(f"--header-filter=^{ROOT}/(examples|include|src|tests)/", file),
     ]
     command += ["--", *cuda_flags(entry["command"])] if file.endswith(".cu") else [f"-p={build}"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -7,7 +7,9 @@ EXTRA-optional, is installed as far as it can be.
 """
 
 import importlib.util
+import os
 import re
+import runpy
 import shlex
 import shutil
 import site
@@ -23,7 +25,8 @@ else:
     from pip._vendor import tomli as tomllib
 
 ROOT = Path(__file__).resolve().parent.parent
-DEFAULT_TORCH = "torch==2.11.0"
+LOCATOR = ROOT / "tools" / "locate_torch.py"
+DEFAULT_TORCH = runpy.run_path(str(LOCATOR))["DEFAULT"]
 OLDEST_CMAKE = (3, 25)
 
 
@@ -32,7 +35,10 @@ def succeeds(*command: str | Path) -> bool:
 
 
 def has_suitable_torch(python: str | Path) -> bool:
-    return succeeds(python, ROOT / "tools" / "locate_torch.py")
+    """One without CUDA will do, unless the build is to insist on the kernels."""
+    found = subprocess.run([python, LOCATOR], capture_output=True, text=True, check=False)
+    needs_cuda = os.environ.get("TILEWAVE_KERNELS", "").lower() in ("1", "on")
+    return found.returncode == 0 and not (needs_cuda and found.stdout.strip().endswith(";0"))
 
 
 def create(folder: Path) -> None:

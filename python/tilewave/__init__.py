@@ -3,6 +3,7 @@
 from importlib import import_module as _import_module
 from importlib.metadata import version as _version
 
+from tilewave import _startup  # noqa: F401
 from tilewave._attend import attention
 from tilewave._attention import scaled_dot_product_attention
 from tilewave._gemm import gemm

@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> NoReturn:
         raise CommandError("run needs a script, or -m and a module")
     if not arguments.is_module:
         _check_script(command[0])
-    _check_entry_point()
+    check_entry_point()
 
     variables = {"TILEWAVE": "1", SCRIPT_PID_VARIABLE: str(os.getpid())}
     if arguments.meter:
@@ -100,7 +100,7 @@ def _is_program(name: str) -> bool:
         return False
 
 
-def _check_entry_point() -> None:
+def check_entry_point() -> None:
     """Without it the script would run on PyTorch's attention, and nothing would say so."""
     if (setting := os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1")) != "1":
         raise CommandError(

@@ -1,6 +1,7 @@
 """Turns the overrides of PyTorch's attention operators on and off."""
 
 import threading
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import wraps
@@ -9,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from torch.nn.attention import current_flash_attention_impl
 
-from tilewave._library import ops
+from tilewave._library import build, ops
 from tilewave._untraced import P, R, untraced
 
 
@@ -22,10 +23,14 @@ class _Overrides:
     def install(self) -> None:
         # Activating another flash implementation registers its kernels in front of ours.
         with self._lock:
+            is_first = not self._installed
             flash_impl = current_flash_attention_impl()
-            if not self._installed or flash_impl != self._flash_impl:
+            if is_first or flash_impl != self._flash_impl:
                 ops._install_overrides()
                 self._installed, self._flash_impl = True, flash_impl
+        if is_first and (lack := build.lack()):
+            message = f"{lack} Attention is left to PyTorch. {build.advice()}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 class _Setting(AbstractContextManager[None]):
@@ -95,6 +100,8 @@ def enable() -> _Setting:
     setting when the block ends, and `@tilewave.enable()` makes each call of a function such a
     block. Of blocks that overlap in several threads, the newest one still open applies. A forward
     that tilewave served gets tilewave's backward even after its block.
+
+    In a build without the kernels every call is handed back, and the first `enable()` warns of it.
     """
     _overrides.install()
     return _Setting(enabled=True)

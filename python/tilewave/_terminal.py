@@ -1,6 +1,10 @@
-"""What the commands share: their errors, and how they write to the terminal."""
+"""What the commands share: their errors and flags, and how they write to the terminal."""
 
+import argparse
 import importlib
+import os
+from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 
 from rich import box
@@ -11,6 +15,19 @@ from rich.table import Table
 
 class CommandError(Exception):
     """A problem that the user can fix. It is shown as one line, without a traceback."""
+
+
+def whole_number(least: int, most: int) -> Callable[[str], int]:
+    """The `type` of a flag that takes a number in this range."""
+
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(
+                f"must be a whole number from {least} to {most}, got {text!r}"
+            )
+        return int(text)
+
+    return parse
 
 
 def import_transformers(command: str) -> ModuleType:
@@ -24,9 +41,19 @@ def import_transformers(command: str) -> ModuleType:
         ) from error
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Go on without stderr. rich would exit, and discard the results that go to stdout."""
+        if not self.stderr:
+            super().on_broken_pipe()
+        self.quiet = True
+        with Path(os.devnull).open("wb") as nowhere:  # Or the flush at exit fails too.
+            os.dup2(nowhere.fileno(), self.file.fileno())
+
+
 def plain_console(*, stderr: bool = False) -> Console:
     """A console that prints strings as they are, so that a file's name is never read as markup."""
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def figures_table(label: str, *columns: str) -> Table:

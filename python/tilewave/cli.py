@@ -5,12 +5,15 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from tilewave import __version__, _run
+import torch
+
+from tilewave import __version__, _doctor, _run
 from tilewave._terminal import CommandError
 from tilewave.bench import command as bench
 from tilewave.bench.meter import command as bench_meter
 from tilewave.bench.products import gemm as bench_gemm
 from tilewave.bench.products import overlap as bench_overlap
+from tilewave.bench.train import command as bench_train
 from tilewave.demo import command as demo
 
 _INTERRUPTED = 130
@@ -39,6 +42,9 @@ def build_parser() -> argparse.ArgumentParser:
             "demo", help="train a small Llama on PyTorch's attention and on tilewave's"
         )
     )
+    _doctor.add_arguments(
+        commands.add_parser("doctor", help="check the installation, the GPU and the kernels")
+    )
     benchmarks = commands.add_parser("bench", help="time tilewave beside its peers").add_subparsers(
         title="benchmarks", required=True
     )
@@ -52,6 +58,9 @@ def build_parser() -> argparse.ArgumentParser:
     bench_meter.add_arguments(
         benchmarks.add_parser("meter", help="time what the FLOP meter costs a training step")
     )
+    bench_train.add_arguments(
+        benchmarks.add_parser("train", help="time whole training steps of transformers models")
+    )
     return parser
 
 
@@ -62,6 +71,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = arguments.run(arguments)
     except CommandError as error:
         print(f"tilewave: {error}", file=sys.stderr)
+        return 1
+    except torch.OutOfMemoryError:
+        print("tilewave: the GPU ran out of memory; is another process using it?", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED

@@ -1,6 +1,5 @@
 #include "allocation.h"
 
-#include <ATen/cuda/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
@@ -9,6 +8,7 @@
 #include <utility>
 
 #include "call.h"
+#include "torch_cuda.h"
 
 namespace tilewave::binding {
 
@@ -40,13 +40,16 @@ at::Tensor empty_in_order_of(const at::Tensor& like, const c10::SymInt& columns)
   if (is_traced(like) || !like.is_cuda()) {
     return at::empty_strided_symint(sizes, dense, like.options());
   }
-  // The operator would fill it with NaN in deterministic mode, only for us to write it all again.
-  return at::detail::empty_strided_cuda(C10_AS_INTARRAYREF_SLOW(sizes),
-                                        C10_AS_INTARRAYREF_SLOW(dense), like.options());
+  return empty_unfilled(C10_AS_INTARRAYREF_SLOW(sizes), C10_AS_INTARRAYREF_SLOW(dense),
+                        like.options());
 }
 
 at::Tensor empty_lse(const at::Tensor& q) {
   return at::empty_symint(q.sym_sizes().slice(0, 3), q.options().dtype(at::kFloat));
+}
+
+at::Tensor empty_dropout_state(const at::Tensor& q) {
+  return at::empty({2}, q.options().dtype(at::kLong));
 }
 
 }  // namespace tilewave::binding

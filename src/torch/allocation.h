@@ -17,4 +17,7 @@ inline at::Tensor empty_in_order_of(const at::Tensor& like) {
 // An uninitialised contiguous float tensor, [batch, heads, q_len].
 at::Tensor empty_lse(const at::Tensor& q);
 
+// An uninitialised tensor for dropout's seed and offset, on the device of `q`.
+at::Tensor empty_dropout_state(const at::Tensor& q);
+
 }  // namespace tilewave::binding

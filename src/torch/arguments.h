@@ -26,7 +26,6 @@ class Arguments {
   Arguments(const c10::FunctionSchema& schema, const Stack& stack)
       : schema_(schema), values_(torch::jit::last(stack, schema.arguments().size())) {}
 
-  const std::string& op() const { return schema_.name(); }
   c10::ArrayRef<c10::IValue> values() const { return values_; }
 
   // Null if the operator has no such argument.

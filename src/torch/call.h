@@ -59,7 +59,7 @@ inline bool is_traced(const at::Tensor& tensor) {
 
 // The name that Python users know, such as "float32".
 inline std::string dtype_name(const at::Tensor& tensor) {
-  return c10::getDtypeNames(tensor.scalar_type()).first;
+  return std::string(c10::getDtypeNames(tensor.scalar_type()).first);
 }
 
 }  // namespace tilewave::binding

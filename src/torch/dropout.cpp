@@ -1,7 +1,6 @@
 #include "dropout.h"
 
 #include <ATen/cuda/CUDAGeneratorImpl.h>
-#include <ATen/ops/empty.h>
 
 #include <cstdint>
 #include <mutex>
@@ -17,10 +16,6 @@ at::PhiloxCudaState reserve_one_counter(at::Device device) {
 }
 
 }  // namespace
-
-at::Tensor empty_dropout_state(const at::Tensor& q) {
-  return at::empty({2}, q.options().dtype(at::kLong));
-}
 
 Dropout draw_dropout(double probability, at::Device device) {
   const at::PhiloxCudaState philox = reserve_one_counter(device);

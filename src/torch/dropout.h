@@ -7,9 +7,6 @@
 
 namespace tilewave::binding {
 
-// An uninitialised tensor for the seed and the offset, on the device of `q`.
-at::Tensor empty_dropout_state(const at::Tensor& q);
-
 // Advances the default generator of `device`, which must be the current one.
 Dropout draw_dropout(double probability, at::Device device);
 

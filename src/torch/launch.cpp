@@ -6,8 +6,6 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
-#include <algorithm>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -126,13 +124,6 @@ class Launch {
 };
 
 }  // namespace
-
-double scale_of(const Operands& operands) {
-  // With no columns every score is 0, whatever the factor.
-  const std::int64_t head_dim =
-      std::max<std::int64_t>(operands.q.sym_size(-1).guard_int(__FILE__, __LINE__), 1);
-  return operands.scale.value_or(1 / std::sqrt(static_cast<double>(head_dim)));
-}
 
 void launch_forward(const Operands& operands, const Saved& results) {
   Launch launch(operands.q);

@@ -5,6 +5,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <tuple>
@@ -58,7 +60,12 @@ struct Gradients {
 };
 
 // The factor on q k^T.
-double scale_of(const Operands& operands);
+inline double scale_of(const Operands& operands) {
+  // With no columns every score is 0, whatever the factor.
+  const std::int64_t head_dim =
+      std::max<std::int64_t>(operands.q.sym_size(-1).guard_int(__FILE__, __LINE__), 1);
+  return operands.scale.value_or(1 / std::sqrt(static_cast<double>(head_dim)));
+}
 
 void launch_forward(const Operands& operands, const Saved& results);
 void launch_backward(const Operands& operands, const Saved& saved, const Upstream& upstream,

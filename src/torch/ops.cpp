@@ -8,7 +8,6 @@
 
 #include "allocation.h"
 #include "call.h"
-#include "dropout.h"
 
 namespace tilewave::binding {
 namespace {

@@ -57,6 +57,7 @@ template <typename OpCall, typename... Options>
 void override_op(torch::Library& aten, const std::string& name, Pass pass, Options... options) {
   constexpr c10::DispatchKey kKey = c10::DispatchKey::CUDA;
   const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
+  if (!op.hasComputedKernelForDispatchKey(kKey)) return;  // A torch without CUDA.
   auto kernel = std::make_unique<Override<OpCall, Options...>>(
       op.getComputedKernelForDispatchKey(kKey), pass, options...);
   aten.impl(name.c_str(), kKey, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));

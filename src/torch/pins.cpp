@@ -1,12 +1,10 @@
 #include "pins.h"
 
 #include <ATen/Context.h>
-#include <ATen/SDPBackend.h>
-#include <ATen/native/transformers/cuda/sdp_utils.h>
-#include <ATen/ops/_fused_sdp_choice_native.h>
 
-#include <cstdint>
 #include <mutex>
+
+#include "torch_cuda.h"
 
 namespace tilewave::binding {
 namespace {
@@ -35,17 +33,7 @@ bool pin_leaves_no_kernel(const Call& call) {
     const std::scoped_lock lock(lifts().mutex);
     if (at::globalContext().userEnabledMathSDP()) return lifts().alive > 0;
   }
-  const sdp::sdp_params params{.query = call.query,
-                               .key = call.key,
-                               .value = call.value,
-                               .attn_mask = call.attn_mask,
-                               .dropout = call.dropout_p,
-                               .is_causal = call.is_causal,
-                               .enable_gqa = call.enable_gqa};
-  // In PyTorch's order on Hopper, since each question may put guards on symbolic sizes.
-  return !sdp::can_use_cudnn_attention(params, /*debug=*/false) &&
-         !sdp::can_use_flash_attention(params, /*debug=*/false) &&
-         !sdp::can_use_mem_efficient_attention(params, /*debug=*/false);
+  return fused_backends_refuse(call);
 }
 
 LiftedPin::LiftedPin() {
@@ -70,8 +58,7 @@ LiftedPin::~LiftedPin() {
 
 bool goes_unfused(const Call& call) {
   return call.query.is_cuda() && at::globalContext().userEnabledMathSDP() &&
-         call.pass_to(at::native::_fused_sdp_choice_cuda) ==
-             static_cast<std::int64_t>(at::SDPBackend::math);
+         chooses_math_backend(call);
 }
 
 }  // namespace tilewave::binding

@@ -1,40 +1,13 @@
-// Which calls the kernels take.
-#include <cmath>
-#include <cstdint>
-#include <limits>
-
+// Which calls are served, and why the others are not.
 #include "call.h"
-#include "tilewave/attention.h"
-#include "tilewave/device.h"
-#include "views.h"
+#include "kernel_limits.h"
 
 namespace tilewave::binding {
 
 std::optional<std::string> why_not_served(const Call& call) {
   const at::Tensor& q = call.query;
   if (!q.is_cuda()) return "device " + c10::DeviceTypeName(q.device().type(), /*lower_case=*/true);
-  if (call.any_tensor([](const at::Tensor& t) { return t.is_nested(); })) return "nested tensor";
-  if (call.any_tensor([](const at::Tensor& t) { return t.layout() != at::kStrided; })) {
-    return "sparse tensor";
-  }
-  const std::optional<DType> dtype = core_dtype(q);
-  if (!dtype || !q.is_floating_point()) return "dtype " + dtype_name(q);
-  for (const at::Tensor* tensor : {&q, &call.value}) {
-    const std::int64_t dim = tensor->sym_size(-1).guard_int(__FILE__, __LINE__);
-    if (!attention_supports_head_dim(padded_dim(dim), *dtype)) {
-      return c10::str("head_dim ", dim, dtype == DType::kFloat32 ? " in float32" : "");
-    }
-  }
-  const double scale = call.scale.value_or(1);
-  if (std::isnan(scale) || std::abs(scale) > std::numeric_limits<float>::max()) {
-    return "scale not finite";
-  }
-  if (!is_supported_device(q.device().index())) {
-    TORCH_WARN_ONCE("tilewave: the kernels need compute capability 9.0 (H100, H200); attention on ",
-                    q.device(), " is left to PyTorch.");
-    return "device not Hopper";
-  }
-  return std::nullopt;
+  return why_kernels_refuse(call);
 }
 
 std::optional<std::string> why_no_derivative(const at::Tensor& input) {

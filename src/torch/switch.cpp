@@ -130,13 +130,13 @@ class NodeRun final : public c10::DebugInfoBase {
   static NodeRun* current() {
     const std::optional<Moment> node = running_node();
     if (!node) return nullptr;
-    auto* innermost = dynamic_cast<NodeRun*>(c10::ThreadLocalDebugInfo::get(kSlot));
+    auto* innermost = dynamic_cast<NodeRun*>(c10::ThreadLocalDebugInfo::get(slot()));
     if (innermost != nullptr && innermost->node_ == *node) return innermost;
 
     const bool inherits = innermost != nullptr && innermost->passes_setting_to(*node);
     const auto run =
         std::make_shared<NodeRun>(*node, inherits ? innermost->setting_ : history().at(*node));
-    c10::ThreadLocalDebugInfo::_push(kSlot, run);
+    c10::ThreadLocalDebugInfo::_push(slot(), run);
     return run.get();
   }
 
@@ -150,7 +150,7 @@ class NodeRun final : public c10::DebugInfoBase {
 
  private:
   // Extensions have no slot of their own. PyTorch itself leaves this one empty.
-  static constexpr c10::DebugInfoKind kSlot = c10::DebugInfoKind::PRODUCER_INFO;
+  static c10::DebugInfoKind slot() { return c10::DebugInfoKind::PRODUCER_INFO; }
 
   bool passes_setting_to(Moment nested) const {
     // A nested backward also reaches older nodes, through tensors that the function captured.

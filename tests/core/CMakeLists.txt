@@ -35,3 +35,8 @@ target_compile_options(tilewave_tests PRIVATE -Wall -Wextra -Wno-missing-field-i
 add_test(NAME cpu COMMAND tilewave_tests --gtest_filter=-*Gpu*)
 add_test(NAME gpu COMMAND tilewave_tests --gtest_filter=*Gpu*)
 set_tests_properties(gpu PROPERTIES LABELS gpu SKIP_REGULAR_EXPRESSION "needs a Hopper GPU")
+
+# Never built: it puts the example among the compile commands, where clang-tidy finds its files.
+add_library(tilewave_lint_example OBJECT EXCLUDE_FROM_ALL
+            ${PROJECT_SOURCE_DIR}/examples/cpp/main.cpp)
+target_link_libraries(tilewave_lint_example PRIVATE tilewave::core)

@@ -1,4 +1,4 @@
-"""Runs many calls in one test, and reports all that is wrong with them together."""
+"""Checks many calls of `scaled_dot_product_attention` in one test."""
 
 from contextlib import contextmanager, nullcontext
 
@@ -8,6 +8,7 @@ import torch
 import tilewave
 from inputs import ALL_DTYPES, KERNELS, poison_free_memory
 from reference import assert_served, inaccuracies, is_learned
+from tally import Tally
 
 every_dtype = pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
 every_kernel = pytest.mark.parametrize(("dtype", "head_dim"), KERNELS, ids=str)
@@ -51,24 +52,15 @@ def describe(value):
     return f"<{value.dtype} {list(value.shape)}, strides {list(value.stride())}{learned}>"
 
 
-class _Checks:
+class _Checks(Tally):
     def __init__(self, attention):
+        super().__init__()
         self.attention = attention
-        self.calls = 0
-        self.forward_only_calls = 0
-        self.failures = []
 
     def __call__(self, label, q, k, v, grad_out, **options):
         """Runs a call forward and backward, on memory full of NaN, and returns the results."""
         title = ", ".join([str(label), *(f"{name}={describe(x)}" for name, x in options.items())])
-        try:
-            results, lines = self._run(q, k, v, grad_out, **options)
-        except (RuntimeError, ValueError, AssertionError) as error:
-            raise RuntimeError(f"in {title}") from error
-        self.calls += 1
-        if lines:
-            self.failures.append("\n  ".join([title, *lines]))
-        return results
+        return self.run(title, lambda: self._run(q, k, v, grad_out, **options))
 
     def _run(self, q, k, v, grad_out, enable_gqa=True, is_deterministic=False, **options):
         mask = options.get("attn_mask")
@@ -104,9 +96,5 @@ def accuracy_checks(attention=tilewave.scaled_dot_product_attention, copies=0):
     torch.cuda.empty_cache()  # Less to fill with NaN for each call.
     checks = _Checks(attention)
     yield checks
-    if checks.failures:
-        summary = f"{len(checks.failures)} of {checks.calls} calls failed"
-        titles = [failure.partition("\n")[0] for failure in checks.failures[4:12]]
-        pytest.fail("\n".join([summary, *checks.failures[:4], *titles]), pytrace=False)
-    assert checks.calls > 0
+    checks.assert_passed()
     assert_served(checks.calls + checks.forward_only_calls, checks.calls, copies)

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import tilewave
-from tilewave._device import why_no_kernels
+from tilewave import _device
+from tilewave._library import build
 
 os.environ.setdefault("TILEWAVE_STRICT", "1")
 
@@ -19,14 +20,15 @@ if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "0")):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a Hopper GPU, and is skipped without one")
+    config.addinivalue_line("markers", "kernels: needs a build with the kernels, but no GPU")
 
 
 def pytest_collection_modifyitems(items):
-    if (reason := why_no_kernels()) is None:
-        return
+    obstacles = {"gpu": _device.why_no_kernels(), "kernels": build.lack()}
     for item in items:
-        if item.get_closest_marker("gpu"):
-            item.add_marker(pytest.mark.skip(reason=reason))
+        for marker, reason in obstacles.items():
+            if reason and item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +44,21 @@ def _fresh_state():
 def lenient(monkeypatch):
     """Allows calls on CUDA tensors to be handed back."""
     monkeypatch.delenv("TILEWAVE_STRICT", raising=False)
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    """Has the commands find no Hopper GPU."""
+    monkeypatch.setattr(_device, "why_no_kernels", lambda: "No card.")
+
+
+@pytest.fixture
+def fresh_compiler():
+    """Forgets what earlier tests compiled."""
+    torch.compiler.reset()
+    # The tests' graphs have next to nothing to compile, so a pool of workers would only cost time.
+    with torch._inductor.config.patch(compile_threads=1):
+        yield
 
 
 @pytest.fixture(params=["direct", "enabled"])

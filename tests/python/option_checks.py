@@ -1,14 +1,14 @@
-"""Runs many calls of `tilewave.attention` in one test, and reports all that is wrong together."""
+"""Checks many calls of `tilewave.attention` in one test."""
 
 from contextlib import contextmanager
 
-import pytest
 import torch
 
 import tilewave
 from inputs import poison_free_memory
 from option_reference import inaccuracies
 from reference import assert_served
+from tally import Tally
 
 _PLACING = ("causal", "window", "align", "cu_seqlens_q", "cu_seqlens_k", "dropout_p")
 
@@ -55,24 +55,15 @@ def differing(results, others):
     return [name for name in results if not torch.equal(results[name], others[name])]
 
 
-class _Checks:
+class _Checks(Tally):
     def __init__(self, function):
+        super().__init__()
         self.function = function
-        self.calls = 0
-        self.forward_only_calls = 0
-        self.failures = []
 
     def __call__(self, case, call=None, note=""):
         """Runs a case, or a call that was made from it, and returns the results."""
         title = f"{case} {note}"
-        try:
-            results, lines = self._run(call or case.call())
-        except (RuntimeError, ValueError, AssertionError) as error:
-            raise RuntimeError(f"in {title}") from error
-        self.calls += 1
-        if lines:
-            self.failures.append("\n  ".join([title, *lines]))
-        return results
+        return self.run(title, lambda: self._run(call or case.call()))
 
     def _run(self, call):
         kept = None
@@ -97,11 +88,7 @@ def option_checks(base, function=None, copies=None):
     torch.cuda.empty_cache()  # Less to fill with NaN for each call.
     checks = _Checks(function)
     yield checks
-    if checks.failures:
-        summary = f"{len(checks.failures)} of {checks.calls} calls failed"
-        titles = [failure.partition("\n")[0] for failure in checks.failures[4:12]]
-        pytest.fail("\n".join([summary, *checks.failures[:4], *titles]), pytrace=False)
-    assert checks.calls > 0
+    checks.assert_passed()
     assert_counted(base.device, checks.calls + checks.forward_only_calls, checks.calls, copies)
 
 

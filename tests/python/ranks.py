@@ -22,7 +22,7 @@ from tilewave.distributed import _paths
 LOOPBACK = "127.0.0.1"
 DIED = "died"
 
-_TIMEOUT_SECONDS = 120
+_TIMEOUT_SECONDS = 300  # Two ranks that run Inductor need over 120 on two busy cores.
 _GRACE_SECONDS = 5  # For the other ranks, once one has failed.
 
 

@@ -104,6 +104,9 @@ def test_accepts_exactly_the_shapes_that_pytorch_accepts(leading, mask_shape, en
         try:
             expected = pytorch_attention(*inputs, **options)
         except (RuntimeError, IndexError):
+            expected = None
+        # torch 2.16 gives 3-D inputs a batch, and so lets through a mask that outranks the scores.
+        if expected is None or len(mask_shape or ()) > expected.dim():
             with pytest.raises(ValueError, match=r"^scaled_dot_product_attention: "):
                 tilewave.scaled_dot_product_attention(*inputs, **options)
         else:

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,75 +14,24 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from scripted_gpu import CPU, SMALL, SMALL_FLAGS, ScriptedGpu, raising, select
 from tilewave import _device
 from tilewave.bench import command, reference
-from tilewave.bench.contenders import TILEWAVE, Contender, Failure, attempt, bind_sdpa, find_peers
+from tilewave.bench.contenders import TILEWAVE, Failure, attempt, bind_sdpa, find_peers
 from tilewave.bench.gpu import Sample
 from tilewave.bench.host import HostPlan, measure_host
 from tilewave.bench.report import throughput_section
 from tilewave.bench.throughput import Result, Timing, measure_throughput, summarize
 from tilewave.bench.turns import take_turns
-from tilewave.bench.workloads import Workload, make_inputs, standard_workloads
-from tilewave.cli import build_parser, main
+from tilewave.bench.workloads import make_inputs, standard_workloads
+from tilewave.cli import main
 
-CPU = torch.device("cpu")
-SMALL = Workload(
-    name="small", batch=2, heads=4, kv_heads=2, q_len=33, kv_len=33, head_dim=16, causal=True
-)
-SMALL_FLAGS = ["bench", "attention", "--q-len", "33", "--heads", "2", "--head-dim", "16"]
 SMALL_PLAN = HostPlan(shape=SMALL, new_lengths=(10, 20), call_length=2, memory_lengths=(4, 8))
-
-
-class ScriptedGpu:
-    """Runs calls on the CPU. Time passes only when a scripted contender says so."""
-
-    device = CPU
-
-    def __init__(self):
-        self.now = 0.0
-
-    def contender(self, name, seconds=lambda _length: 1e-3, function=sdpa):
-        def scripted(q, k, v, **options):
-            self.now += seconds(q.shape[2])
-            return function(q, k, v, **options)
-
-        return Contender(name, partial(bind_sdpa, scripted))
-
-    def wall_seconds(self, call):
-        start = self.now
-        call()
-        return (self.now - start) or 1.0  # A backward pass alone takes a second.
-
-    def device_times(self, call, count):
-        return [Sample(self.wall_seconds(call), host_was_ahead=True)] * count
-
-    def peak_bytes(self, call):
-        return sum(gradient.nbytes for gradient in call())
-
-    def describe(self):
-        return {"gpu": "Scripted [card]", "torch": "2"}
-
-    def rest(self, seconds):
-        self.now += seconds
-
-    def warm_allocator(self, size_bytes):
-        self.cached_bytes = size_bytes
-
-
-def raising(error):
-    def function(*_tensors, **_options):
-        raise error
-
-    return function
 
 
 def sdpa_results(inputs):
     out = bind_sdpa(sdpa, inputs)()
     return [out.detach(), *inputs.gradients(out)]
-
-
-def select(*flags):
-    return command.select_workloads(build_parser().parse_args(["bench", "attention", *flags]))
 
 
 def test_workloads_are_all_named_or_given_by_flags():
@@ -222,6 +172,35 @@ def test_geometric_means_cover_the_workloads_that_both_ran():
     assert means == {"peer": pytest.approx({"workloads": 2, "forward": 4, "backward": 0.5})}
 
 
+def test_the_best_peer_is_chosen_for_each_workload_and_direction():
+    def result(name, *outcomes):
+        timed = [
+            dict(zip(("forward", "backward"), map(Timing, each), strict=True))
+            if each
+            else Failure("refused", "")
+            for each in outcomes
+        ]
+        return Result(
+            replace(SMALL, name=name), dict(zip(("tilewave", "a", "b"), timed, strict=True))
+        )
+
+    results = [
+        result("split", (1, 4), (2, 9), (3, 2)),
+        result("one peer", (1, 1), None, (8, 2)),
+        result("no peer", (1, 1), None, None),
+        result("not ours", None, (1, 1), (1, 1)),
+    ]
+    section = throughput_section(results, ["a", "b"])
+    split, _, *uncovered = section["workloads"]
+    assert split["best_peer"] == {"forward": "a", "backward": "b"}
+    assert split["over_best_peer"] == pytest.approx({"forward": 2, "backward": 0.5, "sum": 0.8})
+    assert [row["over_best_peer"] for row in uncovered] == [{}, {}]
+    summary = section["over_best_peer"]
+    assert summary["workloads"] == 2
+    assert summary["geometric_mean"] == pytest.approx({"forward": 4, "backward": 1, "sum": 2})
+    assert summary["lowest"]["sum"] == {"speed_up": pytest.approx(0.8), "workload": "split"}
+
+
 def test_a_stall_at_new_lengths_shows_even_when_contenders_share_kernels():
     gpu, seen = ScriptedGpu(), set()
 
@@ -254,6 +233,17 @@ def scripted(monkeypatch):
 
 
 @pytest.mark.usefixtures("scripted")
+def test_the_json_outlives_a_failure_to_print(monkeypatch, tmp_path):
+    def fail(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(command, "print_report", fail)
+    path = tmp_path / "report.json"
+    assert main([*SMALL_FLAGS, "--json", str(path)]) != 0
+    assert len(json.loads(path.read_text())["workloads"]) == 1
+
+
+@pytest.mark.usefixtures("scripted")
 def test_json_alone_goes_to_stdout(capsys):
     assert main([*SMALL_FLAGS, "--host", "--json"]) == 0
     out, tables = capsys.readouterr()
@@ -265,6 +255,8 @@ def test_json_alone_goes_to_stdout(capsys):
     assert report["host"]["results"]["picky"]["status"] == "refused"
     for text in ("Scripted [card]", "3.00x", "not [/this] shape", "FA3 is left out", "new length"):
         assert text in tables
+    assert row["over_best_peer"] == pytest.approx({"forward": 3, "backward": 1, "sum": 1003 / 1001})
+    assert re.search(r"geometric mean +3.000x +1.000x +1.002x", tables)
 
 
 @pytest.mark.usefixtures("scripted")
@@ -287,3 +279,10 @@ def test_on_a_gpu_the_figures_are_plausible(capsys):
     for name in ("tilewave", "cuDNN", "FA2"):
         for direction in ("forward", "backward"):
             assert 10 < results[name][direction]["tflops"] < 1000
+
+
+def test_a_refusal_under_the_compiler_keeps_its_cause():
+    product = torch.compile(lambda x: x @ x, backend="eager", fullgraph=True)
+    failure = attempt(partial(product, torch.ones(2, 3)))
+    assert failure.status == "refused"
+    assert "matmul" in failure.reason

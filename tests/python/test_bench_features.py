@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from test_bench import CPU, SMALL, SMALL_FLAGS, ScriptedGpu, raising, select
+from scripted_gpu import CPU, SMALL, SMALL_FLAGS, ScriptedGpu, raising, select
 from tilewave import _device
 from tilewave.bench import command, contenders, flex
 from tilewave.bench.contenders import Failure
@@ -154,9 +154,9 @@ def gpu(monkeypatch):
     broken = gpu.contender("FlexAttention", function=raising(AssertionError("no [/compiler]")))
     monkeypatch.setattr(_device, "why_no_kernels", lambda: None)
     monkeypatch.setattr(flex, "flex_contender", lambda _mask: broken)
+    monkeypatch.setattr("tilewave.bench.flags.feature_workloads", lambda: FEATURES)
     for name, value in {
         "Gpu": lambda: gpu,
-        "feature_workloads": lambda: FEATURES,
         "find_peers": lambda: ([], {}),
         "TILEWAVE": gpu.contender("tilewave"),
         "TILEWAVE_ENABLED": gpu.contender("tilewave.enable()", lambda _: 2e-3),

@@ -11,7 +11,7 @@ import torch
 from torch.nn.attention import varlen
 
 import tilewave
-from test_bench import SMALL, ScriptedGpu, raising, select
+from scripted_gpu import SMALL, ScriptedGpu, raising, select
 from tilewave import _device
 from tilewave.bench import command, options
 from tilewave.bench.contenders import TILEWAVE_OPTIONS, TILEWAVE_VARLEN, Contender

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tilewave.bench.products.exhaustive import every_plan
-from tilewave.cli import main
+from tilewave.bench.products.overlap_report import plot_curves
+from tilewave.cli import build_parser, main
 from tilewave.distributed._model import Shape
 
 
@@ -36,10 +37,20 @@ def test_what_cannot_run_is_one_line(flags, ranks, message, monkeypatch, capsys)
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.kernels
 def test_the_exhaustive_search_has_every_grouping_once():
     plans = every_plan(Shape("all_reduce", 2, 4096, 8, 8), [2, 4])
     assert len(set(plans)) == len(plans) == 2 * 2**7
     assert {end for plan in plans for end in plan.band_ends} == set(range(512, 4097, 512))
+
+
+def test_the_curves_are_drawn(tmp_path):
+    pytest.importorskip("matplotlib")
+    flags = ["bench", "overlap", "--plot", str(tmp_path / "link.pdf")]
+    curve = {"points": [[2**20, 50_000], [2**21, 90_000]], "drag_percent": 5}
+    report = {"environment": {"gpu": "Card"}, "link": "host", "curves": {"all_to_all": {2: curve}}}
+    plot_curves(report, build_parser().parse_args(flags).plot)
+    assert (tmp_path / "link.pdf").read_bytes().startswith(b"%PDF")
 
 
 @pytest.mark.gpu

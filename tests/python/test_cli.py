@@ -4,9 +4,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import tilewave
 from tilewave import _device
+from tilewave.bench import command
 from tilewave.cli import main
 
 
@@ -35,6 +37,8 @@ def test_version(capsys):
         ("demo --tex x", "--tex"),
         ("bench attention --workload gpt", "llama3-8b"),
         ("bench attention --dtype fp8", "bf16"),
+        ("bench train --job gpt", "gpt2-1k"),
+        ("bench train --plot train.gif", ".png"),
         ("bench attention --q-len 0", "'0'"),
         ("bench attention --q-len 4k", "'4k'"),
         ("bench attention --q-len 99999999999999999999", "--q-len"),
@@ -58,14 +62,17 @@ def test_bad_flags_get_one_line(line, culprit, capsys):
         ("bench attention --json .", "Is a directory"),
         ("bench attention --json absent/report.json", "No such file"),
         ("bench attention --features --deterministic", "plain workloads"),
+        ("bench train --json report.json", "needs a Hopper GPU, or --tiny: No card."),
+        ("bench train --tiny --against absent.json", "'absent.json': No such file"),
+        ("bench train --tiny --plot absent/train.png", "No such file"),
         ("run", "needs a script"),
         ("run -m", "needs a script"),
         ("run [/red]absent.py", "'[/red]absent.py': No such file"),
         ("demo --text [/red]absent.txt", "'[/red]absent.txt'"),
     ],
 )
+@pytest.mark.usefixtures("no_gpu")
 def test_problems_get_one_line_and_leave_nothing(line, culprit, capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr(_device, "why_no_kernels", lambda: "No card.")
     monkeypatch.chdir(tmp_path)
     assert main(line.split()) == 1
     out, err = capsys.readouterr()
@@ -73,3 +80,14 @@ def test_problems_get_one_line_and_leave_nothing(line, culprit, capsys, monkeypa
     assert culprit in message
     assert not out
     assert not list(tmp_path.iterdir())
+
+
+def test_a_full_gpu_gets_one_line(capsys, monkeypatch):
+    def run_out_of_memory():
+        raise torch.OutOfMemoryError("CUDA out of memory.\nMore advice")
+
+    monkeypatch.setattr(_device, "why_no_kernels", lambda: None)
+    monkeypatch.setattr(command, "Gpu", run_out_of_memory)
+    assert main(["bench", "attention"]) == 1
+    (message,) = capsys.readouterr().err.splitlines()
+    assert message.startswith("tilewave: the GPU ran out of memory")

@@ -12,13 +12,7 @@ from inputs import HEADS_FIRST, TOKENS_FIRST, Case, packed_qkv, random_view
 from masks import documents, left_padding, padding, random_mask, written_as
 from reference import assert_accurate, assert_served, forward_and_backward
 
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
-    # The graphs here have next to nothing to compile, so a pool of workers would only cost time.
-    with torch._inductor.config.patch(compile_threads=1):
-        yield
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def causal(attention):

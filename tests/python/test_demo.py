@@ -26,11 +26,6 @@ def figures(output, label):
     return [float(number) for number in re.findall(r"[\d.]+", row)]
 
 
-@pytest.fixture
-def no_gpu(monkeypatch):
-    monkeypatch.setattr(_device, "why_no_kernels", lambda: "No card.")
-
-
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_marked_encodings_and_line_ends_give_the_same_tokens(encoding, line_end, tmp_path):
@@ -73,7 +68,7 @@ def test_batches_are_seeded_windows_that_wrap_around_a_short_text():
     batches = make_batches(text, CPU_RECIPE)
     assert all(map(torch.equal, batches, make_batches(text, CPU_RECIPE)))
     lengths = [tokens.shape[1] for tokens in batches]
-    assert sorted(lengths) == sorted(list(CPU_RECIPE.lengths) * CPU_RECIPE.rounds)
+    assert sorted(lengths) == sorted(list(CPU_RECIPE.lengths) * 5)
     assert all((tokens.diff() % len(text) == 1).all() for tokens in batches)
 
 
@@ -132,10 +127,30 @@ def test_without_a_gpu_it_trains_and_says_so(tmp_path, capsys):
     assert f"FLOPs per step, the mean of {len(CPU_RECIPE.lengths) - 1} steps" in output
 
 
+@pytest.mark.usefixtures("no_gpu")
+def test_steps_and_seed_are_the_users(capsys):
+    pytest.importorskip("transformers")
+    first_losses = []
+    for seed in ("1", "2"):
+        assert main(["demo", "--steps", "41", "--seed", seed]) == 0
+        output = capsys.readouterr().out
+        assert figures(output, "made by the model") == [41 * CPU_RECIPE.layers] * 2
+        assert figures(output, "furthest apart")[2] == 0
+        first_losses.append(figures(output, "first step")[0])
+    assert first_losses[0] != first_losses[1]
+
+
+@pytest.mark.parametrize("flag", ["--steps=39", "--steps=10001", "--steps=1e3", "--seed=-1"])
+def test_a_number_out_of_range_is_refused(flag, capsys):
+    with pytest.raises(SystemExit):
+        main(["demo", flag])
+    assert "must be a whole number from" in capsys.readouterr().err
+
+
 def test_unserved_calls_are_an_error_where_the_kernels_should_run(monkeypatch, capsys):
     pytest.importorskip("transformers")
     monkeypatch.setattr(_device, "why_no_kernels", lambda: None)
-    monkeypatch.setattr(command, "GPU_RECIPE", replace(CPU_RECIPE, lengths=range(8, 9), rounds=2))
+    monkeypatch.setattr(command, "GPU_RECIPE", replace(CPU_RECIPE, lengths=range(8, 9), steps=2))
     assert main(["demo"]) == 1
     assert "did not serve" in capsys.readouterr().err
 
@@ -151,7 +166,7 @@ def test_missing_transformers_gets_one_line(monkeypatch, capsys):
 @pytest.mark.gpu
 def test_on_a_gpu_the_losses_agree_and_every_call_is_served(monkeypatch, capsys):
     pytest.importorskip("transformers")
-    recipe = replace(GPU_RECIPE, layers=2, lengths=range(500, 700, 77), rounds=4)
+    recipe = replace(GPU_RECIPE, layers=2, lengths=range(500, 700, 77), steps=12)
     monkeypatch.setattr(command, "GPU_RECIPE", recipe)
     assert main(["demo"]) == 0
 

@@ -53,6 +53,7 @@ def test_cpu_tensors_are_handed_back_even_in_strict_mode(attention, reason):
 @pytest.mark.parametrize(
     ("reason", "call"), [*UNSERVED.items(), ("scale not finite", {"scale": math.inf})]
 )
+@pytest.mark.kernels
 def test_strict_mode_names_the_reason_while_tracing(reason, call):
     with FakeTensorMode():
         inputs, options = make_call("cuda", **call)

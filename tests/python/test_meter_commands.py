@@ -127,6 +127,11 @@ def test_the_benchmark_reports_every_contender(monkeypatch, capsys):
     assert ("No GPU" in printed.err) == (report["waits_for_gpu"] is None)
 
 
+def test_five_samples_give_no_interval():
+    assert steps.median_interval(range(5)) is None
+    assert steps.median_interval(range(6)) == (0, 5)
+
+
 def test_the_interval_of_a_median_holds_it_95_times_in_100():
     samples = torch.randn(2000, 60).tolist()
     intervals = map(steps.median_interval, samples)

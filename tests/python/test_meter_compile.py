@@ -10,14 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from metering import PRODUCT, ROWS, WIDTH, batch, notes, product, split, stack_of_linears
 from tilewave import FlopMeter
 
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
 CAUSAL_ATTENTION = 4 * WIDTH * ROWS * (ROWS + 1) // 2
-
-
-@pytest.fixture(autouse=True)
-def _no_compiled_code():
-    torch.compiler.reset()
-    with torch._inductor.config.patch(compile_threads=1):
-        yield
 
 
 class Block(nn.Module):

@@ -65,7 +65,11 @@ def logits(model, batch):
 
 
 def flop_counter_mode(model, batch):
-    with FlopCounterMode(display=False) as mode:
+    """Without the CPU's fused attention, which only some releases of torch count."""
+    fused = "_scaled_dot_product_flash_attention_for_cpu"
+    operators = [getattr(torch.ops.aten, name) for name in (fused, f"{fused}_backward")]
+    left_out = dict.fromkeys(operators, lambda *_, **__: 0)
+    with FlopCounterMode(display=False, custom_mapping=left_out) as mode:
         out = logits(model, batch)
         forward = mode.get_total_flops()
         out.backward(torch.ones_like(out))

@@ -132,6 +132,8 @@ def test_empty_products_cost_nothing(name, device):
 
 @cpu_and_meta
 def test_bilinear(device):
+    if device == "meta" and torch.ops.aten._trilinear.default in torch._decomp.decomposition_table:
+        pytest.skip("on meta, this torch runs the backward as other products")
     rows, left, right, outputs = 5, 7, 11, 3
     shapes = [(rows, left), (rows, right), (outputs, left, right), (outputs,)]
     tensors = [torch.ones(shape, device=device, requires_grad=True) for shape in shapes]

@@ -8,6 +8,8 @@ from option_cases import MIXED, OptionCase, on_gpu
 from option_checks import assert_counted, run_on_nan
 from option_reference import assert_accurate
 
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
 ALL = {
     "window": (90, 5),
     "align": "bottom_right",
@@ -16,14 +18,6 @@ ALL = {
     "lse": "used",
     "gaps": False,
 }
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
-    # The graphs here have next to nothing to compile, so a pool of workers would only cost time.
-    with torch._inductor.config.patch(compile_threads=1):
-        yield
 
 
 def layer(q, k, v, **options):

@@ -1,15 +1,21 @@
 """The installed package: its public names, and the library that it loads."""
 
+import os
 import re
+import shutil
 import subprocess
+import sys
+import sysconfig
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 import torch
 
 import tilewave
+from tilewave import _library
+from tilewave._build import Build
 from tilewave._device import why_no_kernels
-from tilewave._library import check_torch
 
 LIBRARY = Path(tilewave.__file__).with_name("libtilewave_torch.so")
 
@@ -42,11 +48,71 @@ def test_library_needs_no_driver_and_no_path_of_the_build_machine():
     ("version", "cuda"), [("2.12.0+cu130", "13.0"), ("2.11.0+cu128", "12.8"), ("2.11.0+cpu", None)]
 )
 def test_another_torch_is_refused_in_one_sentence(version, cuda):
-    check_torch("2.11.0+cu130 13\n", "2.11.1+cu132", "13.2")
+    build = Build("2.11.0+cu130", "13")
+    build.check_torch("2.11.1+cu132", "13.2")
     with pytest.raises(
         ImportError, match=rf"built for torch 2\.11\.0.*is torch {re.escape(version)}"
     ):
-        check_torch("2.11.0+cu130 13\n", version, cuda)
+        build.check_torch(version, cuda)
+
+
+def test_a_build_without_kernels_fits_any_torch_of_its_release():
+    build = Build("2.11.0+cu130", obstacle="no nvcc was found", remedy="Get one")
+    build.check_torch("2.11.0+cpu", None)
+    build.check_torch("2.11.1+cu128", "12.8")
+    with pytest.raises(
+        ImportError, match=r"for torch 2\.11\.0\+cu130, but this is torch 2\.12\.0:"
+    ):
+        build.check_torch("2.12.0", "13.0")
+
+
+def test_the_package_requires_the_release_that_it_was_built_for():
+    major, minor = torch.__version__.split(".")[:2]
+    assert f"torch=={major}.{minor}.*" in metadata.requires("tilewave")
+
+
+@pytest.fixture
+def run_with_another_torch(tmp_path):
+    """Runs Python with a copy of the package that was built for an older torch."""
+    copy = tmp_path / "tilewave"
+    shutil.copytree(LIBRARY.parent, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    (copy / "built_for.txt").write_text("2.10.0+cu128 12\n")
+
+    def run(*arguments):
+        variables = os.environ | {"PYTHONPATH": str(tmp_path)}
+        line = [sys.executable, *arguments]
+        return subprocess.run(line, env=variables, capture_output=True, text=True, check=False)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "command",
+    [[Path(sysconfig.get_path("scripts"), "tilewave")], ["-u", "-m", "tilewave"]],
+    ids=["program", "module"],
+)
+def test_the_command_says_in_one_line_that_it_cannot_load(command, run_with_another_torch):
+    done = run_with_another_torch(*command, "doctor")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert re.fullmatch(r"tilewave: tilewave was built for torch 2\.10\.0.*again\.\n", done.stderr)
+
+
+def test_another_program_can_catch_the_error(run_with_another_torch, tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app" / "__main__.py").touch()
+    (tmp_path / "app" / "__init__.py").write_text(
+        "try:\n    import tilewave\nexcept ImportError as error:\n    print(error)"
+    )
+    done = run_with_another_torch("-m", "app", "tilewave")
+    assert (done.returncode, done.stdout[:35]) == (0, "tilewave was built for torch 2.10.0")
+
+
+def test_a_library_that_does_not_load_says_why_and_what_to_do(monkeypatch, tmp_path):
+    (tmp_path / LIBRARY.name).write_text("cut short")
+    (tmp_path / "built_for.txt").write_text(LIBRARY.with_name("built_for.txt").read_text())
+    monkeypatch.setattr(_library, "_FOLDER", tmp_path)
+    with pytest.raises(ImportError, match=r"did not load \(.*too short\): build and install"):
+        _library._load()
 
 
 @pytest.mark.parametrize(
@@ -54,6 +120,7 @@ def test_another_torch_is_refused_in_one_sentence(version, cuda):
     [(None, "no CUDA device"), ((8, 0), "A100 has compute capability 8.0"), ((9, 0), None)],
 )
 def test_why_no_kernels(monkeypatch, capability, expected):
+    monkeypatch.setattr(_library, "build", Build("2.11.0", "13"))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: capability is not None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "A100")

@@ -15,9 +15,11 @@ from ranks import GLOO_2, GLOO_4, on
 from tilewave.distributed import _cache, _calibration
 from tilewave.distributed._call import Call
 from tilewave.distributed._group import group_named
-from tilewave.distributed._link import Link
-from tilewave.distributed._model import COLLECTIVES
-from tilewave.distributed._planner import Planner
+from tilewave.distributed._link import MOST_RUNS, Link
+from tilewave.distributed._model import COLLECTIVES, Shape, even_plan
+from tilewave.distributed._planner import _MOST_BANDS, _TILE_ROWS, Planner
+
+pytestmark = pytest.mark.kernels  # The model of a plan is built with them.
 
 on_gloo = on(GLOO_2, GLOO_4)
 WAVE_ELEMENTS = 128 * 128 * 256
@@ -327,3 +329,16 @@ def test_pinned_bands_are_lowered_to_what_the_rows_allow(pool, plan):
     assert [chosen.band_ends for chosen in outcome.plans] == list(expected.values())
     assert {why for _, why in outcome.decisions} == {"pinned"}
     assert (any(outcome.timed), sum(outcome.exchanges), outcome.cache_calls) == (False, 0, 0)
+
+
+def test_the_limits_in_python_are_those_of_the_library():
+    def band_ends(ranks, share):
+        return even_plan(Shape("reduce_scatter", ranks, ranks * share, 8, 8), 1000, 8).band_ends
+
+    assert len(band_ends(2, 1 << 20)) == _MOST_BANDS
+    assert band_ends(2, 2 * _TILE_ROWS) == (_TILE_ROWS, 2 * _TILE_ROWS)
+    assert len(band_ends(MOST_RUNS, 1 << 20)) == 1
+    # torch 2.11 makes the core's refusal a ValueError, and 2.16 a RuntimeError.
+    error = ValueError if torch.__version__ < "2.12" else (ValueError, RuntimeError)
+    with pytest.raises(error, match=f"from 1 to {MOST_RUNS}$"):
+        band_ends(MOST_RUNS + 1, 1 << 20)

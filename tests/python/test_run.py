@@ -67,6 +67,7 @@ def test_a_script_sees_and_fails_as_under_plain_python(program, python, tmp_path
     assert (ours.returncode, ours.stdout, ours.stderr) == (1, plain.stdout, plain.stderr)
 
 
+@pytest.mark.kernels
 def test_the_exit_status_is_the_scripts_and_no_calls_are_reported_too(python, tmp_path):
     (tmp_path / "train.py").write_text("import torch\nraise SystemExit(7)\n")
     done = python(*RUN, "train.py")
@@ -121,6 +122,7 @@ def test_the_variable_works_whatever_is_imported_first(first, python):
     assert summaries(python("-c", script, TILEWAVE="1")) == [("", 2)]
 
 
+@pytest.mark.kernels
 def test_the_variable_does_not_import_dynamo(python):
     script = "import sys, torch, tilewave; tilewave.stats(); print('torch._dynamo' in sys.modules)"
     done = python("-c", script, TILEWAVE="1")

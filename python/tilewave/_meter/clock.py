@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-# Asking a GPU anything else would start a context on it.
-_is_in_use: Callable[[int], bool] = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
+# Asking a GPU anything else would start a context on it. A torch without CUDA lacks the function.
+_is_in_use: Callable[[int], bool] = getattr(torch._C, "_cuda_hasPrimaryContext", lambda _: False)
 
 
 class Instant:

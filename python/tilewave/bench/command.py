@@ -1,15 +1,19 @@
-"""The flags and the course of `tilewave bench attention`."""
+"""The course of `tilewave bench attention`."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
 
 import torch
+from rich.progress import Progress
 
 import tilewave
 from tilewave import _device
 from tilewave._terminal import CommandError, progress_bar
-from tilewave.bench import options, output
+from tilewave.bench import flags, options, output, sweep
 from tilewave.bench.contenders import (
+    FLASH_ATTENTION_2,
     PYTORCH_DEFAULT,
     TILEWAVE,
     TILEWAVE_DETERMINISTIC,
@@ -19,6 +23,7 @@ from tilewave.bench.contenders import (
     find_peers,
     first_line,
 )
+from tilewave.bench.flags import is_feature, select_workloads
 from tilewave.bench.gpu import Gpu
 from tilewave.bench.host import HOST_PLAN, measure_host
 from tilewave.bench.masks import BOOLEAN_RULES
@@ -30,125 +35,37 @@ from tilewave.bench.report import (
     host_section,
     labelled_results,
     option_rows,
+    sustained_section,
     throughput_section,
 )
+from tilewave.bench.sustained import SustainedResult, SustainedRun
+from tilewave.bench.sweep_plot import plot_sweep
 from tilewave.bench.tables import print_report
 from tilewave.bench.throughput import Result, measure_throughput
-from tilewave.bench.workloads import Workload, feature_workloads, standard_workloads
+from tilewave.bench.workloads import Workload
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_SIZE_LIMIT = 2**31
-_SIZE_FLAGS = {
-    "--q-len": "query tokens (required)",
-    "--kv-len": "key and value tokens (default: --q-len)",
-    "--batch": "sequences (default: 1)",
-    "--heads": "query heads (default: 32)",
-    "--kv-heads": "key and value heads (default: --heads)",
-    "--head-dim": "elements in a head (default: 128)",
-}
+R = TypeVar("R")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Make `parser` the attention benchmark's."""
-    parser.description = (
-        "Time attention, forward and backward, beside cuDNN, FlashAttention-2 and, if it can be "
-        "imported, FlashAttention-3; or with masks, dropout, float32 and decoding, beside "
-        "PyTorch's default and FlexAttention; or with packed sequences, a window, a soft cap and "
-        "sinks. Needs a Hopper GPU."
-    )
-    plain, features = list(standard_workloads()), list(feature_workloads())
-    parser.add_argument(
-        "--workload",
-        action="extend",
-        nargs="+",
-        choices=plain + features,
-        metavar="NAME",
-        help=f"the workloads to time: any of --features, or of the default: {', '.join(plain)}",
-    )
-    parser.add_argument(
-        "--features", action="store_true", help=f"time these workloads: {', '.join(features)}"
-    )
-    parser.add_argument(
-        "--options",
-        action="store_true",
-        help="time packed sequences, a sliding window, a soft cap and sinks",
-    )
-    parser.add_argument(
-        "--deterministic",
-        action="store_true",
-        help="also time tilewave's deterministic backward, on the plain workloads",
-    )
-    parser.add_argument("--dtype", choices=_DTYPES, default="bf16", help="(default: bf16)")
-    parser.add_argument(
-        "--host",
-        action="store_true",
-        help="also measure the cost of a new length, the host's time in a call, and peak memory",
-    )
-    output.add_json_flag(parser)
-    shape = parser.add_argument_group("a shape of your own, in place of all the workloads")
-    for flag, meaning in _SIZE_FLAGS.items():
-        shape.add_argument(flag, type=_size, metavar="N", help=meaning)
-    shape.add_argument("--causal", action="store_true", help="mask keys after the query's position")
+    flags.add_flags(parser)
     parser.set_defaults(run=run)
-
-
-def _size(text: str) -> int:
-    if not (text.isdecimal() and 0 < int(text) < _SIZE_LIMIT):
-        raise argparse.ArgumentTypeError(
-            f"must be a whole number from 1 to {_SIZE_LIMIT - 1}, got {text!r}"
-        )
-    return int(text)
-
-
-def select_workloads(arguments: argparse.Namespace) -> list[Workload]:
-    """The named workloads and the shape given by flags; if nothing is asked, the plain ones."""
-    standard, features = standard_workloads(), feature_workloads()
-    names = [*(arguments.workload or ()), *(features if arguments.features else ())]
-    chosen = [(standard | features)[name] for name in dict.fromkeys(names)]
-    if arguments.q_len is None:
-        for flag in (*_SIZE_FLAGS, "--causal"):
-            if getattr(arguments, flag.removeprefix("--").replace("-", "_")):
-                raise CommandError(f"{flag} describes a shape of your own, which needs --q-len")
-        return chosen if chosen or arguments.options else list(standard.values())
-
-    heads = arguments.heads or 32
-    kv_heads = arguments.kv_heads or heads
-    if heads % kv_heads:
-        raise CommandError(f"--heads ({heads}) must be a multiple of --kv-heads ({kv_heads})")
-    custom = Workload(
-        name="custom",
-        batch=arguments.batch or 1,
-        heads=heads,
-        kv_heads=kv_heads,
-        q_len=arguments.q_len,
-        kv_len=arguments.kv_len or arguments.q_len,
-        head_dim=arguments.head_dim or 128,
-        causal=arguments.causal,
-    )
-    return [*chosen, custom]
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Measure and report. It is an error if tilewave itself is left without a figure."""
-    workloads = select_workloads(arguments)
-    if arguments.deterministic and all(map(_is_feature, workloads)):
-        raise CommandError("--deterministic is for the plain workloads, and none is selected")
+    flags.check_together(arguments)
     output.check_writable(arguments.json)
+    output.check_can_plot(arguments.plot)
     if obstacle := _device.why_no_kernels():
         raise CommandError(f"the benchmark needs a Hopper GPU: {obstacle}")
 
-    try:
-        report = _measure(
-            workloads,
-            options.comparisons() if arguments.options else [],
-            arguments.dtype,
-            host=arguments.host,
-            deterministic=arguments.deterministic,
-        )
-    except torch.OutOfMemoryError as error:
-        raise CommandError("the GPU ran out of memory; is another process using it?") from error
-    print_report(report, output.console_beside(arguments.json))
-    output.write_json(report, arguments.json)
+    report = _measure(arguments)
+    with output.saving_json(report, arguments.json):
+        print_report(report, output.console_beside(arguments.json))
+    if arguments.plot:
+        plot_sweep(report, arguments.plot)
 
     ours = (TILEWAVE.name, TILEWAVE_ENABLED.name, TILEWAVE_DETERMINISTIC.name)
     failed = [
@@ -161,14 +78,10 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _is_feature(workload: Workload) -> bool:
-    return workload.name in feature_workloads()
-
-
 def _contenders(
     workload: Workload, peers: Sequence[Contender], *, deterministic: bool
 ) -> list[Contender]:
-    if not _is_feature(workload):
+    if not is_feature(workload):
         return [TILEWAVE, *([TILEWAVE_DETERMINISTIC] if deterministic else []), *peers]
     contenders = [TILEWAVE, TILEWAVE_ENABLED, PYTORCH_DEFAULT]
     if workload.mask in BOOLEAN_RULES:
@@ -178,66 +91,112 @@ def _contenders(
     return contenders
 
 
-def _measure(
-    workloads: Sequence[Workload],
-    comparisons: Sequence[options.Comparison],
-    dtype_name: str,
-    *,
-    host: bool,
-    deterministic: bool,
-) -> Json:
+class _Steps:
+    """Takes measurements under a progress bar, until a fault loses the device to this process."""
+
+    def __init__(self, progress: Progress, total: int) -> None:
+        self._progress, self._task = progress, progress.add_task("", total=total)
+        self._fault: Failure | None = None
+
+    def begin(self, name: str) -> None:
+        """Show what comes next."""
+        self._progress.update(self._task, description=name, refresh=True)
+        self._progress.advance(self._task)
+
+    def take(self, name: str, measure: Callable[[], R]) -> R | Failure:
+        """The measurement, or the fault that came during it or before."""
+        self.begin(name)
+        if self._fault is None:
+            try:
+                return measure()
+            except torch.AcceleratorError as error:
+                self._fault = Failure("fault", f"during {name}: {first_line(error)}")
+        return self._fault
+
+
+def _all_failed(contenders: Sequence[Contender], fault: Failure) -> Mapping[str, Failure]:
+    return {contender.name: fault for contender in contenders}
+
+
+def _measure(arguments: argparse.Namespace) -> Json:
+    workloads = select_workloads(arguments)
+    sustained = [each for each in workloads if arguments.sustained and not is_feature(each)]
+    in_bursts = [each for each in workloads if each not in sustained]
+    comparisons = options.comparisons() if arguments.options else []
+    points = sweep.points(arguments.head_dim) if arguments.sweep else []
+
     tilewave.disable()  # Or the peers that are called through PyTorch would be ours.
-    gpu, dtype = Gpu(), _DTYPES[dtype_name]
-    needs_peers = host or not all(map(_is_feature, workloads))
-    peers, missing_peers = find_peers() if needs_peers else ([], {})
+    gpu, dtype = Gpu(), flags.DTYPES[arguments.dtype]
+    needs_all_peers = arguments.host or not all(map(is_feature, in_bursts))
+    peers, missing_peers = find_peers() if needs_all_peers or points or sustained else ([], {})
+    fast_peers = [peer for peer in peers if peer.name != FLASH_ATTENTION_2.name]
     packed_peers, missing_packed_peers = find_peers(packed=True) if comparisons else ([], {})
     report: Json = {
         "format_version": FORMAT_VERSION,
         "benchmark": "attention",
         "environment": gpu.describe(),
-        "dtype": dtype_name,
+        "dtype": arguments.dtype,
         "missing_peers": missing_peers | missing_packed_peers,
     }
-    fault = None
 
     def measured(
         measure: Callable[..., list[Result]],
         together: Sequence[Workload],
         contenders: Sequence[Contender],
     ) -> list[Result]:
-        nonlocal fault
-        name = together[-1].name
-        progress.update(task, description=name, refresh=True)
-        if fault is None:
-            try:
-                results = measure(together, dtype, contenders, gpu)
-            except torch.AcceleratorError as error:  # The device is lost to this process.
-                fault = Failure("fault", f"during {name}: {first_line(error)}")
-        if fault is not None:
-            results = [Result(w, {each.name: fault for each in contenders}) for w in together]
-        progress.advance(task)
-        return results
+        outcome = steps.take(together[-1].name, partial(measure, together, dtype, contenders, gpu))
+        if isinstance(outcome, Failure):
+            return [Result(each, _all_failed(contenders, outcome)) for each in together]
+        return outcome
 
     with progress_bar() as progress:
-        steps = host + len(workloads) + len(comparisons)
-        task = progress.add_task("host figures" if host else "", total=steps)
-        if host:  # First, while every length is still new.
+        total = arguments.host + len(in_bursts) + len(comparisons) + len(points)
+        steps = _Steps(progress, total + 2 * len(sustained))
+        if arguments.host:  # First, while every length is still new.
+            steps.begin("host figures")
             figures = measure_host(HOST_PLAN, dtype, [TILEWAVE, TILEWAVE_ENABLED, *peers], gpu)
             report["host"] = host_section(HOST_PLAN, figures)
-            progress.advance(task)
-        results = []
-        for workload in workloads:
-            contenders = _contenders(workload, peers, deterministic=deterministic)
+        results, swept = [], []
+        for workload in in_bursts:
+            contenders = _contenders(workload, peers, deterministic=arguments.deterministic)
             results += measured(measure_throughput, [workload], contenders)
         for comparison in comparisons:
             contenders = options.contenders_in(comparison, packed_peers)
             rows = option_rows(measured(options.measure_comparison, comparison, contenders))
             report.setdefault("options", []).extend(rows)
+        for point in points:
+            measure = partial(measure_throughput, plan=sweep.plan_for(point))
+            swept += measured(measure, [point], [TILEWAVE, *fast_peers])
+        # Last, as it leaves the card hot.
+        steady = _sustain(sustained, dtype, [TILEWAVE, *fast_peers], gpu, steps)
 
-    plain = [result for result in results if not _is_feature(result.workload)]
-    report |= throughput_section(plain, [peer.name for peer in peers])
-    if deterministic:
+    plain = [result for result in results if not is_feature(result.workload)]
+    fast_names = [peer.name for peer in fast_peers]
+    report |= throughput_section(plain, [p.name for p in peers] if needs_all_peers else fast_names)
+    if arguments.deterministic:
         report["deterministic"] = deterministic_section(plain)
-    if features := [feature_row(result) for result in results if _is_feature(result.workload)]:
+    if features := [feature_row(result) for result in results if is_feature(result.workload)]:
         report["features"] = features
+    if swept:
+        report["sweep"] = throughput_section(swept, fast_names)
+    if steady:
+        report["sustained"] = sustained_section(steady, fast_names)
     return report
+
+
+def _sustain(
+    workloads: Sequence[Workload],
+    dtype: torch.dtype,
+    contenders: Sequence[Contender],
+    gpu: Gpu,
+    steps: _Steps,
+) -> list[SustainedResult]:
+    sustained, results = SustainedRun(dtype, contenders, gpu), []
+    for workload in workloads:  # All first, or the card would cool between them.
+        steps.take(workload.name, partial(sustained.prepare, workload))
+    for workload in workloads:
+        outcome = steps.take(workload.name, partial(sustained.measure, workload))
+        if isinstance(outcome, Failure):
+            outcome = SustainedResult(workload, _all_failed(contenders, outcome))
+        results.append(outcome)
+    return results

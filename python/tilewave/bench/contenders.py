@@ -47,6 +47,8 @@ def attempt(action: Callable[[], T]) -> T | Failure:
     # PyTorch gives a backend's reason for refusing as a warning, among ones on the other backends.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.simplefilter("ignore", DeprecationWarning)
         try:
             return action()
         except torch.OutOfMemoryError:
@@ -61,7 +63,10 @@ def attempt(action: Callable[[], T]) -> T | Failure:
 
 def first_line(error: Exception) -> str:
     """An error without the advice that follows it."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    line, _, rest = str(error).strip().partition("\n")
+    if line.endswith((" raised:", " fake tensor call")):  # The compiler gives the cause below.
+        line += " " + rest.partition("\n")[0].strip()
+    return line or type(error).__name__
 
 
 def bind_sdpa(function: Callable[..., torch.Tensor], inputs: Inputs) -> Forward:
@@ -161,6 +166,11 @@ CUDNN = Contender(
 )
 FLASH_ATTENTION_2 = Contender(
     "FA2", partial(bind_sdpa, pytorch_sdpa), partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION)
+)
+MEMORY_EFFICIENT = Contender(
+    "efficient",
+    partial(bind_sdpa, pytorch_sdpa),
+    partial(sdpa_kernel, SDPBackend.EFFICIENT_ATTENTION),
 )
 TILEWAVE_OPTIONS = Contender(TILEWAVE.name, _bind_options, _our_kernels_only)
 TILEWAVE_VARLEN = Contender(TILEWAVE_ENABLED.name, _bind_pytorch_varlen, _enabled)

@@ -3,19 +3,24 @@
 # PyTorch has no annotations for its events and its cuDNN version.
 # mypy: allow-untyped-calls
 
+import itertools
 import platform
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import torch
 
 import tilewave
 
 Call = Callable[[], object]
+T = TypeVar("T")
 
-# About 10 ms, then 50 ms. A host that has just slept can take over 0.5 ms to queue one call.
-_HEAD_STARTS_CYCLES = (20_000_000, 100_000_000)
+HEAD_START_SECONDS = 0.01  # A host that has just slept can take over 0.5 ms to queue one call.
+_LONGER_HEAD_START = 5
+_CYCLES_PER_SECOND = 2e9
+_CALLS_IN_FLIGHT = 3
 _FLUSH_L2_SIZES = 4
 
 
@@ -24,6 +29,25 @@ class Sample(NamedTuple):
 
     seconds: float
     host_was_ahead: bool
+
+
+class Stretch(NamedTuple):
+    """Calls in a row, and the SM clock and power near their end, if those can be read."""
+
+    samples: list[Sample]
+    sm_mhz: float | None
+    watts: float | None
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Replays a CUDA graph. That holds bare addresses, so `source` keeps its inputs alive."""
+
+    graph: torch.cuda.CUDAGraph
+    source: Call
+
+    def __call__(self) -> None:
+        self.graph.replay()
 
 
 class Gpu:
@@ -51,13 +75,15 @@ class Gpu:
         torch.cuda.synchronize()
         time.sleep(seconds)
 
-    def device_times(self, call: Call, count: int) -> list[Sample]:
+    def device_times(
+        self, call: Call, count: int, head_start_seconds: float = HEAD_START_SECONDS
+    ) -> list[Sample]:
         """Time `count` calls on the device, each from a cold L2.
 
         If the device caught up with the host, they are timed again after a longer head start.
         """
-        for cycles in _HEAD_STARTS_CYCLES:
-            samples = self._times_after(cycles, call, count)
+        for seconds in (head_start_seconds, _LONGER_HEAD_START * head_start_seconds):
+            samples = self._times_after(round(seconds * _CYCLES_PER_SECOND), call, count)
             if all(sample.host_was_ahead for sample in samples):
                 break
         return samples
@@ -75,6 +101,49 @@ class Gpu:
             pending.append((start, end, not start.query()))
         torch.cuda.synchronize()
         return [Sample(start.elapsed_time(end) / 1e3, ahead) for start, end, ahead in pending]
+
+    def capture(self, call: Callable[[], T], count: int) -> tuple[Call, T]:
+        """A replay of `count` calls as one CUDA graph, and the results that it fills in the last.
+
+        Autograd runs a backward pass on the streams where the forward pass ran and where its leaves
+        were first used, so a `call` that differentiates must make leaves of its own.
+        """
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            call()  # Builds plans and loads kernels, which a capture does not allow.
+            try:
+                with torch.cuda.graph(graph, stream=stream):
+                    for _ in range(count - 1):
+                        call()
+                    results = call()
+            except torch.AcceleratorError as error:
+                torch.cuda.synchronize()  # A real fault is raised again here.
+                raise RuntimeError(f"it could not be captured: {error}") from error
+        return Replay(graph, call), results
+
+    def keep_busy(self, call: Call, seconds: float) -> Stretch:
+        """Repeat a call for about this long, with the next ones always queued, and time each."""
+
+        def mark() -> torch.cuda.Event:
+            event = torch.cuda.Event(enable_timing=True)
+            event.record()
+            return event
+
+        marks, ahead = [mark()], []
+        deadline = time.perf_counter() + seconds
+        while len(marks) <= _CALLS_IN_FLIGHT or time.perf_counter() < deadline:
+            call()
+            marks.append(mark())
+            ahead.append(not marks[-2].query())
+            if len(marks) > _CALLS_IN_FLIGHT:
+                marks[-1 - _CALLS_IN_FLIGHT].synchronize()
+        # The last calls are still running.
+        sm_mhz, milliwatts = _read(torch.cuda.clock_rate), _read(torch.cuda.power_draw)
+        torch.cuda.synchronize()
+        times = [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(marks)]
+        watts = None if milliwatts is None else milliwatts / 1e3
+        return Stretch(list(map(Sample, times, ahead)), sm_mhz, watts)
 
     def wall_seconds(self, call: Call) -> float:
         """The time from an idle device, through the call, to an idle device."""
@@ -97,3 +166,10 @@ class Gpu:
         sizes = [size_bytes] + [2**20] * 32
         blocks = [torch.empty(size, dtype=torch.uint8, device=self.device) for size in sizes]
         blocks.clear()
+
+
+def _read(sensor: Callable[[], int]) -> int | None:
+    try:
+        return sensor()
+    except Exception:  # pynvml is optional, and raises errors of its own.
+        return None

@@ -1,9 +1,12 @@
-"""The `--json` flag that the benchmarks share. Its value is None if it was not given."""
+"""The files that the benchmarks write. `--json` and `--plot` are None if they were not given."""
 
 import argparse
 import json
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
@@ -22,6 +25,13 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="also write JSON to FILE; without FILE, to stdout, and the tables go to stderr",
     )
+
+
+def can_rewrite(destination: Path | None) -> bool:
+    """Whether a report written there replaces the one before. On a pipe it would follow it."""
+    if destination is None or destination == _STDOUT:
+        return False
+    return destination.is_file() or not destination.exists()
 
 
 def console_beside(destination: Path | None) -> Console:
@@ -54,3 +64,57 @@ def write_json(report: object, destination: Path | None) -> None:
         destination.write_text(document, encoding="utf-8")
     except OSError as error:
         raise CommandError(f"cannot write {str(destination)!r}: {error.strerror}") from error
+
+
+@contextmanager
+def saving_json(report: object, destination: Path | None) -> Iterator[None]:
+    """Write the report after the block that prints it, even if a closed pipe ends the printing."""
+    try:
+        yield
+    finally:
+        write_json(report, destination)
+
+
+def add_plot_flag(
+    parser: argparse.ArgumentParser, subject: str, formats: Sequence[str] = ("png", "svg")
+) -> None:
+    """Add it to `parser`. The file's extension must be one of `formats`."""
+    suffixes = [f".{name}" for name in formats]
+
+    def parse(text: str) -> Path:
+        if Path(text).suffix.lower() not in suffixes:
+            raise argparse.ArgumentTypeError(f"must end in {' or '.join(suffixes)}, got {text!r}")
+        return Path(text)
+
+    parser.add_argument(
+        "--plot", type=parse, metavar="FILE", help=f"draw {subject}: {' or '.join(formats)}"
+    )
+
+
+def check_can_plot(path: Path | None) -> None:
+    """Find out before the run, if the flag was given."""
+    if path is not None:
+        check_writable(path)
+        _figure_class()
+
+
+def _figure_class() -> Any:
+    """matplotlib is optional. A bare Figure needs no display."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise CommandError("--plot needs matplotlib: pip install matplotlib") from error
+    return Figure
+
+
+def new_figure(width: float, height: float) -> Any:
+    """An empty figure of matplotlib, of this size in inches."""
+    return _figure_class()(figsize=(width, height), layout="constrained")
+
+
+def save_figure(figure: Any, path: Path, dpi: int) -> None:
+    """Write a figure of matplotlib, in the format of the path's extension."""
+    try:
+        figure.savefig(path, dpi=dpi)
+    except OSError as error:
+        raise CommandError(f"cannot write {str(path)!r}: {error.strerror}") from error

@@ -120,7 +120,8 @@ def _plain_attention(inputs: Inputs, kept: torch.Tensor | None) -> list[torch.Te
             weights = weights * kept[:, rows] / (1 - inputs.dropout)
         part = weights @ v
         out[:, rows] = part.detach()
-        gradients = torch.autograd.grad(part, leaves, grad_out[:, rows])
+        # Through a sum, since cuBLAS warns if it is the first thing that autograd's thread runs.
+        gradients = torch.autograd.grad((part * grad_out[:, rows]).sum(), leaves)
         for total, gradient in zip(totals, gradients, strict=True):
             total.add_(gradient)
     return [out, *totals]

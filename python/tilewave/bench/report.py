@@ -13,16 +13,18 @@ from tilewave.bench.contenders import (
     Failure,
 )
 from tilewave.bench.host import HostFigures, HostPlan
+from tilewave.bench.sustained import Steady, SustainedResult
 from tilewave.bench.throughput import Result
-from tilewave.bench.workloads import DIRECTIONS
+from tilewave.bench.workloads import DIRECTIONS, Workload
 
 FORMAT_VERSION = 1
+PARTS = (*DIRECTIONS, "sum")
 
 Json = dict[str, Any]
 
 
 def throughput_section(results: Sequence[Result], peers: Sequence[str]) -> Json:
-    """Each workload's figures, and the geometric means of the speed-ups over each peer."""
+    """Each workload's figures, and the speed-ups over each peer and over the best, with means."""
     rows = [_workload_row(result, peers) for result in results]
     means = {}
     for peer in peers:
@@ -31,7 +33,72 @@ def throughput_section(results: Sequence[Result], peers: Sequence[str]) -> Json:
                 direction: statistics.geometric_mean(ratio[direction] for ratio in ratios)
                 for direction in DIRECTIONS
             }
-    return {"peers": list(peers), "workloads": rows, "geometric_mean_speed_up": means}
+    return {
+        "peers": list(peers),
+        "workloads": rows,
+        "geometric_mean_speed_up": means,
+        "over_best_peer": _summary(rows),
+    }
+
+
+def sustained_section(results: Sequence[SustainedResult], peers: Sequence[str]) -> Json:
+    """Each workload's steady times, and the speed-ups over the best peer."""
+    rows = [_sustained_row(result, peers) for result in results]
+    return {"peers": list(peers), "workloads": rows, "over_best_peer": _summary(rows)}
+
+
+def total_tflops(figures: Json) -> float:
+    """A contender's rate over forward and backward together."""
+    parts = [figures[part] for part in PARTS if part in figures]
+    work: float = sum(part["tflops"] * part["ms"] for part in parts)
+    milliseconds: float = sum(part["ms"] for part in parts)
+    return work / milliseconds
+
+
+def _against_best(figures: Json, peers: Sequence[str], timed: Sequence[str]) -> Json:
+    """The fastest peer in each timed part, and our speed-ups. The sum takes each part's best."""
+    ours, ran = figures[TILEWAVE.name], [peer for peer in peers if figures[peer]["status"] == "ok"]
+    if ours["status"] != "ok" or not ran:
+        return {"best_peer": {}, "over_best_peer": {}}
+    best = {part: min((figures[peer][part]["ms"], peer) for peer in ran) for part in timed}
+    speed_up = {part: ms / ours[part]["ms"] for part, (ms, _) in best.items()}
+    speed_up["sum"] = sum(ms for ms, _ in best.values()) / sum(ours[part]["ms"] for part in timed)
+    names = {part: peer for part, (_, peer) in best.items()}
+    return {"best_peer": names, "over_best_peer": speed_up}
+
+
+def _summary(rows: Sequence[Json]) -> Json:
+    """The mean and the lowest of the speed-ups over the best peer, where there are any."""
+    covered = [row for row in rows if row["over_best_peer"]]
+    means, lowest = {}, {}
+    for part in covered[0]["over_best_peer"] if covered else ():
+        ratios = [(row["over_best_peer"][part], row["name"]) for row in covered]
+        means[part] = statistics.geometric_mean(ratio for ratio, _ in ratios)
+        ratio, name = min(ratios)
+        lowest[part] = {"speed_up": ratio, "workload": name}
+    return {"workloads": len(covered), "geometric_mean": means, "lowest": lowest}
+
+
+def _sustained_row(result: SustainedResult, peers: Sequence[str]) -> Json:
+    figures = {
+        name: asdict(outcome) if isinstance(outcome, Failure) else _steady(outcome, result.workload)
+        for name, outcome in result.outcomes.items()
+    }
+    measured = {"results": figures, "watts": result.watts}
+    return asdict(result.workload) | measured | _against_best(figures, peers, ["sum"])
+
+
+def _steady(steady: Steady, workload: Workload) -> Json:
+    return {
+        "status": "ok",
+        "sum": {
+            "ms": steady.seconds * 1e3,
+            "tflops": sum(map(workload.flops, DIRECTIONS)) / steady.seconds / 1e12,
+            "host_bound": steady.host_bound,
+        },
+        "stretch_ms": [seconds * 1e3 for seconds in steady.stretch_seconds],
+        "sm_mhz": steady.sm_mhz,
+    }
 
 
 def deterministic_section(results: Sequence[Result]) -> Json:
@@ -83,7 +150,7 @@ def _times(result: Result) -> Json:
 
 def _ratios(above: Json, below: Json) -> Json:
     """One contender's times over another's. It is empty if either has none."""
-    parts = [part for part in (*DIRECTIONS, "sum") if part in above and part in below]
+    parts = [part for part in PARTS if part in above and part in below]
     return {part: above[part]["ms"] / below[part]["ms"] for part in parts}
 
 
@@ -108,6 +175,9 @@ def labelled_results(report: Json) -> list[tuple[str, Json]]:
     """The contenders' results for each workload and for the host figures, each with a label."""
     rows = [*report["workloads"], *report.get("features", ()), *report.get("options", ())]
     sections = [(row["name"], row["results"]) for row in rows]
+    for mode in ("sweep", "sustained"):
+        rows = report[mode]["workloads"] if mode in report else []
+        sections += [(f"{row['name']} ({mode})", row["results"]) for row in rows]
     if "host" in report:
         sections.append(("the host figures", report["host"]["results"]))
     return sections
@@ -135,4 +205,14 @@ def _workload_row(result: Result, peers: Sequence[str]) -> Json:
         for peer in peers
         if figures[peer]["status"] == figures[TILEWAVE.name]["status"] == "ok"
     }
-    return asdict(result.workload) | {"results": figures, "speed_up": speed_up}
+    measured = {"results": figures, "speed_up": speed_up}
+    return asdict(result.workload) | measured | _against_best(figures, peers, DIRECTIONS)
+
+
+def sweep_panels(section: Json) -> dict[str, list[Json]]:
+    """The sweep's points for each head dim and mask, by a title."""
+    panels: dict[str, list[Json]] = {}
+    for row in section["workloads"]:
+        title = f"Head dim {row['head_dim']}, {'causal' if row['causal'] else 'full'}"
+        panels.setdefault(title, []).append(row)
+    return panels

@@ -6,11 +6,10 @@ from rich.console import Console
 from rich.table import Table
 
 from tilewave._terminal import figures_table
+from tilewave.bench import best_peer_tables
 from tilewave.bench.contenders import TILEWAVE, TILEWAVE_DETERMINISTIC
-from tilewave.bench.report import Json, labelled_results
+from tilewave.bench.report import PARTS, Json, labelled_results
 from tilewave.bench.workloads import DIRECTIONS
-
-_PARTS = (*DIRECTIONS, "sum")
 
 
 def print_report(report: Json, console: Console) -> None:
@@ -23,6 +22,12 @@ def print_report(report: Json, console: Console) -> None:
     for direction in DIRECTIONS if report["workloads"] else ():
         console.print(f"\n{direction.capitalize()}: TFLOP/s, and tilewave's speed-up", style="bold")
         console.print(_throughput_table(report, direction))
+    if report["workloads"]:
+        best_peer_tables.print_workloads(report, console)
+    if "sweep" in report:
+        best_peer_tables.print_sweep(report["sweep"], console)
+    if "sustained" in report:
+        best_peer_tables.print_sustained(report["sustained"], console)
     if "deterministic" in report:
         console.print("\ntilewave's backward, usual and deterministic, ms", style="bold")
         console.print(_deterministic_table(report))
@@ -62,8 +67,7 @@ def _throughput_table(report: Json, direction: str) -> Table:
     def tflops(figures: Json) -> str:
         if figures["status"] != "ok":
             return str(figures["status"])
-        value = figures[direction]["tflops"]
-        return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+        return best_peer_tables.rate(figures[direction]["tflops"])
 
     table = figures_table("Workload", *names, *(f"vs {peer}" for peer in peers))
     for row in report["workloads"]:
@@ -97,7 +101,7 @@ def _deterministic_table(report: Json) -> Table:
 
 
 def _contenders_table(rows: list[Json], speed_ups: str, *, memory: bool = False) -> Table:
-    table = figures_table("Workload", *_PARTS, "speed-up", "error", *(["MiB"] if memory else []))
+    table = figures_table("Workload", *PARTS, "speed-up", "error", *(["MiB"] if memory else []))
     for row in rows:
         table.add_row(row["name"], style="bold")
         for name, figures in row["results"].items():
@@ -107,7 +111,7 @@ def _contenders_table(rows: list[Json], speed_ups: str, *, memory: bool = False)
             speed_up = row[speed_ups].get(name)
             table.add_row(
                 f"  {name}",
-                *(_milliseconds(figures, part) for part in _PARTS),
+                *(_milliseconds(figures, part) for part in PARTS),
                 f"{speed_up['sum']:.2f}x" if speed_up else "-",
                 f"{figures['relative_error']:.1e}",
                 *([f"{figures['peak_bytes'] / 2**20:.0f}"] if memory else []),
@@ -116,9 +120,9 @@ def _contenders_table(rows: list[Json], speed_ups: str, *, memory: bool = False)
 
 
 def _options_table(rows: list[Json]) -> Table:
-    table = figures_table("Workload", *_PARTS, *_PARTS)
+    table = figures_table("Workload", *PARTS, *PARTS)
     for row in rows:
-        times = [_milliseconds(row["results"][TILEWAVE.name], part) for part in _PARTS]
+        times = [_milliseconds(row["results"][TILEWAVE.name], part) for part in PARTS]
         shares = [f"{share:.1%}" for share in row.get("time_over_baseline", {}).values()]
         table.add_row(f"  {row['name']}" if "baseline" in row else row["name"], *times, *shares)
     return table
@@ -160,5 +164,5 @@ def _notes(report: Json) -> Iterator[str]:
         for name, figures in results.items():
             if figures["status"] != "ok":
                 yield f"{label}, {name}: {figures['status']}: {figures['reason']}"
-            elif any(figures.get(direction, {}).get("host_bound") for direction in DIRECTIONS):
+            elif any(figures.get(part, {}).get("host_bound") for part in PARTS):
                 yield f"{label}, {name}: the host never got ahead, so its time may be counted too."

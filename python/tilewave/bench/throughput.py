@@ -11,14 +11,24 @@ import torch
 
 from tilewave.bench import dropout
 from tilewave.bench.contenders import Contender, Failure, attempt
-from tilewave.bench.gpu import Call, Gpu, Sample
+from tilewave.bench.gpu import HEAD_START_SECONDS, Call, Gpu, Sample
 from tilewave.bench.reference import Reference
 from tilewave.bench.turns import take_turns
 from tilewave.bench.workloads import Inputs, Workload, make_inputs
 
-ROUNDS = 5
-CALLS_PER_TURN = 5
 REST_SECONDS = 0.025
+
+
+class Plan(NamedTuple):
+    """In each round, each contender and direction has a turn: a rest, a head start, and calls."""
+
+    rounds: int = 5
+    calls: int = 5
+    rest_seconds: float = REST_SECONDS
+    head_start_seconds: float = HEAD_START_SECONDS
+
+
+USUAL_PLAN = Plan()
 
 
 @dataclass(frozen=True)
@@ -46,19 +56,23 @@ def summarize(samples: Sequence[Sample]) -> Timing:
 
 
 def measure_throughput(
-    workloads: Sequence[Workload], dtype: torch.dtype, contenders: Sequence[Contender], gpu: Gpu
+    workloads: Sequence[Workload],
+    dtype: torch.dtype,
+    contenders: Sequence[Contender],
+    gpu: Gpu,
+    plan: Plan = USUAL_PLAN,
 ) -> list[Result]:
     """Check every contender's results, then time the right ones. The workloads take turns too."""
     checked = [_check_all(workload, dtype, contenders, gpu) for workload in workloads]
     turns = {
-        (index, contender.name, direction): partial(_turn, contender, call, gpu)
+        (index, contender.name, direction): partial(_turn, contender, call, gpu, plan)
         for index, outcomes in enumerate(checked)
         for contender in contenders
         if not isinstance(outcome := outcomes[contender.name], Failure)
         for direction, call in outcome.calls.items()
     }
-    rest, rng = partial(gpu.rest, REST_SECONDS), random.Random(workloads[0].name)
-    gathered = take_turns(turns, rounds=ROUNDS, rest=rest, rng=rng)
+    rest, rng = partial(gpu.rest, plan.rest_seconds), random.Random(workloads[0].name)
+    gathered = take_turns(turns, rounds=plan.rounds, rest=rest, rng=rng)
 
     def timings(index: int, name: str) -> dict[str, Timing] | Failure:
         if isinstance(outcome := checked[index][name], Failure):
@@ -87,14 +101,18 @@ class _Checked(NamedTuple):
     error: float
 
 
+def make_problem(
+    workload: Workload, dtype: torch.dtype, device: torch.device
+) -> tuple[Inputs, Reference]:
+    """The inputs that every contender gets, and what its results are checked against."""
+    inputs = make_inputs(workload, dtype, device)
+    return inputs, Reference(inputs)
+
+
 def _check_all(
     workload: Workload, dtype: torch.dtype, contenders: Sequence[Contender], gpu: Gpu
 ) -> dict[str, _Checked | Failure]:
-    def set_up() -> tuple[Inputs, Reference]:
-        inputs = make_inputs(workload, dtype, gpu.device)
-        return inputs, Reference(inputs)
-
-    problem = attempt(set_up)
+    problem = attempt(partial(make_problem, workload, dtype, gpu.device))
     if isinstance(problem, Failure):
         return {contender.name: problem for contender in contenders}
     return {each.name: attempt(partial(_check, each, *problem)) for each in contenders}
@@ -127,6 +145,6 @@ def _check(contender: Contender, inputs: Inputs, reference: Reference) -> _Check
     return _Checked(calls, max(reference.errors(results)))
 
 
-def _turn(contender: Contender, call: Call, gpu: Gpu) -> list[Sample]:
+def _turn(contender: Contender, call: Call, gpu: Gpu, plan: Plan) -> list[Sample]:
     with contender.scope():
-        return gpu.device_times(call, CALLS_PER_TURN)
+        return gpu.device_times(call, plan.calls, plan.head_start_seconds)

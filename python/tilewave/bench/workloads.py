@@ -11,6 +11,7 @@ import torch
 from tilewave.bench.masks import dense_mask
 
 DIRECTIONS = ("forward", "backward")
+_TYPICAL_FLOPS_PER_SECOND = 500e12
 _MEAN_SINK = 4  # It matters beside a hundred keys, so that a call without it fails the check.
 
 
@@ -49,6 +50,10 @@ class Workload:
             scores = side * side / 2 + (self.q_len - side) * self.kv_len
         forward = 4 * self.batch * self.heads * scores * self.head_dim
         return forward if direction == "forward" else 2.5 * forward
+
+    def rough_seconds(self) -> float:
+        """A guess at forward plus backward on Hopper, to plan with. Short sequences take longer."""
+        return sum(map(self.flops, DIRECTIONS)) / _TYPICAL_FLOPS_PER_SECOND
 
 
 def standard_workloads() -> dict[str, Workload]:

@@ -3,17 +3,21 @@
 import argparse
 import math
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 import tilewave
 from tilewave import _device
-from tilewave._terminal import CommandError, plain_console, progress_bar
+from tilewave._terminal import CommandError, plain_console, progress_bar, whole_number
 from tilewave.demo import report
 from tilewave.demo.recipe import CPU_RECIPE, GPU_RECIPE, Recipe, make_batches
 from tilewave.demo.text import bundled_text, read_text
 from tilewave.demo.training import Run, metered_run, train_side_by_side, warm_up
+
+_MIN_STEPS = 2 * len(GPU_RECIPE.lengths)  # Each length is timed when new and when repeated.
+_MAX_STEPS = 10_000  # All batches are made beforehand, on the device.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +33,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="the text to train on (default: the language reference that ships with Python)",
     )
+    parser.add_argument(
+        "--steps",
+        type=whole_number(_MIN_STEPS, _MAX_STEPS),
+        metavar="N",
+        help=f"the steps of each run (default: {GPU_RECIPE.steps}, or {CPU_RECIPE.steps} on a CPU)",
+    )
+    parser.add_argument(
+        "--seed",
+        type=whole_number(0, 2**32 - 1),
+        default=0,
+        metavar="N",
+        help="the seed of the weights and the batches, which both runs share (default: 0)",
+    )
     parser.set_defaults(run=run)
 
 
@@ -38,17 +55,15 @@ def run(arguments: argparse.Namespace) -> int:
     source = repr(str(arguments.text)) if arguments.text else "Python's language reference"
     obstacle = _device.why_no_kernels()
     recipe = CPU_RECIPE if obstacle else GPU_RECIPE
+    recipe = replace(recipe, steps=arguments.steps or recipe.steps, seed=arguments.seed)
     console = plain_console()
 
-    try:
-        pytorch, ours = Run(recipe, nullcontext), Run(recipe, tilewave.enable)
-        console.print(f"Text:    {len(text):,} bytes of {source}", soft_wrap=True)
-        console.print(_describe(recipe, ours.parameters), soft_wrap=True)
-        _train(recipe, text, pytorch, ours)
-        stats = tilewave.stats()
-        meter_report = metered_run(recipe, make_batches(text, recipe)[: len(recipe.lengths)])
-    except torch.OutOfMemoryError as error:
-        raise CommandError("the GPU ran out of memory; is another process using it?") from error
+    pytorch, ours = Run(recipe, nullcontext), Run(recipe, tilewave.enable)
+    console.print(f"Text:    {len(text):,} bytes of {source}", soft_wrap=True)
+    console.print(_describe(recipe, ours.parameters), soft_wrap=True)
+    _train(recipe, text, pytorch, ours)
+    stats = tilewave.stats()
+    meter_report = metered_run(recipe, make_batches(text, recipe)[: len(recipe.lengths)])
 
     for table in (
         report.loss_table(pytorch.steps, ours.steps),
@@ -80,8 +95,8 @@ def _describe(recipe: Recipe, parameters: int) -> str:
         f"Model:   Llama, {parameters:,} parameters, {recipe.layers} layers, {recipe.heads} heads "
         f"({recipe.kv_heads} KV) of dim {recipe.head_dim}\n"
         f"Batches: {recipe.steps}, of {recipe.batch} x {min(recipe.lengths):,} to "
-        f"{max(recipe.lengths):,} tokens; {len(recipe.lengths)} lengths, {recipe.rounds} times each"
-        f"\nDevice:  {device}"
+        f"{max(recipe.lengths):,} tokens; {len(recipe.lengths)} lengths; seed {recipe.seed}\n"
+        f"Device:  {device}"
     )
 
 

@@ -8,11 +8,11 @@ from collections import Counter
 import torch
 
 from tilewave._terminal import import_transformers
-from tilewave.demo.recipe import SEED, Recipe
+from tilewave.demo.recipe import Recipe
 
 
 def build_llama(recipe: Recipe) -> torch.nn.Module:
-    """A byte-level Llama in float32. Every call gives the same weights."""
+    """A byte-level Llama in float32. A recipe always gives the same weights."""
     transformers = import_transformers("the demo")
     config = transformers.LlamaConfig.from_dict(
         {
@@ -27,7 +27,7 @@ def build_llama(recipe: Recipe) -> torch.nn.Module:
             "use_cache": False,
         }
     )
-    torch.manual_seed(SEED)
+    torch.manual_seed(recipe.seed)
     with torch.device(recipe.device):
         model: torch.nn.Module = transformers.AutoModelForCausalLM.from_config(
             config, attn_implementation="sdpa"

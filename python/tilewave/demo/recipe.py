@@ -5,12 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-SEED = 0
-
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """A model and its schedule. Every round trains once at each of `lengths`."""
+    """A model and its schedule. The steps go through `lengths` in rounds, each shuffled anew."""
 
     device: str
     layers: int
@@ -20,13 +18,9 @@ class Recipe:
     head_dim: int
     batch: int
     lengths: range
-    rounds: int
+    steps: int
     peak_learning_rate: float
-
-    @property
-    def steps(self) -> int:
-        """The number of batches."""
-        return self.rounds * len(self.lengths)
+    seed: int = 0  # Of the weights and the batches.
 
     def learning_rate(self, step: int) -> float:
         """Rises over the first fifth of the steps, then falls towards zero."""
@@ -46,7 +40,7 @@ GPU_RECIPE = Recipe(
     head_dim=128,
     batch=2,
     lengths=range(6000, 10000, 201),
-    rounds=5,
+    steps=100,
     peak_learning_rate=2e-4,
 )
 
@@ -59,7 +53,7 @@ CPU_RECIPE = Recipe(
     head_dim=16,
     batch=4,
     lengths=range(48, 128, 9),
-    rounds=5,
+    steps=45,
     peak_learning_rate=5e-3,
 )
 
@@ -69,12 +63,12 @@ def make_batches(text: bytes, recipe: Recipe) -> list[torch.Tensor]:
 
     The rows of a batch are equally long, so the model needs no padding mask.
     """
-    rng = random.Random(SEED)
+    rng = random.Random(recipe.seed)
     tokens = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-    batches = []
-    for _ in range(recipe.rounds):
+    batches: list[torch.Tensor] = []
+    while len(batches) < recipe.steps:
         for length in rng.sample(recipe.lengths, len(recipe.lengths)):
             starts = torch.tensor([rng.randrange(len(text)) for _ in range(recipe.batch)])
             positions = (starts[:, None] + torch.arange(length)) % len(text)
             batches.append(tokens[positions].to(recipe.device, torch.long))
-    return batches
+    return batches[: recipe.steps]

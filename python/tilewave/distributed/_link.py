@@ -17,8 +17,6 @@ from tilewave.distributed._model import COLLECTIVES, Plan
 # The kernel takes this many runs of consecutive rows.
 MOST_RUNS = 128
 
-_fused = ops._fused.default
-
 
 def _close(handle: int) -> None:
     try:
@@ -37,6 +35,7 @@ class Link:
     def __init__(self, group: Group, device: torch.device) -> None:
         self.group: Group = weakref.proxy(group)  # The group owns its links.
         self.device = device
+        self._fused = ops._fused.default  # A build without the kernels has none, and makes no link.
 
     @cached_property
     def _handle(self) -> int:
@@ -99,7 +98,7 @@ class Link:
         ops._communicate(source, target, self._handle, COLLECTIVES[collective], comm_sms)
 
     def _run(self, call: Call, plan: Plan, sink: Tensor | None = None) -> Result:
-        out, gathered = _fused(
+        out, gathered = self._fused(
             call.a,
             call.b,
             call.bias,

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 from tilewave import _stats
-from tilewave._library import ops
+from tilewave._library import has_kernels, ops
 from tilewave.distributed import _plain
 from tilewave.distributed._call import Call, Result
 from tilewave.distributed._group import Group
@@ -16,10 +16,11 @@ _count = ops._count_path.default
 
 
 def planner_for(group: Group, device: torch.device) -> Planner | None:
-    """None unless every rank has NCCL and a Hopper GPU. A first call is collective."""
+    """None unless every rank has the kernels, NCCL and a Hopper GPU. A first call is collective."""
     if device not in group.overlaps:
         is_able = (
-            "nccl" in dist.get_backend_config(group.process_group)
+            has_kernels
+            and "nccl" in dist.get_backend_config(group.process_group)
             and group.size <= MOST_RUNS
             and torch.cuda.get_device_capability(device) == (9, 0)
             and ops._nccl_version() > 0

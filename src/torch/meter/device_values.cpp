@@ -1,8 +1,8 @@
 #include "meter/device_values.h"
 
-#include <c10/cuda/CUDAStream.h>
-
 #include <cstdint>
+
+#include "meter/streams.h"
 
 namespace tilewave::binding::meter {
 namespace {
@@ -16,17 +16,17 @@ std::vector<std::int64_t> elements_of(const at::Tensor& tensor) {
 }  // namespace
 
 DeviceValues::DeviceValues(const std::vector<at::Tensor>& tensors) {
-  std::optional<c10::DeviceIndex> gpu;
+  std::optional<c10::Device> gpu;
   for (const at::Tensor& tensor : tensors) {
     if (!tensor.defined()) {
       copies_.emplace_back();
       continue;
     }
-    if (tensor.is_cuda()) gpu = tensor.device().index();
+    if (tensor.is_cuda()) gpu = tensor.device();
     copies_.push_back(tensor.to(c10::kCPU, tensor.scalar_type(), /*non_blocking=*/true,
                                 /*copy=*/true, c10::MemoryFormat::Contiguous));
   }
-  if (gpu) arrival_.emplace(c10::kCUDA).record(c10::cuda::getCurrentCUDAStream(*gpu));
+  if (gpu) arrival_.emplace(c10::kCUDA).record(current_stream(*gpu));
 }
 
 bool DeviceValues::have_arrived() const { return !arrival_ || arrival_->query(); }

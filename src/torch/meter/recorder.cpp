@@ -1,8 +1,5 @@
 #include "meter/recorder.h"
 
-#include <c10/cuda/CUDAGraphsC10Utils.h>
-#include <c10/cuda/CUDAGuard.h>
-
 #include <algorithm>
 #include <atomic>
 #include <memory>
@@ -12,6 +9,7 @@
 
 #include "meter/metering.h"
 #include "meter/state_lock.h"
+#include "meter/streams.h"
 #include "meter/wrappers.h"
 
 namespace tilewave::binding::meter {
@@ -24,12 +22,6 @@ std::atomic<int> capturing_recorders = 0;
 std::vector<Recorder*>& recorders() {
   static auto* const open = new std::vector<Recorder*>;
   return *open;
-}
-
-bool is_capturing(c10::Device device) {
-  if (!device.is_cuda()) return false;
-  const c10::cuda::CUDAGuard guard(device);
-  return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
 }
 
 bool is_readable(const at::Tensor& tensor) {

@@ -1,20 +1,19 @@
-// tilewave::gemm: its checks, kernels and gradient.
+// tilewave::gemm: its checks, its choice of kernel and its gradient.
+#include "products/gemm_op.h"
+
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
-#include <c10/cuda/CUDAGuard.h>
-#include <c10/cuda/CUDAStream.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
 #include <string>
-#include <vector>
 
 #include "call.h"
-#include "products/matrices.h"
+#include "kernel_limits.h"
+#include "products/gemm_launch.h"
 #include "stats.h"
-#include "tilewave/device.h"
 
 namespace tilewave::binding {
 namespace {
@@ -23,41 +22,9 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 using Bias = std::optional<at::Tensor>;
 
-void check_product(const at::Tensor& a, const at::Tensor& b, const Bias& bias,
-                   std::int64_t free_sms) {
-  TORCH_CHECK_VALUE(a.dim() == 2 && b.dim() == 2 && a.sym_size(1) == b.sym_size(0),
-                    "gemm: a has sizes ", a.sym_sizes(), " and b ", b.sym_sizes(),
-                    ", but they must be [m, k] and [k, n]");
-  TORCH_CHECK_VALUE(!bias || (bias->dim() == 1 && bias->sym_size(0) == b.sym_size(1)),
-                    "gemm: bias has sizes ", bias->sym_sizes(), ", but must be [", b.sym_size(1),
-                    "], one for each column of b");
-  const auto check_like_a = [&](const char* name, const at::Tensor& other) {
-    TORCH_CHECK_VALUE(other.scalar_type() == a.scalar_type() && other.device() == a.device(),
-                      "gemm: ", name, " is ", dtype_name(other), " on ", other.device(),
-                      ", but must be ", dtype_name(a), " on ", a.device(), ", as a is");
-  };
-  check_like_a("b", b);
-  if (bias) check_like_a("bias", *bias);
-  TORCH_CHECK_VALUE(free_sms >= 0 && free_sms < 1024, "gemm: free_sms is ", free_sms,
-                    ", but must be from 0 to two less than the GPU's SMs");
-}
-
 std::optional<std::string> why_left_to_pytorch(const at::Tensor& a) {
   if (!a.is_cuda()) return "device " + c10::DeviceTypeName(a.device().type(), /*lower_case=*/true);
-  if (a.scalar_type() != at::kHalf && a.scalar_type() != at::kBFloat16) {
-    return "dtype " + dtype_name(a);
-  }
-  if (!is_supported_device(a.device().index())) return "device not Hopper";
-  return std::nullopt;
-}
-
-at::Tensor multiply(const at::Tensor& a, const at::Tensor& b, const Bias& bias,
-                    const GemmOptions& options) {
-  const c10::cuda::CUDAGuard on_device(a.device());
-  const Factors factors(a, b, bias, LeftLayout::kAny);
-  const at::Tensor out = at::empty({a.size(0), factors.n()}, a.options());
-  gemm(factors.into(out), options, c10::cuda::getCurrentCUDAStream());
-  return unpadded(out, b.size(1));
+  return why_gemm_refuses(a);
 }
 
 at::Tensor gemm_real(const at::Tensor& a, const at::Tensor& b, const Bias& bias,
@@ -73,7 +40,7 @@ at::Tensor gemm_real(const at::Tensor& a, const at::Tensor& b, const Bias& bias,
     out = at::empty({a.size(0), b.size(1)}, a.options());
     bias ? out.copy_(*bias) : out.zero_();
   } else {
-    out = multiply(a, b, bias, {.free_sms = static_cast<int>(free_sms), .runs = {}, .signals = {}});
+    out = launch_gemm(a, b, bias, static_cast<int>(free_sms));
   }
   count_path(Path::kGemmServed);
   return out;
@@ -134,30 +101,26 @@ at::Tensor gemm_with_gradient(const at::Tensor& a, const at::Tensor& b, const Bi
   return Gemm::apply(a, b, bias, free_sms);
 }
 
-// For timings and tests: the product in bands. With `words`, it signals all but the last, as an
-// overlapped call does: they hold the flags, which are set to 1, and then the counters.
-at::Tensor banded_gemm(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef band_ends,
-                       const std::optional<at::Tensor>& words, std::int64_t free_sms) {
-  check_product(a, b, std::nullopt, 0);
-  std::vector<RowRun> runs;
-  std::int64_t begin = 0;
-  for (const std::int64_t end : band_ends) {
-    runs.push_back({begin, begin, end - begin, static_cast<int>(runs.size())});
-    begin = end;
-  }
-  BandSignals signals;
-  if (words) {
-    TORCH_CHECK_VALUE(words->device() == a.device() && words->is_contiguous() &&
-                          words->nbytes() == sizeof(std::uint32_t) * 2 * kMaxBands,
-                      "gemm: words must be 32 dense 32-bit integers on a's device");
-    auto* flags = static_cast<std::uint32_t*>(words->mutable_data_ptr());
-    signals = {static_cast<int>(runs.size()) - 1, flags, flags + kMaxBands, 1};
-  }
-  return multiply(a, b, std::nullopt,
-                  {.free_sms = static_cast<int>(free_sms), .runs = runs, .signals = signals});
-}
-
 }  // namespace
+
+void check_product(const at::Tensor& a, const at::Tensor& b, const Bias& bias,
+                   std::int64_t free_sms) {
+  TORCH_CHECK_VALUE(a.dim() == 2 && b.dim() == 2 && a.sym_size(1) == b.sym_size(0),
+                    "gemm: a has sizes ", a.sym_sizes(), " and b ", b.sym_sizes(),
+                    ", but they must be [m, k] and [k, n]");
+  TORCH_CHECK_VALUE(!bias || (bias->dim() == 1 && bias->sym_size(0) == b.sym_size(1)),
+                    "gemm: bias has sizes ", bias->sym_sizes(), ", but must be [", b.sym_size(1),
+                    "], one for each column of b");
+  const auto check_like_a = [&](const char* name, const at::Tensor& other) {
+    TORCH_CHECK_VALUE(other.scalar_type() == a.scalar_type() && other.device() == a.device(),
+                      "gemm: ", name, " is ", dtype_name(other), " on ", other.device(),
+                      ", but must be ", dtype_name(a), " on ", a.device(), ", as a is");
+  };
+  check_like_a("b", b);
+  if (bias) check_like_a("bias", *bias);
+  TORCH_CHECK_VALUE(free_sms >= 0 && free_sms < 1024, "gemm: free_sms is ", free_sms,
+                    ", but must be from 0 to two less than the GPU's SMs");
+}
 
 TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   library.def("gemm(Tensor a, Tensor b, Tensor? bias, int free_sms) -> Tensor",
@@ -165,10 +128,6 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   library.impl("gemm", c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(gemm_real));
   library.impl("gemm", c10::DispatchKey::Meta, TORCH_FN(gemm_fake));
   library.impl("gemm", c10::DispatchKey::Autograd, TORCH_FN(gemm_with_gradient));
-  library.def(
-      "_banded_gemm(Tensor a, Tensor b, int[] band_ends, Tensor(a!)? words=None, int free_sms=0) "
-      "-> Tensor");
-  library.impl("_banded_gemm", c10::DispatchKey::CUDA, TORCH_FN(banded_gemm));
 }
 
 }  // namespace tilewave::binding

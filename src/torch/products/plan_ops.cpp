@@ -1,7 +1,7 @@
 // The planner's model for Python, with each struct as a list of integers:
 //   shape    collective, ranks, m, n, k
-//   timings  [sms, wave_ns], then for each curve [comm_sms, drag_percent, bytes, ns, bytes, ns,
-//   ...] plan     comm_sms, then the ends of the bands
+//   timings  [sms, wave_ns], then for each curve [comm_sms, drag_percent, bytes, ns, ...]
+//   plan     comm_sms, then the ends of the bands
 #include <torch/library.h>
 
 #include <cstddef>

@@ -7,7 +7,7 @@ import torch
 from rich.console import Console
 
 import tilewave
-from tilewave._terminal import CommandError, figures_table, progress_bar
+from tilewave._terminal import figures_table, progress_bar, whole_number
 from tilewave.bench import output
 from tilewave.bench.gpu import Gpu
 from tilewave.bench.meter import probes
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--rounds",
-        type=_rounds,
+        type=whole_number(1, _MOST_ROUNDS),
         default=60,
         metavar="N",
         help="the turns of each contender; more narrow the intervals (default: 60)",
@@ -35,27 +35,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
-def _rounds(text: str) -> int:
-    if not (text.isdecimal() and 0 < int(text) <= _MOST_ROUNDS):
-        raise argparse.ArgumentTypeError(
-            f"must be a whole number from 1 to {_MOST_ROUNDS}, got {text!r}"
-        )
-    return int(text)
-
-
 def run(arguments: argparse.Namespace) -> int:
     """Measure and report."""
     output.check_writable(arguments.json)
     console = output.console_beside(arguments.json)
-    try:
-        report = _measure_times(arguments.rounds)
+    report = _measure_times(arguments.rounds)
+    with output.saving_json(report, arguments.json):
         _print_times(report, console)  # At once, since the next part takes the longest.
         report["memory"] = _measure_memory()
-    except torch.OutOfMemoryError as error:
-        raise CommandError("the GPU ran out of memory; is another process using it?") from error
-    kilobytes = report["memory"]["growth_bytes"] / 1e3
-    console.print(f"Growth of memory over {_MEMORY_STEPS:,} steps: {kilobytes:,.0f} kB")
-    output.write_json(report, arguments.json)
+        kilobytes = report["memory"]["growth_bytes"] / 1e3
+        console.print(f"Growth of memory over {_MEMORY_STEPS:,} steps: {kilobytes:,.0f} kB")
     return 0
 
 
@@ -104,8 +93,8 @@ def _print_times(report: dict[str, Any], console: Console) -> None:
     for job in report["jobs"]:
         table = figures_table(job["name"], "step", "cost", "95% interval")
         for name, result in job["results"].items():
-            low, high = result["cost_interval"]
-            cost = [f"{result['cost']:+.1%}", f"{low:+.1%} to {high:+.1%}"]
+            interval = " to ".join(f"{end:+.1%}" for end in result["cost_interval"] or ())
+            cost = [f"{result['cost']:+.1%}", interval or "-"]
             table.add_row(name, f"{result['ms']:.2f} ms", *([] if name == PLAIN else cost))
         console.print("", table)
 

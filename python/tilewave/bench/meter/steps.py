@@ -121,8 +121,10 @@ def measure_job(job: Job, rounds: int, after_round: Callable[[], None]) -> dict[
     return {"name": job.name, "results": results}
 
 
-def median_interval(samples: Sequence[float]) -> tuple[float, float]:
-    """A 95% interval for the median, from ranks. With few samples it is their whole range."""
+def median_interval(samples: Sequence[float]) -> tuple[float, float] | None:
+    """A 95% interval for the median, from ranks. None if even the whole range falls short."""
+    if 2 * 0.5 ** len(samples) > 0.05:
+        return None
     ordered = sorted(samples)
     rank = max(0, math.floor(len(ordered) / 2 - 0.98 * math.sqrt(len(ordered))) - 1)
     return ordered[rank], ordered[-1 - rank]

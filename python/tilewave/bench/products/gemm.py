@@ -71,8 +71,8 @@ def run(arguments: argparse.Namespace) -> int:
             **{key: geometric_mean(1 + case[key] for case in results) - 1 for key in _COSTS},
         },
     }
-    print_report(report, output.console_beside(arguments.json))
-    output.write_json(report, arguments.json)
+    with output.saving_json(report, arguments.json):
+        print_report(report, output.console_beside(arguments.json))
     return 0
 
 

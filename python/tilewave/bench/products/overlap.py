@@ -4,7 +4,6 @@ import argparse
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,7 +26,6 @@ from tilewave.distributed._planner import Planner
 _FORMAT_VERSION = 1
 # On the host link, its product and its transfer take about as long as each other.
 _BALANCED = Sizes(4096, 8192, 14336)
-_PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,17 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--exhaustive", action="store_true", help="also check the model by timing every cut"
     )
-    parser.add_argument(
-        "--plot", type=_plot_path, metavar="FILE", help="draw the bandwidth curves: png, svg or pdf"
-    )
+    output.add_plot_flag(parser, "the bandwidth curves", ("png", "svg", "pdf"))
     output.add_json_flag(parser)
     parser.set_defaults(run=run)
-
-
-def _plot_path(text: str) -> Path:
-    if Path(text).suffix.lower() not in _PLOT_FORMATS:
-        raise argparse.ArgumentTypeError(f"must end in one of {_PLOT_FORMATS}, got {text!r}")
-    return Path(text)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -68,9 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     collectives = _collectives(arguments.collective, ranks, all_sizes)
     if leads:
         output.check_writable(arguments.json)
-        output.check_writable(arguments.plot)
-        if arguments.plot is not None:
-            overlap_report.figure_class()
+        output.check_can_plot(arguments.plot)
     shapes.need_hopper()
 
     with _connected(ranks) as planner:
@@ -79,8 +67,8 @@ def run(arguments: argparse.Namespace) -> int:
         except torch.OutOfMemoryError as error:
             raise CommandError("the GPU ran out of memory; try a smaller --shape") from error
     if leads:
-        overlap_report.print_report(report, output.console_beside(arguments.json))
-        output.write_json(report, arguments.json)
+        with output.saving_json(report, arguments.json):
+            overlap_report.print_report(report, output.console_beside(arguments.json))
         if arguments.plot is not None:
             overlap_report.plot_curves(report, arguments.plot)
     return 0

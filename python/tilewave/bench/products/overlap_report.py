@@ -5,7 +5,8 @@ from typing import Any
 
 from rich.console import Console
 
-from tilewave._terminal import CommandError, figures_table
+from tilewave._terminal import figures_table
+from tilewave.bench import output
 from tilewave.bench.products.shapes import Sizes
 from tilewave.distributed._model import Plan
 
@@ -61,19 +62,10 @@ def print_report(report: dict[str, Any], console: Console) -> None:
             console.print("\n".join(_plan_lines(case)))
 
 
-def figure_class() -> Any:
-    """matplotlib is optional. A bare Figure needs no display."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise CommandError("--plot needs matplotlib: pip install matplotlib") from error
-    return Figure
-
-
 def plot_curves(report: dict[str, Any], path: Path) -> None:
     """Bandwidth by size, for each collective and each cap on NCCL's SMs."""
     curves = report["curves"]
-    figure = figure_class()(figsize=(2 + 4 * len(curves), 4), layout="constrained")
+    figure = output.new_figure(2 + 4 * len(curves), 4)
     panels = figure.subplots(1, len(curves), sharey=True, squeeze=False)[0]
     for axes, (collective, by_cap) in zip(panels, curves.items(), strict=True):
         for cap, curve in by_cap.items():
@@ -92,7 +84,4 @@ def plot_curves(report: dict[str, Any], path: Path) -> None:
     panels[0].set_ylim(bottom=0)
     panels[0].set_ylabel("GB/s (a rank's buffer over the time)")
     figure.suptitle(_place(report), parse_math=False)
-    try:
-        figure.savefig(path, dpi=150)
-    except OSError as error:
-        raise CommandError(f"cannot write {str(path)!r}: {error.strerror}") from error
+    output.save_figure(figure, path, dpi=150)

@@ -1,0 +1,1 @@
+"""`tilewave bench train`: whole training steps, on PyTorch's attention backends and on tilewave."""

@@ -1,0 +1,122 @@
+"""`--against`: compares a run's ratios with those of an earlier report."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rich.console import Console
+
+from tilewave._meter.units import printable
+from tilewave._terminal import CommandError, figures_table
+from tilewave.bench.report import Json
+from tilewave.bench.train.jobs import Job
+from tilewave.bench.train.report import BENCHMARK, FORMAT_VERSION
+from tilewave.bench.train.tables import cell
+
+_LABELS = {"speed_up": "speed-up", "memory_ratio": "memory"}
+_SPEED_TOLERANCE = 0.03
+_MEMORY_TOLERANCE = 0.01
+
+
+class Earlier(NamedTuple):
+    """A report's card, and its rows that have ratios, by job."""
+
+    gpu: object
+    rows: dict[str, Json]
+
+
+class Change(NamedTuple):
+    """One ratio of tilewave to a peer, then and now. `status` says why there is none now."""
+
+    job: str
+    peer: str
+    key: str
+    before: float
+    now: float | None
+    status: str
+
+
+def read_earlier(path: Path, jobs: Sequence[Job]) -> Earlier:
+    """Raises CommandError unless it is a report that some of `jobs` can be compared with."""
+    name = repr(str(path))
+    report = _read_report(path, name)
+    if not isinstance(rows := report.get("jobs"), list) or not all(map(_is_row, rows)):
+        raise CommandError(f"{name} is damaged: each of its jobs needs a name and positive ratios")
+    by_name = {row["name"]: row for row in rows if row["speed_up"]}
+    if not by_name:
+        raise CommandError(f"{name} has no ratios: the kernels did not run in any of its jobs")
+    shared = [job for job in jobs if job.name in by_name]
+    if not shared:
+        present = printable(", ".join(by_name))
+        raise CommandError(f"{name} has ratios for {present}, and so for none of this run's jobs")
+    for job in shared:
+        if (description := by_name[job.name].get("description")) != job.description:
+            raise CommandError(
+                f"in {name}, {job.name} is {description!r}, but in this run {job.description!r}"
+            )
+    environment = report.get("environment")
+    return Earlier(environment.get("gpu") if isinstance(environment, dict) else None, by_name)
+
+
+def _read_report(path: Path, name: str) -> Json:
+    try:
+        report = json.loads(path.read_bytes(), parse_int=float)
+    except OSError as error:
+        raise CommandError(f"cannot read {name}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise CommandError(f"{name} is not JSON ({error}); write one with --json") from error
+    if not isinstance(report, dict) or not isinstance(kind := report.get("benchmark"), str):
+        raise CommandError(f"{name} is not a report of `tilewave bench train --json`")
+    if kind != BENCHMARK:
+        raise CommandError(f"{name} is a report of the benchmark {kind!r}, not of {BENCHMARK!r}")
+    if report.get("format_version") != FORMAT_VERSION:
+        raise CommandError(
+            f"the format_version of {name} is not {FORMAT_VERSION}, which this tilewave reads"
+        )
+    return report
+
+
+def _is_row(row: Any) -> bool:
+    return (
+        isinstance(row, dict)
+        and isinstance(row.get("name"), str)
+        and all(isinstance(row.get(key), dict) for key in _LABELS)
+        and all(
+            isinstance(ratio, float) and 0 < ratio < math.inf
+            for key in _LABELS
+            for ratio in row[key].values()
+        )
+    )
+
+
+def compare(earlier: Earlier, report: Json) -> Iterator[Change]:
+    """Every ratio that the earlier report has for this run's jobs."""
+    for row in report["jobs"]:
+        for key in _LABELS if row["name"] in earlier.rows else ():
+            for peer, before in earlier.rows[row["name"]][key].items():
+                now = row[key].get(peer)
+                if now is None:  # A peer that dropped out is no fault of tilewave's.
+                    status = "no peer" if row["served_every_call"] else "regressed"
+                elif key == "speed_up":
+                    status = "regressed" if now < before * (1 - _SPEED_TOLERANCE) else "ok"
+                else:
+                    status = "regressed" if now > before * (1 + _MEMORY_TOLERANCE) else "ok"
+                yield Change(row["name"], peer, key, before, now, status)
+
+
+def print_comparison(earlier: Earlier, report: Json, console: Console) -> list[str]:
+    """Returns the names of the jobs that regressed."""
+    changes = list(compare(earlier, report))
+    table = figures_table("Job", "peer", "ratio", "earlier", "now", "")
+    for job, peer, key, before, now, status in changes:
+        figures = (cell(ratio, "{:.3f}x") for ratio in (before, now))
+        table.add_row(job, printable(peer), _LABELS[key], *figures, status)
+    console.print("\ntilewave's ratios to its peers, against the earlier run", style="bold")
+    console.print(table)
+    if new := [row["name"] for row in report["jobs"] if row["name"] not in earlier.rows]:
+        console.print(f"It has no ratios for {', '.join(new)}.", soft_wrap=True)
+    if earlier.gpu != report["environment"]["gpu"]:
+        console.print(f"It ran on another card: {earlier.gpu!r}.", soft_wrap=True)
+    return list(dict.fromkeys(change.job for change in changes if change.status == "regressed"))

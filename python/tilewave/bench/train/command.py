@@ -1,0 +1,141 @@
+"""The flags and the course of `tilewave bench train`."""
+
+import argparse
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+import tilewave
+from tilewave import _device
+from tilewave._terminal import CommandError, import_transformers, progress_bar
+from tilewave.bench import output
+from tilewave.bench.contenders import TILEWAVE, Failure, first_line
+from tilewave.bench.gpu import Gpu
+from tilewave.bench.report import Json
+from tilewave.bench.train import against, tables
+from tilewave.bench.train.jobs import JOBS, Job
+from tilewave.bench.train.measure import Outcomes, measure_job
+from tilewave.bench.train.plot import plot_jobs
+from tilewave.bench.train.report import BENCHMARK, FORMAT_VERSION, job_row
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Make `parser` the training benchmark's."""
+    parser.description = (
+        "Time whole training steps of transformers models with random weights, on PyTorch's "
+        "attention backends and under tilewave.enable(). Needs a Hopper GPU with 80 GB, and some "
+        "minutes."
+    )
+    parser.add_argument(
+        "--job",
+        action="extend",
+        nargs="+",
+        choices=JOBS,
+        metavar="NAME",
+        help=f"the jobs to run, in this order (default: {', '.join(JOBS)})",
+    )
+    parser.add_argument(
+        "--against",
+        type=Path,
+        metavar="FILE",
+        help="compare the ratios with those of an earlier --json, and fail on a regression",
+    )
+    output.add_plot_flag(parser, "the tokens per second")
+    output.add_json_flag(parser)
+    parser.add_argument(
+        "--tiny",
+        action="store_true",
+        help="shrink the models, to try the benchmark itself; without a Hopper GPU, on the CPU",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Measure and report. It is an error if tilewave is left without a figure, or regressed."""
+    jobs = [JOBS[name] for name in dict.fromkeys(arguments.job or JOBS)]
+    if arguments.tiny:
+        jobs = [job.shrunk() for job in jobs]
+    earlier = against.read_earlier(arguments.against, jobs) if arguments.against else None
+    output.check_writable(arguments.json)
+    output.check_can_plot(arguments.plot)
+    if (obstacle := _device.why_no_kernels()) and not arguments.tiny:
+        raise CommandError(f"the benchmark needs a Hopper GPU, or --tiny: {obstacle}")
+    if obstacle and earlier:
+        raise CommandError(f"--against compares speeds, which need a Hopper GPU: {obstacle}")
+
+    device = torch.device("cpu" if obstacle else "cuda")
+    console = output.console_beside(arguments.json)
+    report: Json = {
+        "format_version": FORMAT_VERSION,
+        "benchmark": BENCHMARK,
+        "environment": _environment(device),
+        "jobs": [],
+    }
+    tables.print_heading(report, console)
+    with tilewave.disable():  # Or the peers would be ours.
+        _run_jobs(_measure(jobs, device), report, arguments.json, console)
+    tables.print_summary(report, console)
+    regressed = against.print_comparison(earlier, report, console) if earlier else []
+    if arguments.plot:
+        plot_jobs(report, arguments.plot)
+
+    if failed := [row["name"] for row in report["jobs"] if not _has_figure(row, device)]:
+        raise CommandError(f"no figure for tilewave's kernels on {', '.join(failed)}")
+    if regressed:
+        raise CommandError(f"{', '.join(regressed)} regressed against {str(arguments.against)!r}")
+    return 0
+
+
+def _run_jobs(
+    rows: Iterator[Json], report: Json, destination: Path | None, console: Console
+) -> None:
+    """A run that is cut short leaves the jobs that ended, and with none, any earlier report."""
+    is_file = output.can_rewrite(destination)
+    try:
+        for row in rows:
+            report["jobs"].append(row)
+            if is_file:
+                output.write_json(report, destination)
+            tables.print_job(row, console)
+    finally:
+        if report["jobs"] and not is_file:
+            output.write_json(report, destination)
+
+
+def _environment(device: torch.device) -> Json:
+    transformers = {"transformers": import_transformers("the benchmark").__version__}
+    if device.type == "cpu":
+        versions = {"tilewave": tilewave.__version__, "torch": str(torch.__version__)}
+        return {"gpu": None} | versions | transformers
+    return Gpu().describe() | transformers
+
+
+def _measure(jobs: Sequence[Job], device: torch.device) -> Iterator[Json]:
+    """Each job's row as it ends. A fault loses the device, and so the jobs that follow."""
+    fault: Failure | None = None
+    for job in jobs:
+        start = time.perf_counter()
+        try:
+            outcomes = fault or _with_progress(job, device)
+        except torch.AcceleratorError as error:
+            outcomes = fault = Failure("fault", f"during {job.name}: {first_line(error)}")
+        yield job_row(job, outcomes, time.perf_counter() - start)
+
+
+def _with_progress(job: Job, device: torch.device) -> Outcomes | Failure:
+    with progress_bar() as progress:
+        task = progress.add_task(job.name, total=None)
+
+        def begin(stage: str) -> None:
+            progress.update(task, advance=1, description=f"{job.name}: {stage}", refresh=True)
+
+        return measure_job(job, device, begin)
+
+
+def _has_figure(row: Json, device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(row["served_every_call"])
+    return bool(row["results"].get(TILEWAVE.name, row)["status"] == "ok")

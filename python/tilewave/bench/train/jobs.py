@@ -1,0 +1,115 @@
+"""What is trained: each job's model, batches and number of steps."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+_TINY_LAYERS = 2
+_TINY_ROUNDS = 2
+_TINY_LENGTH = 64
+_TINY_NEW_LENGTHS = (29, 55)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """`length` is that of the warm-up, and of the timed steps unless there are `new_lengths`.
+
+    A `tiny` job keeps the operators and their layouts, with next to none of the work.
+    """
+
+    name: str
+    model: Literal["Llama-3-8B", "Llama-3.1-8B", "GPT-2", "Llama-3.2-11B-Vision"]
+    layers: int
+    batch: int
+    length: int
+    rounds: int
+    new_lengths: tuple[int, ...] = ()
+    dtype: torch.dtype = torch.bfloat16
+    padded: bool = False
+    lora: bool = False  # With activation checkpointing.
+    compiled: bool = False
+    tiny: bool = False
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """Of each round's batch."""
+        return self.new_lengths or (self.length,) * self.rounds
+
+    @property
+    def checked_length(self) -> int:
+        """Of each contender's first step. Where every length is new, a short one saves time."""
+        return self.length // 8 if self.new_lengths else self.length
+
+    @property
+    def description(self) -> str:
+        """All that its name leaves unsaid."""
+        shortest, longest = min(self.lengths), max(self.lengths)
+        span = f"{shortest:,} to {longest:,}" if self.new_lengths else f"{longest:,}"
+        options = {"padded": self.padded, "LoRA, checkpointed": self.lora}
+        return ", ".join(
+            [
+                f"a tiny {self.model}" if self.tiny else self.model,
+                f"{self.layers} layers",
+                str(self.dtype).removeprefix("torch."),
+                f"{self.batch} x {span} tokens",
+                *(option for option, is_used in options.items() if is_used),
+                *(["compiled by block"] if self.compiled else []),
+            ]
+        )
+
+    def shrunk(self) -> "Job":
+        """The tiny job."""
+        return replace(
+            self,
+            layers=_TINY_LAYERS,
+            batch=min(self.batch, 2),
+            length=_TINY_LENGTH,
+            rounds=_TINY_ROUNDS,
+            new_lengths=_TINY_NEW_LENGTHS if self.new_lengths else (),
+            tiny=True,
+        )
+
+
+# Unaligned and mostly short, as real ones are. The first is also profiled.
+_RAGGED_LENGTHS = (3901, 1214, 8191, 1547, 2603, 1990)
+
+_EAGER_LLAMA = Job(name="llama", model="Llama-3-8B", layers=14, batch=1, length=8192, rounds=8)
+_EAGER_GPT2 = (
+    Job(name="gpt2-1k", model="GPT-2", layers=12, batch=12, length=1024, rounds=20),
+    Job(name="gpt2-2k", model="GPT-2", layers=12, batch=12, length=2048, rounds=15),
+)
+
+JOBS = {
+    job.name: job
+    for job in (
+        Job(
+            name="lora",
+            model="Llama-3.1-8B",
+            layers=32,
+            batch=2,
+            length=8192,
+            rounds=len(_RAGGED_LENGTHS),
+            new_lengths=_RAGGED_LENGTHS,
+            padded=True,
+            lora=True,
+        ),
+        _EAGER_LLAMA,
+        # PyTorch runs grouped heads in float32 unfused, and keeps 8 GiB of scores for each layer.
+        replace(_EAGER_LLAMA, name="llama-fp32", layers=2, dtype=torch.float32, rounds=3),
+        Job(
+            name="vision",
+            model="Llama-3.2-11B-Vision",
+            layers=10,
+            batch=2,
+            length=2048,
+            rounds=6,
+            padded=True,
+        ),
+        *_EAGER_GPT2,
+        *(
+            replace(job, name=f"{job.name}-compiled", compiled=True)
+            for job in (_EAGER_LLAMA, *_EAGER_GPT2)
+        ),
+    )
+}

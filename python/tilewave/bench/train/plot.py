@@ -1,0 +1,46 @@
+"""The plot of `tilewave bench train`, drawn from the JSON report alone."""
+
+from pathlib import Path
+from typing import Any
+
+from tilewave.bench import output
+from tilewave.bench.contenders import TILEWAVE
+from tilewave.bench.report import Json
+
+_COLUMNS = 3
+_DPI = 90
+
+
+def plot_jobs(report: Json, path: Path) -> None:
+    """Tokens per second by contender, in a panel for each job."""
+    jobs = report["jobs"]
+    columns = min(_COLUMNS, len(jobs))
+    rows = -(-len(jobs) // columns)
+    figure = output.new_figure(1 + 3.6 * columns, 1 + 1.8 * rows)
+    for index, row in enumerate(jobs):
+        _draw_panel(figure.add_subplot(rows, columns, index + 1), row)
+    figure.supxlabel("Thousands of tokens per second", fontsize="medium")
+    place = report["environment"]["gpu"] or "CPU, without tilewave's kernels"
+    figure.suptitle(f"Training steps: {place}", parse_math=False)
+    output.save_figure(figure, path, _DPI)
+
+
+def _draw_panel(axes: Any, row: Json) -> None:
+    title = row["name"]
+    if (speed_up := row["speed_up"].get(row["best_peer"])) is not None:
+        title += f": {speed_up:.2f}x {row['best_peer']}"
+    axes.set_title(title, fontsize="medium")
+    if not (results := row["results"]):
+        axes.text(0.5, 0.5, row["status"], ha="center", transform=axes.transAxes)
+        axes.set_axis_off()
+        return
+    rates = [figures.get("tokens_per_second", 0) / 1e3 for figures in results.values()]
+    colours = ["C0" if name == TILEWAVE.name else "0.7" for name in results]
+    labels = [
+        f"{rate:,.1f}" if figures["status"] == "ok" else figures["status"]
+        for rate, figures in zip(rates, results.values(), strict=True)
+    ]
+    bars = axes.barh(list(results), rates, color=colours)
+    axes.bar_label(bars, labels, padding=3, fontsize="small")
+    axes.set_xlim(0, 1.2 * max(rates) or 1)
+    axes.invert_yaxis()

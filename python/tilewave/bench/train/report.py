@@ -1,0 +1,79 @@
+"""A job's results as a row of the JSON report."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from tilewave.bench.contenders import TILEWAVE, Failure
+from tilewave.bench.report import Json
+from tilewave.bench.train.jobs import Job
+from tilewave.bench.train.measure import Measured, Outcomes
+from tilewave.bench.train.runs import Step
+
+FORMAT_VERSION = 1
+BENCHMARK = "train"
+
+# A step has stalled if it is late by more than both. A hot card's clock moves less than that.
+_STALL_MS = 25
+_STALL_SHARE = 0.03
+
+
+def job_row(job: Job, outcomes: Outcomes | Failure, seconds: float) -> Json:
+    """It has ratios only if tilewave's kernels served every call of the model."""
+    failure = outcomes if isinstance(outcomes, Failure) else None
+    results = {} if isinstance(outcomes, Failure) else {n: _figures(o) for n, o in outcomes.items()}
+    peers = {name: figures for name, figures in results.items() if figures["status"] == "ok"}
+    ours = peers.pop(TILEWAVE.name, None)
+    row: Json = {
+        "name": job.name,
+        "description": job.description,
+        "seconds": seconds,
+        **(asdict(failure) if failure else {"status": "ok"}),
+        "results": results,
+        "served_every_call": ours is not None and ours["served_calls"] == ours["model_calls"],
+        "best_peer": max(peers, key=lambda name: peers[name]["tokens_per_second"], default=None),
+    }
+
+    def ratios(key: str) -> dict[str, float]:
+        if ours is None or not row["served_every_call"]:
+            return {}
+        return {name: ours[key] / figures[key] for name, figures in peers.items() if figures[key]}
+
+    return row | {
+        "speed_up": ratios("tokens_per_second"),
+        "repeat_speed_up": ratios("repeat_tokens_per_second"),
+        "memory_ratio": ratios("peak_bytes"),
+    }
+
+
+def _figures(outcome: Measured | Failure) -> Json:
+    if isinstance(outcome, Failure):
+        return asdict(outcome)
+    steps = outcome.steps
+    tokens = sum(step.tokens for step in steps)
+    repeats_ms = sum(step.repeat_ms or 0 for step in steps)
+    lateness = [step.ms - usual for step, usual in zip(steps, _usual_ms(steps), strict=True)]
+    return {
+        "status": "ok",
+        "tokens_per_second": tokens / sum(step.ms for step in steps) * 1e3,
+        "repeat_tokens_per_second": tokens / repeats_ms * 1e3 if repeats_ms else None,
+        "mfu": outcome.mfu,
+        "peak_bytes": max(step.peak_bytes or 0 for step in steps) or None,
+        "slowest_step_ms": max(step.ms for step in steps),
+        "stalls": sum(
+            late > max(_STALL_MS, _STALL_SHARE * (step.ms - late))
+            for step, late in zip(steps, lateness, strict=True)
+        ),
+        "most_late_ms": max(0.0, *lateness),
+        "profile": asdict(outcome.breakdown),
+        "model_calls": outcome.model_calls,
+        "served_calls": outcome.served_calls,
+        "gradient_distance": outcome.gradient_distance,
+        "steps": [asdict(step) for step in steps],
+    }
+
+
+def _usual_ms(steps: Sequence[Step]) -> list[float]:
+    """What each step would take without a stall."""
+    median = statistics.median(step.ms for step in steps)
+    return [step.repeat_ms or median for step in steps]

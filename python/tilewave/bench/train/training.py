@@ -1,0 +1,142 @@
+"""The model and the optimizer that a job's contenders share."""
+
+# Tensor hooks and the compiler's registry have no annotations.
+# mypy: allow-untyped-calls
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tilewave.bench.train.batches import Batch
+from tilewave.bench.train.jobs import Job
+from tilewave.bench.train.models import blocks_of, build_model
+
+Forwards = list[Callable[..., Any]]
+
+_SAMPLED_ELEMENTS = 2**14
+
+
+class Training:
+    """The learning rate is 0: AdamW does all its work, and every step meets the same weights.
+
+    `attention_calls` is a live count of the "forward" and "backward" passes through the blocks.
+    """
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self.job, self.device = job, device
+        self.model = build_model(job, device)
+        self._blocks = blocks_of(self.model)
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self._optimizer = torch.optim.AdamW(trained, lr=0.0, fused=True)
+        self.attention_calls = _count_calls(self._blocks, checkpointed=job.lora)
+        self._eager: Forwards = [block.forward for block in self._blocks]
+
+    def new_forwards(self) -> Forwards:
+        """The blocks' forward functions for one contender. They compile when first called."""
+        if not self.job.compiled:
+            return self._eager
+        # Inductor would need a C++ compiler for the CPU, and many seconds.
+        backend = _own_backend("inductor" if self.device.type == "cuda" else "aot_eager")
+        return [
+            torch.compile(forward, backend=backend, fullgraph=True, dynamic=False)
+            for forward in self._eager
+        ]
+
+    def use(self, forwards: Forwards) -> None:
+        """From now on. The blocks' hooks stay outside the compiled code."""
+        for block, forward in zip(self._blocks, forwards, strict=True):
+            block.forward = forward
+
+    def step(self, batch: Batch) -> float:
+        """Train on a batch. Returns the seconds from an idle device to an idle device."""
+        self._wait()
+        start = time.perf_counter()
+        try:
+            self._differentiate(batch)
+            self._optimizer.step()
+        finally:
+            self._optimizer.zero_grad()
+        self._wait()
+        return time.perf_counter() - start
+
+    def first_step(self, batch: Batch) -> torch.Tensor | None:
+        """Returns a sample of the blocks' gradients, or None if any gradient is not finite.
+
+        The optimizer then sits out, since it would spoil the weights for everyone.
+        """
+        try:
+            self._differentiate(batch)
+            gradients = [each.grad for each in self.model.parameters() if each.grad is not None]
+            if not torch.nn.utils.get_total_norm(gradients).isfinite():
+                return None
+            sample = [
+                weight.grad.flatten()[:_SAMPLED_ELEMENTS]
+                for block in self._blocks
+                for weight in block.parameters()
+                if weight.grad is not None and weight.dim() == 2
+            ]
+            if not self._optimizer.state:  # Or the state would pin the activations' large blocks.
+                torch.cuda.empty_cache()
+            self._optimizer.step()
+            return torch.cat(sample).float().cpu()
+        except torch.OutOfMemoryError:
+            self._optimizer.state.clear()  # It may be half made.
+            raise
+        finally:
+            self._optimizer.zero_grad()
+
+    def rehearse(self, batches: Iterable[Batch]) -> None:
+        """Take cuBLAS through the batches' shapes, or whoever met one first would pay for it.
+
+        One block is enough. Its attention runs on a backend that keeps nothing for a length.
+        """
+        self.model.config.num_hidden_layers = 1
+        try:
+            with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+                for batch in batches:
+                    self._differentiate(batch)
+        finally:
+            self.model.config.num_hidden_layers = self.job.layers
+            self._optimizer.zero_grad()
+
+    def _differentiate(self, batch: Batch) -> None:
+        loss = self.model(**batch.text, **batch.images).loss  # The logits are let go here.
+        loss.backward()
+
+    def _wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+
+def _count_calls(blocks: Iterable[torch.nn.Module], *, checkpointed: bool) -> Counter[str]:
+    calls = Counter(forward=0, backward=0)
+
+    def watch_backward(_block: object, _inputs: object, output: torch.Tensor) -> None:
+        output.register_hook(lambda _grad: calls.update(backward=1))
+
+    for block in blocks:
+        # A recomputation stops short of the block's end, and in transformers 5.27 skips its hooks.
+        entered = block.get_submodule("self_attn") if checkpointed else block
+        entered.register_forward_pre_hook(lambda _module, _inputs: calls.update(forward=1))
+        block.register_forward_hook(watch_backward)
+    return calls
+
+
+def _own_backend(name: str) -> Callable[..., Any]:
+    """The compiler's backend `name`, with graphs that no other contender gets.
+
+    Tracing fixes the attention operator, but neither Dynamo's guards nor AOTAutograd's cache know
+    of `sdpa_kernel`. Dynamo does tell backends apart. Inductor's own cache sees the operator.
+    """
+    from torch._dynamo import lookup_backend  # Slow to import.
+    from torch._functorch import config
+
+    def backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
+        with config.patch(enable_autograd_cache=False):
+            return lookup_backend(name)(graph, inputs)
+
+    return backend

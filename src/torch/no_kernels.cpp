@@ -1,0 +1,63 @@
+// A build without the kernels has this file in place of all those that need CUDA's headers or
+// libraries. Calls on CUDA tensors are then handed back, as those on any other device are.
+#include <ATen/Context.h>
+#include <ATen/SDPBackend.h>
+#include <ATen/ops/_fused_sdp_choice_ops.h>
+#include <ATen/ops/empty_strided.h>
+
+#include <cstdint>
+
+#include "kernel_limits.h"
+#include "launch.h"
+#include "products/gemm_launch.h"
+#include "torch_cuda.h"
+
+namespace tilewave::binding {
+namespace {
+
+constexpr const char* kNoKernels = "built without kernels";
+
+// Reached by a graph that was exported from another build, which names our operators itself.
+[[noreturn]] void refuse_launch(const char* operation) {
+  C10_THROW_ERROR(Error, c10::str(operation, ": tilewave was ", kNoKernels,
+                                  "; `tilewave doctor` says why, and what to do"));
+}
+
+}  // namespace
+
+std::optional<std::string> why_kernels_refuse(const Call& /*call*/) { return kNoKernels; }
+
+std::optional<std::string> why_gemm_refuses(const at::Tensor& /*a*/) { return kNoKernels; }
+
+void launch_forward(const Operands& /*operands*/, const Saved& /*results*/) {
+  refuse_launch("attention");
+}
+
+void launch_backward(const Operands& /*operands*/, const Saved& /*saved*/,
+                     const Upstream& /*upstream*/, const Gradients& /*results*/) {
+  refuse_launch("attention");
+}
+
+at::Tensor launch_gemm(const at::Tensor& /*a*/, const at::Tensor& /*b*/,
+                       const std::optional<at::Tensor>& /*bias*/, int /*free_sms*/) {
+  refuse_launch("gemm");
+}
+
+at::Tensor empty_unfilled(c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                          const at::TensorOptions& options) {
+  return at::empty_strided(sizes, strides, options);
+}
+
+// Only asked in order to serve what they refuse.
+bool fused_backends_refuse(const Call& /*call*/) { return false; }
+
+bool chooses_math_backend(const Call& call) {
+  // Straight to the CUDA kernel, so that no trace records the question.
+  const auto choose = [](const auto&... arguments) {
+    return at::_ops::_fused_sdp_choice::redispatch(c10::DispatchKeySet(c10::DispatchKey::CUDA),
+                                                   arguments...);
+  };
+  return at::hasCUDA() && call.pass_to(choose) == static_cast<std::int64_t>(at::SDPBackend::math);
+}
+
+}  // namespace tilewave::binding

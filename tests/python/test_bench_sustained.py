@@ -1,0 +1,229 @@
+"""`tilewave bench attention --sustained`."""
+
+import gc
+import json
+import re
+import weakref
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+from scripted_gpu import SMALL, SMALL_FLAGS, ScriptedGpu, raising, select
+from tilewave import _device
+from tilewave.bench import command, sustained
+from tilewave.bench import gpu as instruments
+from tilewave.bench.contenders import TILEWAVE, Failure
+from tilewave.bench.gpu import Gpu, Sample, Stretch
+from tilewave.bench.sustained import SustainedRun
+from tilewave.cli import main
+
+SUSTAINED = [*SMALL_FLAGS, "--sustained", "--json"]
+
+
+class HeatingGpu(ScriptedGpu):
+    """A settled replay takes its scripted time, and `drift` more with each stretch."""
+
+    def __init__(self, drift=0.0):
+        super().__init__()
+        self.drift, self.log, self.sensors = drift, [], (1500, 700.0)
+
+    def capture(self, call, count):
+        start, results = self.now, call()
+        seconds = count * (self.now - start)
+        self.log.append("capture")
+        return lambda: seconds, results
+
+    def keep_busy(self, replay, seconds):
+        self.log.append(seconds)
+        steady = replay() * (1 + self.drift * len(self.log))
+        settling = [Sample(steady / 2, host_was_ahead=True)] * 3
+        settled = [Sample(steady, host_was_ahead=True)] * 2 + [Sample(9.0, host_was_ahead=False)]
+        return Stretch(settling + settled, *self.sensors)
+
+    def rest(self, _seconds):
+        pytest.fail("a sustained run has no rests")
+
+
+def measure(gpu, contenders):
+    run = SustainedRun(torch.bfloat16, contenders, gpu)
+    run.prepare(SMALL)
+    return run.measure(SMALL).outcomes
+
+
+def test_a_step_counts_once_the_clock_has_settled_and_while_the_host_is_ahead():
+    gpu = HeatingGpu()
+    steady = measure(gpu, [gpu.contender("x")])["x"]
+    assert [steady.seconds, *steady.stretch_seconds] == pytest.approx([1e-3] * 3)
+    assert not steady.host_bound
+
+
+def test_a_card_that_slows_steadily_favours_nobody():
+    gpu = HeatingGpu(drift=0.05)
+    a, b, c = measure(gpu, [gpu.contender(name) for name in "abc"]).values()
+    assert a.stretch_seconds[0] < a.stretch_seconds[1]
+    assert [b.seconds, c.seconds] == pytest.approx([a.seconds] * 2)
+
+
+def test_failing_contenders_are_named_and_the_rest_are_timed():
+    gpu = HeatingGpu()
+    keep_busy = gpu.keep_busy
+    gpu.keep_busy = lambda replay, seconds: (
+        raising(RuntimeError("later"))() if replay() > 1 else keep_busy(replay, seconds)
+    )
+    contenders = [
+        TILEWAVE,
+        gpu.contender("picky", function=raising(RuntimeError("no kernel"))),
+        gpu.contender("sloppy", function=lambda *qkv, **options: 2 * sdpa(*qkv, **options)),
+        gpu.contender("flaky", lambda _length: 5),
+        gpu.contender("good"),
+    ]
+    outcomes = measure(gpu, contenders)
+    assert outcomes["tilewave"] == Failure("refused", "tilewave's kernels did not serve the call")
+    assert outcomes["picky"] == Failure("refused", "no kernel")
+    assert outcomes["sloppy"].status == "wrong"
+    assert outcomes["flaky"] == Failure("refused", "later")
+    assert outcomes["good"].seconds == pytest.approx(1e-3)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    gpu = HeatingGpu()
+    peers = [
+        gpu.contender("cuDNN", lambda _length: 3e-3),
+        gpu.contender("FA2", function=raising(AssertionError("FA2 is not in a sustained run"))),
+        gpu.contender("FA3", lambda _length: 2e-3),
+    ]
+    monkeypatch.setattr(_device, "why_no_kernels", lambda: None)
+    monkeypatch.setattr(command, "Gpu", lambda: gpu)
+    monkeypatch.setattr(command, "TILEWAVE", gpu.contender("tilewave"))
+    monkeypatch.setattr(command, "find_peers", lambda: (peers, {}))
+    return gpu
+
+
+@pytest.fixture
+def twelve(monkeypatch):
+    workloads = [replace(SMALL, name=f"w{index}") for index in range(12)]
+    monkeypatch.setattr(command, "select_workloads", lambda _arguments: workloads)
+
+
+@pytest.mark.parametrize("sensors", [(1500, 700.0), (None, None)])
+def test_the_report(sensors, gpu, capsys):
+    gpu.sensors = sensors
+    assert main(SUSTAINED) == 0
+    out, tables = capsys.readouterr()
+    report = json.loads(out)
+    (row,) = report["sustained"]["workloads"]
+    assert report["workloads"] == []
+    assert list(row["results"]) == ["tilewave", "cuDNN", "FA3"]
+    assert row["best_peer"] == {"sum": "FA3"}
+    assert (row["results"]["FA3"]["sm_mhz"], row["watts"]) == sensors
+    assert re.search(r"custom +1.000 +3.000 +2.000 +2.000x\s+geometric mean +2.000x", tables)
+    assert bool(re.search(r"custom +1500 +1500 +1500 +700", tables)) == any(sensors)
+
+
+@pytest.mark.usefixtures("twelve")
+def test_all_is_captured_and_the_card_warmed_before_anything_counts(gpu):
+    assert main(SUSTAINED) == 0
+    assert gpu.log[:36] == ["capture"] * 36
+    assert sum(gpu.log[36:39]) == pytest.approx(4)
+    assert sum(gpu.log[36:]) < 36
+
+
+@pytest.mark.usefixtures("twelve")
+def test_a_fault_leaves_the_finished_workloads(gpu, capsys):
+    keep_busy, fault = gpu.keep_busy, raising(torch.AcceleratorError("illegal address"))
+    gpu.keep_busy = lambda *stretch: (fault if len(gpu.log) > 36 + 9 else keep_busy)(*stretch)
+    assert main(SUSTAINED) == 1
+    out, tables = capsys.readouterr()
+    rows = json.loads(out)["sustained"]["workloads"]
+    assert [row["results"]["FA3"]["status"] for row in rows] == ["ok"] + ["fault"] * 11
+    assert "during w1: illegal address" in tables
+
+
+def test_flags(capsys):
+    assert len(select("--sustained")) == len(select("--sustained", "--sweep")) == 12
+    for flag, message in (("--features", "plain workloads"), ("--deterministic", "in bursts")):
+        assert main(["bench", "attention", "--sustained", flag]) == 1
+        assert message in capsys.readouterr().err
+
+
+class Queue:
+    """Stands in for a stream and the host's clock, to run the instruments themselves."""
+
+    def __init__(self, monkeypatch):
+        self.host = self.done = 0.0
+        monkeypatch.setattr(instruments, "time", SimpleNamespace(perf_counter=lambda: self.host))
+        for name, value in {
+            "Event": self.event,
+            "synchronize": lambda: self.wait(self.done),
+            "clock_rate": lambda: 1500 if self.host < self.done else 345,
+            "power_draw": raising(ModuleNotFoundError("pynvml")),
+            "CUDAGraph": lambda: SimpleNamespace(replay=lambda: None),
+            "Stream": object,
+            "stream": nullcontext,
+            "graph": lambda _graph, stream: nullcontext(),
+        }.items():
+            monkeypatch.setattr(torch.cuda, name, value)
+        self.gpu = Gpu.__new__(Gpu)
+
+    def launch(self, host_seconds, device_seconds):
+        self.host += host_seconds
+        self.done = max(self.done, self.host) + device_seconds
+
+    def wait(self, until):
+        self.host = max(self.host, until)
+
+    def event(self, enable_timing):
+        event = SimpleNamespace(
+            record=lambda: setattr(event, "at", max(self.done, self.host)),
+            query=lambda: event.at <= self.host,
+            synchronize=lambda: self.wait(event.at),
+            elapsed_time=lambda end: 1e3 * (end.at - event.at),
+        )
+        return event
+
+
+def test_a_stretch_keeps_the_device_busy_and_ends_on_time(monkeypatch):
+    queue = Queue(monkeypatch)
+    samples, sm_mhz, watts = queue.gpu.keep_busy(partial(queue.launch, 1e-4, 4e-3), 0.4)
+    assert all(sample == (pytest.approx(4e-3), True) for sample in samples[1:])
+    assert 0.4 < queue.host < 0.42
+    assert (sm_mhz, watts) == (1500, None)
+
+    late = queue.gpu.keep_busy(partial(queue.launch, 4e-4, 2.5e-4), 0.4)
+    assert sustained._steady([late], SMALL).host_bound
+
+
+def test_a_replay_keeps_its_inputs_alive(monkeypatch):
+    tensor = torch.zeros(())
+    alive = weakref.ref(tensor)
+    replay, calls = Queue(monkeypatch).gpu.capture(partial(lambda t: t.add_(1).item(), tensor), 3)
+    del tensor
+    gc.collect()
+    replay()
+    assert calls == alive() == 1 + 3
+
+
+def test_a_broken_capture_is_no_fault_of_the_device(monkeypatch):
+    gpu = Queue(monkeypatch).gpu
+    monkeypatch.setattr(torch.cuda, "graph", raising(torch.AcceleratorError("not permitted")))
+    with pytest.raises(RuntimeError, match="could not be captured: not permitted") as caught:
+        gpu.capture(list, 1)
+    assert not isinstance(caught.value, torch.AcceleratorError)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_figures_are_plausible(monkeypatch, capsys):
+    monkeypatch.setattr(sustained, "_WARM_UP_SECONDS", 0.1)
+    monkeypatch.setattr(sustained, "_STRETCH_SECONDS", 0.1)
+    assert main(["bench", "attention", "--sustained", "--workload", "nanogpt-1k", "--json"]) == 0
+    (row,) = json.loads(capsys.readouterr().out)["sustained"]["workloads"]
+    for name, figures in row["results"].items():
+        assert figures["status"] == "ok", (name, figures)
+        assert 10 < figures["sum"]["tflops"] < 1000, (name, figures)
+        assert not figures["sum"]["host_bound"], (name, figures)
