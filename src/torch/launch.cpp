@@ -13,6 +13,7 @@
 #include "allocation.h"
 #include "call.h"
 #include "copies.h"
+#include "core_errors.h"
 #include "dropout.h"
 #include "stats.h"
 #include "tilewave/attention.h"
@@ -137,7 +138,8 @@ void launch_forward(const Operands& operands, const Saved& results) {
     call.options.dropout = draw_dropout(operands.dropout_p, operands.q.device());
     call.dropout_state = static_cast<std::uint64_t*>(results.dropout_state.mutable_data_ptr());
   }
-  attention_forward(call, launch.workspace(workspace_bytes(call)), launch.stream());
+  call_core(
+      [&] { attention_forward(call, launch.workspace(workspace_bytes(call)), launch.stream()); });
   launch.finish(Pass::kForward);
 }
 
@@ -166,7 +168,8 @@ void launch_backward(const Operands& operands, const Saved& saved, const Upstrea
     call.options.dropout =
         repeat_dropout(operands.dropout_p, saved.dropout_state, operands.q.device());
   }
-  attention_backward(call, launch.workspace(workspace_bytes(call)), launch.stream());
+  call_core(
+      [&] { attention_backward(call, launch.workspace(workspace_bytes(call)), launch.stream()); });
   launch.finish(Pass::kBackward);
 }
 

@@ -16,7 +16,7 @@ from tilewave.distributed import _cache, _calibration
 from tilewave.distributed._call import Call
 from tilewave.distributed._group import group_named
 from tilewave.distributed._link import MOST_RUNS, Link
-from tilewave.distributed._model import COLLECTIVES, Shape, even_plan
+from tilewave.distributed._model import COLLECTIVES, Curve, Model, Plan, Shape, even_plan, wave_ns
 from tilewave.distributed._planner import _MOST_BANDS, _TILE_ROWS, Planner
 
 pytestmark = pytest.mark.kernels  # The model of a plan is built with them.
@@ -338,7 +338,23 @@ def test_the_limits_in_python_are_those_of_the_library():
     assert len(band_ends(2, 1 << 20)) == _MOST_BANDS
     assert band_ends(2, 2 * _TILE_ROWS) == (_TILE_ROWS, 2 * _TILE_ROWS)
     assert len(band_ends(MOST_RUNS, 1 << 20)) == 1
-    # torch 2.11 makes the core's refusal a ValueError, and 2.16 a RuntimeError.
-    error = ValueError if torch.__version__ < "2.12" else (ValueError, RuntimeError)
-    with pytest.raises(error, match=f"from 1 to {MOST_RUNS}$"):
+    with pytest.raises(ValueError, match=f"from 1 to {MOST_RUNS}$"):
         band_ends(MOST_RUNS + 1, 1 << 20)
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        pytest.param(lambda model, shape: model.gemm(shape), id="gemm"),
+        pytest.param(lambda model, shape: model.collective(shape), id="collective"),
+        pytest.param(lambda model, shape: model.predict(shape, Plan(8, (128,))), id="predict"),
+        pytest.param(lambda model, shape: model.best_plans(shape), id="best_plans"),
+        pytest.param(lambda _, shape: even_plan(shape, 2, 8), id="even_plan"),
+        pytest.param(lambda _, shape: wave_ns(shape, 132, 1000), id="wave_ns"),
+    ],
+)
+def test_what_the_core_refuses_is_a_value_error(ask):
+    curve = Curve([[1 << 10, 1000], [1 << 20, 10_000]], drag_percent=0)
+    model = Model(132, 1000, {0: curve, 8: curve})
+    with pytest.raises(ValueError, match=r"^plan: m is 257, but must be a multiple of the 2 ranks"):
+        ask(model, Shape("reduce_scatter", 2, 257, 8, 8))

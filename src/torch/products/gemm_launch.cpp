@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "core_errors.h"
 #include "products/gemm_op.h"
 #include "products/matrices.h"
 
@@ -19,7 +20,7 @@ at::Tensor multiply(const at::Tensor& a, const at::Tensor& b, const std::optiona
   const c10::cuda::CUDAGuard on_device(a.device());
   const Factors factors(a, b, bias, LeftLayout::kAny);
   const at::Tensor out = at::empty({a.size(0), factors.n()}, a.options());
-  gemm(factors.into(out), options, c10::cuda::getCurrentCUDAStream());
+  call_core([&] { gemm(factors.into(out), options, c10::cuda::getCurrentCUDAStream()); });
   return unpadded(out, b.size(1));
 }
 

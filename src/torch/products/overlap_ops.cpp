@@ -13,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "core_errors.h"
 #include "products/matrices.h"
 #include "tilewave/overlap.h"
 
@@ -57,8 +58,10 @@ std::int64_t open_overlap(const std::vector<std::int64_t>& id_bytes, std::int64_
   TORCH_CHECK_VALUE(id_bytes.size() == id.size(), "overlap: an id has ", id.size(), " bytes");
   std::ranges::copy(id_bytes, id.begin());
   const c10::cuda::CUDAGuard on_device(device);
-  return Overlaps::instance().add(std::make_shared<Overlap>(
-      id, static_cast<int>(rank), static_cast<int>(ranks), std::chrono::milliseconds(timeout_ms)));
+  return Overlaps::instance().add(call_core([&] {
+    return std::make_shared<Overlap>(id, static_cast<int>(rank), static_cast<int>(ranks),
+                                     std::chrono::milliseconds(timeout_ms));
+  }));
 }
 
 std::int64_t result_rows(Collective collective, std::int64_t rows, std::int64_t ranks,
@@ -90,13 +93,14 @@ std::tuple<at::Tensor, at::Tensor> fused(const at::Tensor& a, const at::Tensor& 
   const std::int64_t staged_rows = gathers ? rows : (in_place ? 0 : a.size(0));
   const at::Tensor staging =
       at::empty({staged_rows, gathers ? factors.k() : factors.n()}, a.options());
-  overlap->run({.collective = collective,
-                .product = factors.into(out),
-                .staging = {staging.mutable_data_ptr(), staging.nbytes()},
-                .outer = outer,
-                .send_rows = {send_rows.data(), send_rows.size()},
-                .receive_rows = {receive_rows.data(), receive_rows.size()}},
-               {static_cast<int>(comm_sms), band_ends.vec()}, c10::cuda::getCurrentCUDAStream());
+  const FusedProduct work{.collective = collective,
+                          .product = factors.into(out),
+                          .staging = {staging.mutable_data_ptr(), staging.nbytes()},
+                          .outer = outer,
+                          .send_rows = {send_rows.data(), send_rows.size()},
+                          .receive_rows = {receive_rows.data(), receive_rows.size()}};
+  const Plan plan{static_cast<int>(comm_sms), band_ends.vec()};
+  call_core([&] { overlap->run(work, plan, c10::cuda::getCurrentCUDAStream()); });
   return {sink ? at::Tensor() : unpadded(out, b.size(1)),
           gathers ? unpadded(staging, a.size(1)) : at::Tensor()};
 }
@@ -104,9 +108,11 @@ std::tuple<at::Tensor, at::Tensor> fused(const at::Tensor& a, const at::Tensor& 
 void communicate(const at::Tensor& source, const at::Tensor& target, std::int64_t handle,
                  std::int64_t collective, std::int64_t comm_sms) {
   const c10::cuda::CUDAGuard on_device(source.device());
-  Overlaps::instance().find(handle)->communicate(
-      static_cast<Collective>(collective), matrix_of(source), matrix_of(target),
-      static_cast<int>(comm_sms), c10::cuda::getCurrentCUDAStream());
+  call_core([&] {
+    Overlaps::instance().find(handle)->communicate(
+        static_cast<Collective>(collective), matrix_of(source), matrix_of(target),
+        static_cast<int>(comm_sms), c10::cuda::getCurrentCUDAStream());
+  });
 }
 
 }  // namespace

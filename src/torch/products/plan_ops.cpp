@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "core_errors.h"
 #include "tilewave/plan.h"
 
 namespace tilewave::binding {
@@ -49,27 +50,30 @@ Numbers numbers_of(const Plan& plan) {
 
 TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   library.def("_wave_ns", [](const Numbers& shape, std::int64_t sms, std::int64_t gemm_ns) {
-    return wave_ns_from(shape_from(shape), static_cast<int>(sms), gemm_ns);
+    return call_core(
+        [&] { return wave_ns_from(shape_from(shape), static_cast<int>(sms), gemm_ns); });
   });
   library.def("_predict", [](const Numbers& shape, const Table& timings, const Numbers& plan) {
-    return predict(shape_from(shape), timings_from(timings), plan_from(plan));
+    return call_core(
+        [&] { return predict(shape_from(shape), timings_from(timings), plan_from(plan)); });
   });
   library.def("_predict_gemm", [](const Numbers& shape, const Table& timings) {
-    return predict_gemm(shape_from(shape), timings_from(timings));
+    return call_core([&] { return predict_gemm(shape_from(shape), timings_from(timings)); });
   });
   library.def("_predict_collective", [](const Numbers& shape, const Table& timings) {
-    return predict_collective(shape_from(shape), timings_from(timings));
+    return call_core([&] { return predict_collective(shape_from(shape), timings_from(timings)); });
   });
   library.def("_best_plans", [](const Numbers& shape, const Table& timings) {
+    const auto found =
+        call_core([&] { return best_plans(shape_from(shape), timings_from(timings)); });
     Table plans;
-    for (const Prediction& best : best_plans(shape_from(shape), timings_from(timings))) {
-      plans.push_back(numbers_of(best.plan));
-    }
+    for (const Prediction& best : found) plans.push_back(numbers_of(best.plan));
     return plans;
   });
   library.def("_even_plan", [](const Numbers& shape, std::int64_t bands, std::int64_t comm_sms) {
-    return numbers_of(
-        even_plan(shape_from(shape), static_cast<int>(bands), static_cast<int>(comm_sms)));
+    return numbers_of(call_core([&] {
+      return even_plan(shape_from(shape), static_cast<int>(bands), static_cast<int>(comm_sms));
+    }));
   });
 }
 
