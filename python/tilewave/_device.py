@@ -4,7 +4,7 @@ import torch
 
 from tilewave import _library
 
-_HOPPER = (9, 0)
+HOPPER = (9, 0)
 
 
 def why_no_kernels() -> str | None:
@@ -19,7 +19,7 @@ def why_no_hopper() -> str | None:
     if not torch.cuda.is_available():
         return "PyTorch finds no CUDA device on this machine."
     major, minor = torch.cuda.get_device_capability()
-    if (major, minor) != _HOPPER:
+    if (major, minor) != HOPPER:
         return (
             f"The {torch.cuda.get_device_name()} has compute capability {major}.{minor}, "
             "and the kernels need 9.0 (H100, H200)."

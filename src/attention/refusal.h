@@ -4,8 +4,9 @@
 #include <array>
 #include <cstdint>
 #include <sstream>
-#include <stdexcept>
 #include <string>
+
+#include "runtime/require.h"
 
 namespace tilewave::attention {
 
@@ -13,9 +14,7 @@ using Sizes = std::array<std::int64_t, 4>;
 
 template <class... Parts>
 [[noreturn]] void refuse(const Parts&... parts) {
-  std::ostringstream message;
-  ((message << "attention: ") << ... << parts);
-  throw std::invalid_argument(message.str());
+  throw_refusal("attention: ", parts...);
 }
 
 inline std::string text(const Sizes& values) {

@@ -6,13 +6,17 @@
 
 namespace tilewave {
 
-// Throws std::invalid_argument, with the parts as its message, unless the rule holds.
+// Throws std::invalid_argument, with the parts as its message.
 template <class... Parts>
-void require(bool holds, const Parts&... parts) {
-  if (holds) return;
+[[noreturn]] void throw_refusal(const Parts&... parts) {
   std::ostringstream message;
   (message << ... << parts);
   throw std::invalid_argument(message.str());
+}
+
+template <class... Parts>
+void require(bool holds, const Parts&... parts) {
+  if (!holds) throw_refusal(parts...);
 }
 
 }  // namespace tilewave

@@ -1,63 +1,36 @@
 #include "attend_checks.h"
 
-#include <ATen/ExpandUtils.h>
-
 #include <cmath>
 #include <cstddef>
 #include <limits>
 #include <utility>
 
+#include "argument_rules.h"
 #include "call.h"
 
 namespace tilewave::binding {
 namespace {
 
-using Problem = std::optional<std::string>;
-
-Problem why_elsewhere(const char* name, const at::Tensor& tensor, const at::Tensor& q) {
-  if (tensor.device() == q.device()) return std::nullopt;
-  return c10::str(name, " is on device ", tensor.device(), ", but must be on the device of q, ",
-                  q.device());
-}
-
-Problem why_inputs_conflict(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) {
-  if (!q.is_floating_point()) {
-    return c10::str("q has dtype ", dtype_name(q), ", but must be floating-point");
+Problem why_inputs_conflict(const Operands& operands) {
+  const Named q{.name = "q", .tensor = operands.q};
+  const Named k{.name = "k", .tensor = operands.k};
+  const Named v{.name = "v", .tensor = operands.v};
+  if (!q.tensor.is_floating_point()) {
+    return c10::str("q has dtype ", dtype_name(q.tensor), ", but must be floating-point");
   }
-  for (const auto& [name, tensor] : {std::pair{"k", &k}, std::pair{"v", &v}}) {
-    if (tensor->scalar_type() != q.scalar_type()) {
-      return c10::str(name, " has dtype ", dtype_name(*tensor), ", but must have the dtype of q, ",
-                      dtype_name(q));
-    }
-    if (auto problem = why_elsewhere(name, *tensor, q)) return problem;
-    if (tensor->sym_size(0) != q.sym_size(0)) {
-      return c10::str(name, " has batch ", tensor->sym_size(0), ", but must have the batch of q, ",
-                      q.sym_size(0));
-    }
+  for (const Named& other : {k, v}) {
+    if (auto problem = why_unlike(other, q)) return problem;
+    if (auto problem = why_size_differs("batch", 0, other, q)) return problem;
   }
-  if (k.sym_size(3) != q.sym_size(3)) {
-    return c10::str("k has head_dim ", k.sym_size(3), ", but must have the head_dim of q, ",
-                    q.sym_size(3));
-  }
-  for (const auto& [what, dim] : {std::pair{"heads", 1}, std::pair{"length", 2}}) {
-    if (v.sym_size(dim) != k.sym_size(dim)) {
-      return c10::str("v has ", what, " ", v.sym_size(dim), ", but must have the ", what, " of k, ",
-                      k.sym_size(dim));
-    }
-  }
-  const c10::SymInt heads = q.sym_size(1), kv_heads = k.sym_size(1);
-  if (kv_heads != heads && (kv_heads == 0 || heads % kv_heads != 0)) {
-    return c10::str("the heads of q (", heads, ") must be a multiple of the heads of k (", kv_heads,
-                    ")");
-  }
-  return std::nullopt;
+  if (auto problem = why_size_differs("head_dim", 3, k, q)) return problem;
+  if (auto problem = why_size_differs("heads", 1, v, k)) return problem;
+  if (auto problem = why_size_differs("length", 2, v, k)) return problem;
+  return why_heads_form_no_groups(k, q);
 }
 
 Problem why_numbers_are_invalid(const Operands& operands) {
   const Extras& extras = operands.extras;
-  if (std::isnan(operands.dropout_p) || operands.dropout_p < 0 || operands.dropout_p > 1) {
-    return c10::str("dropout_p is ", operands.dropout_p, ", but must be from 0 to 1");
-  }
+  if (auto problem = why_dropout_is_invalid(operands.dropout_p)) return problem;
   if (operands.scale && !std::isfinite(*operands.scale)) {
     return c10::str("scale is ", *operands.scale, ", but must be finite");
   }
@@ -83,18 +56,9 @@ Problem why_mask_is_invalid(const at::Tensor& mask, const Operands& operands) {
   if (operands.extras.softcap != 0 && mask.requires_grad() && at::GradMode::is_enabled()) {
     return "a mask that requires a gradient cannot be combined with softcap";
   }
-  const at::ScalarType dtype = mask.scalar_type();
-  if (dtype != at::kBool && dtype != at::kFloat && dtype != q.scalar_type()) {
-    return c10::str("mask has dtype ", dtype_name(mask),
-                    ", but must be bool, float32 or the dtype of q, ", dtype_name(q));
-  }
   const Shape scores{q.sym_size(0), q.sym_size(1), q.sym_size(2), operands.k.sym_size(2)};
-  if (!at::is_expandable_to(mask.sym_sizes(), c10::SymIntArrayRef(scores))) {
-    return c10::str("mask has shape ", mask.sym_sizes(),
-                    ", but must broadcast to the shape of the scores, ",
-                    c10::SymIntArrayRef(scores));
-  }
-  return why_elsewhere("mask", mask, q);
+  if (auto problem = why_mask_does_not_fit({"mask", mask}, {"q", q}, scores)) return problem;
+  return why_elsewhere({"mask", mask}, {"q", q});
 }
 
 Problem why_sinks_are_invalid(const at::Tensor& sinks, const at::Tensor& q) {
@@ -103,7 +67,7 @@ Problem why_sinks_are_invalid(const at::Tensor& sinks, const at::Tensor& q) {
                     ", but must have one floating-point entry for each of the ", q.sym_size(1),
                     " heads of q");
   }
-  return why_elsewhere("sinks", sinks, q);
+  return why_elsewhere({"sinks", sinks}, {"q", q});
 }
 
 Problem why_starts_are_invalid(const char* name, const at::Tensor& starts, const at::Tensor& q) {
@@ -113,7 +77,7 @@ Problem why_starts_are_invalid(const char* name, const at::Tensor& starts, const
                     ", but must be int32 or int64, and 1-D with one entry more than there are "
                     "sequences");
   }
-  return starts.is_cpu() ? std::nullopt : why_elsewhere(name, starts, q);
+  return starts.is_cpu() ? std::nullopt : why_elsewhere({name, starts}, {"q", q});
 }
 
 Problem why_packing_is_invalid(const Extras& extras, const at::Tensor& q) {
@@ -160,7 +124,7 @@ std::optional<std::string> why_ranks_are_invalid(const Operands& operands) {
 
 std::optional<std::string> why_operands_are_invalid(const Operands& operands) {
   const auto& [q, k, v, mask, dropout_p, causal, scale, extras] = operands;
-  Problem problem = why_inputs_conflict(q, k, v);
+  Problem problem = why_inputs_conflict(operands);
   if (!problem) problem = why_numbers_are_invalid(operands);
   if (!problem) problem = why_packing_is_invalid(extras, q);
   if (!problem && mask) problem = why_mask_is_invalid(*mask, operands);

@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 from tilewave import _stats
+from tilewave._device import HOPPER
 from tilewave._library import has_kernels, ops
 from tilewave.distributed import _plain
 from tilewave.distributed._call import Call, Result
@@ -22,7 +23,7 @@ def planner_for(group: Group, device: torch.device) -> Planner | None:
             has_kernels
             and "nccl" in dist.get_backend_config(group.process_group)
             and group.size <= MOST_RUNS
-            and torch.cuda.get_device_capability(device) == (9, 0)
+            and torch.cuda.get_device_capability(device) == HOPPER
             and ops._nccl_version() > 0
         )
         all_are = all(group.exchange(is_able))
