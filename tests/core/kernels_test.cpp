@@ -137,6 +137,8 @@ void expect_graph_replays(Problem problem, const std::optional<Starts>& later_st
 TEST_F(Gpu, CapturedGraphReplays) {
   const MaskKind bias{.dtype = DType::kFloat32, .dims = "k", .pattern = Pattern::kBias};
   expect_graph_replays({.heads = 2, .q_len = 70, .kv_len = 130, .causal = true});
+  expect_graph_replays({.q_len = 333, .kv_len = 290, .deterministic = true});  // A relay.
+  expect_graph_replays({.batch = 67, .q_len = 70, .kv_len = 197});  // One tile has all the keys.
   expect_graph_replays({.heads = 2, .q_len = 2, .kv_len = 600, .head_dim = 256});
   expect_graph_replays({.q_len = 70, .kv_len = 130, .dtype = DType::kFloat32, .mask = bias});
   expect_graph_replays({.q_len = 70,

@@ -205,6 +205,21 @@ def assert_accurate(results, q, k, v, grad_out, **options):
     assert not lines, "\n".join(lines)
 
 
+def assert_accurate_with_offset(results, q, k, v, grad_out, offset, **options):
+    """For 16-bit inputs whose column 0 moves whole rows of logits by up to `offset`."""
+    __tracebackhide__ = True
+    exact = exact_results(q, k, v, grad_out, **options)
+    # Plain 16-bit operators round such logits away, and so are no standard. In float32 a logit and
+    # the lse are each off by a few steps, which is the weights' relative error.
+    limit = 2 * torch.finfo(q.dtype).eps + 16 * torch.finfo(torch.float32).eps * abs(offset)
+    # Column 0 of grad_q is a sum that cancels, times the huge column of k.
+    errors = [
+        ((result - expected)[..., 1:].norm() / expected[..., 1:].norm()).item()
+        for result, expected in zip(results, exact, strict=True)
+    ]
+    assert all(error <= limit for error in errors), (errors, limit)
+
+
 NO_PRODUCTS = {
     "gemm": {"served": 0, "handed_back": 0},
     "overlap": {"signalled": 0, "baseline": 0, "plain": 0},

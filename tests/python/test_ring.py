@@ -13,7 +13,7 @@ from inputs import DTYPES, Case
 from option_cases import every_family, every_kernel
 from option_checks import assert_counted, run_on_nan
 from option_reference import assert_accurate
-from reference import assert_served, exact_results
+from reference import assert_served
 
 BLOCKS = (0, 130, 194, 333)
 
@@ -90,13 +90,4 @@ def test_fused_backward_honours_a_huge_lse_of_more_keys(backend, dtype, head_dim
     q, k, v, grad_out = Case(kv_len=BLOCKS[-1], head_dim=head_dim, dtype=dtype).tensors()
     q[..., 0], k[..., 0] = 64, offset * math.sqrt(head_dim) / 64
     results = gradients_by_blocks(backend, q, k, v, grad_out)
-    exact = exact_results(q, k, v, grad_out)
-    # Plain 16-bit operators round such logits away, and so are no standard. In float32 a logit and
-    # the lse are each off by a few steps, which is the weights' relative error.
-    limit = 2 * torch.finfo(dtype).eps + 16 * torch.finfo(torch.float32).eps * abs(offset)
-    # Column 0 of grad_q is a sum that cancels, times the huge column of k.
-    errors = [
-        ((result - expected)[..., 1:].norm() / expected[..., 1:].norm()).item()
-        for result, expected in zip(results, exact, strict=True)
-    ]
-    assert all(error <= limit for error in errors), (errors, limit)
+    reference.assert_accurate_with_offset(results, q, k, v, grad_out, offset)

@@ -1,12 +1,14 @@
 """Many heads of few keys take backward kernels of their own, which zero no sums."""
 
+import math
+
 import pytest
 import torch
 
 import tilewave
 from checks import accuracy_checks
-from inputs import DTYPES, Case
-from reference import assert_served
+from inputs import DTYPES, Case, poison_free_memory
+from reference import assert_accurate_with_offset, assert_served, forward_and_backward
 
 pytestmark = pytest.mark.gpu
 
@@ -54,6 +56,73 @@ def test_huge_scores(dtype, head_dim, length):
     with accuracy_checks() as check:
         for is_causal in (False, True):
             check("q of 1000", q.fill_(1000), k.fill_(1000), v, grad_out / 4, is_causal=is_causal)
+
+
+@every_half_dtype
+@every_path
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_huge_scores_in_scattered_rows(dtype, head_dim, length, is_causal):
+    """Each such row has a shift of its own, and a third of the strips of 16 rows have none."""
+    offset = 6000
+    q, k, v, grad_out = many_heads(head_dim, length, length, dtype).tensors()
+    draw = torch.randint(32, q.shape[:3], device="cuda")
+    q[..., 0] = 64 * ((draw == 0).int() - (draw == 1).int())
+    k[..., 0] = offset * math.sqrt(head_dim) / 64
+    poison_free_memory()
+    attention = tilewave.scaled_dot_product_attention
+    results = forward_and_backward(attention, q, k, v, grad_out, is_causal=is_causal)
+    assert_accurate_with_offset(results, q, k, v, grad_out, offset, is_causal=is_causal)
+    assert_served(forward=1, backward=1)
+
+
+@every_half_dtype
+@every_path
+def test_hard_scores_and_scales(dtype, head_dim, length):
+    q, k, v, grad_out = many_heads(head_dim, length, length, dtype).tensors()
+    with accuracy_checks() as check:
+        for is_causal in (False, True):
+            check("far below zero", q / 2 + 4, k / 2 - 4, v, grad_out, is_causal=is_causal)
+            for scale in (0.0, -0.5):
+                check("plain", q, k, v, grad_out, scale=scale, is_causal=is_causal)
+
+
+@every_path
+def test_nan_reaches_the_results_of_its_own_head_only(head_dim, length):
+    """A block goes on to other heads with the same shared memory."""
+    q, k, v, grad_out = many_heads(head_dim, length, length, torch.bfloat16).tensors()
+    q[0, 0, 1, 5] = k[20, 1, 130, 5] = grad_out[47, 2, 1, 5] = math.nan
+    results = forward_and_backward(tilewave.scaled_dot_product_attention, q, k, v, grad_out)
+    heads = [result.isnan().flatten(2).any(dim=2).nonzero().tolist() for result in results]
+    assert heads == [[[0, 0], [20, 1]], *[[[0, 0], [20, 1], [47, 2]]] * 3]
+    assert_served(forward=1, backward=1)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_two_relays_at_once(is_causal):
+    """Each then has only some of the SMs, so its tiles wait for each other far more."""
+    calls = [
+        many_heads(head_dim, length, length, torch.bfloat16).tensors()
+        for head_dim, length in [(64, 700), (128, 400)]
+    ]
+
+    def grad_q(tensors):
+        attention = tilewave.scaled_dot_product_attention
+        return forward_and_backward(attention, *tensors, is_causal=is_causal)[1]
+
+    alone = [grad_q(tensors) for tensors in calls]
+    streams = [torch.cuda.Stream() for _ in calls]
+    torch.cuda.synchronize()
+    differences = []
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(200_000_000)  # Lets the host queue up work on both.
+    for _ in range(20):
+        for stream, tensors, expected in zip(streams, calls, alone, strict=True):
+            with torch.cuda.stream(stream):
+                differences.append((grad_q(tensors) != expected).any())
+    torch.cuda.synchronize()
+    assert not torch.stack(differences).any()
+    assert_served(forward=42, backward=42)
 
 
 @pytest.mark.parametrize(
