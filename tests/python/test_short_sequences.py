@@ -53,15 +53,19 @@ def test_long_relays(batch, head_dim, length, group, is_causal):
 def test_huge_scores(dtype, head_dim, length):
     """Their shifts wait in the very rows of grad_q that these kernels write."""
     q, k, v, grad_out = many_heads(head_dim, length, length, dtype).tensors()
+    q.fill_(1000)
+    k.fill_(1000)
+    is_huge = torch.randint(16, (*q.shape[:3], 1), device="cuda") == 0
     with accuracy_checks() as check:
         for is_causal in (False, True):
-            check("q of 1000", q.fill_(1000), k.fill_(1000), v, grad_out / 4, is_causal=is_causal)
+            check("q of 1000", q, k, v, grad_out / 4, is_causal=is_causal)
+            check("some rows of 1000", q * is_huge, k, v, grad_out / 4, is_causal=is_causal)
 
 
 @every_half_dtype
 @every_path
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_huge_scores_in_scattered_rows(dtype, head_dim, length, is_causal):
+def test_huge_scores_that_differ_by_row(dtype, head_dim, length, is_causal):
     """Each such row has a shift of its own, and a third of the strips of 16 rows have none."""
     offset = 6000
     q, k, v, grad_out = many_heads(head_dim, length, length, dtype).tensors()
