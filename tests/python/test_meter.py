@@ -64,6 +64,7 @@ def test_warm_up_skipped_and_trailing_work_count_only_in_the_total():
         product(100)
         meter.step()
         assert "Every step was a warm-up" in notes(meter)
+        assert (meter.to_dict()["steps"], meter.to_dict()["warm_up_steps"]) == (1, 0)
         product()
         meter.step()
         product(20)

@@ -184,7 +184,8 @@ class FlopMeter:
         summary = self.to_dict()
         if not self._ledger.history.points:
             raise RuntimeError(
-                "FlopMeter.plot: there is no step past the warm-up. Call step() after each one"
+                "FlopMeter.plot: there is no step past the warm-up. Run more steps than the "
+                "warm-up takes, and call step() after each one"
             )
         plot_history(self._ledger.history, f"Utilisation by step{place(summary)}", path)
 

@@ -49,7 +49,7 @@ def summarise(
             for device in devices
         },
         "steps": steps,
-        "warm_up_steps": ledger.warm_up.steps,
+        "warm_up_steps": 0 if account is ledger.warm_up else ledger.warm_up.steps,
         "per_step": section if steps else None,
         "region": None if steps else section,
         **ledger.rating.rates(rows, devices, seconds, steps),
