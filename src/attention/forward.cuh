@@ -9,6 +9,9 @@
 // on across items: an item's first scores share a step with the last product of the item before, so
 // the tensor cores have work while a result is stored.
 //
+// In a row that trims, a warpgroup whose queries all lie past the end sits the item out. One that
+// sees no more than half of the last key tile finds scores and weights for that half alone.
+//
 //   q_pipe           guards q and the item that comes with it
 //   k_pipe, v_pipe   guard k, with the step that comes with it, and v
 //   named barriers   give the warpgroups turns at starting products, so that one's softmax falls
@@ -47,6 +50,9 @@ struct Config {
   static constexpr int kKvStages = kTuning.kv_stages;
   static constexpr bool kQInRegisters = kTuning.q_in_registers;
   static constexpr bool kTakeTurns = kTuning.take_turns;
+  static constexpr bool kTrims = kTuning.trims;
+  static_assert(!kTrims || (!kMasks && !kSpans));
+  static constexpr int kNarrowKeys = kTrims ? ceil_div(kKeys, 32) * 16 : kKeys;
   static constexpr int kThreads = (1 + kWarpgroups) * kWarpgroupThreads;
   static constexpr int kLoaderRegisters = kWarpgroups == 3 ? 32 : (kMasks || kSpans ? 40 : 24);
   static constexpr int kComputeRegisters = kWarpgroups == 3 ? 160 : (kMasks || kSpans ? 232 : 240);

@@ -27,14 +27,22 @@ struct ForwardTuning {
   bool q_in_registers;  // Then its stage is free for the next item's q almost at once.
   bool take_turns;
   Extras extras = Extras::kNone;
+  bool trims = false;  // See forward.cuh.
 };
+
+// It gains 4 to 11% just past a tile's edge. It costs the first row 3% at nanogpt-1k, and the rows
+// with extras up to 6%.
+constexpr ForwardTuning trimming(ForwardTuning row) {
+  row.trims = true;
+  return row;
+}
 
 // Dims, features, warpgroups, keys, stages of q and of k and v, q_in_registers, take_turns.
 inline constexpr std::array kForwardTunings{
     // Less padding: nanogpt-1k 319, against 278 with the next row.
     ForwardTuning{64, 64, Features::kPlain, 2, 128, 2, 4, true, false},
     // A third warpgroup hides more of the softmax: d64-full-4k 543, against 469 with the row above.
-    ForwardTuning{64, 64, Features::kPlain, 3, 128, 2, 4, false, true},
+    trimming({64, 64, Features::kPlain, 3, 128, 2, 4, false, true}),
     ForwardTuning{64, 64, Features::kMasks, 2, 128, 2, 4, false, false},
     ForwardTuning{64, 64, Features::kDropout, 2, 128, 2, 4, false, false},
     ForwardTuning{64, 64, Features::kPlain, 2, 128, 2, 4, false, false, Extras::kSpans},
@@ -42,14 +50,14 @@ inline constexpr std::array kForwardTunings{
     ForwardTuning{64, 64, Features::kDropout, 2, 128, 2, 4, false, false, Extras::kSoftcap},
     ForwardTuning{96, 96, Features::kMasks, 2, 128, 1, 3, true, true},
     // Turns make llama3-8b 0.6% slower, and q in shared memory 0.8% more.
-    ForwardTuning{128, 128, Features::kPlain, 2, 128, 1, 3, true, false},
+    trimming({128, 128, Features::kPlain, 2, 128, 1, 3, true, false}),
     ForwardTuning{128, 128, Features::kMasks, 2, 128, 2, 2, false, true},
     ForwardTuning{128, 128, Features::kDropout, 2, 128, 2, 2, false, true},
     ForwardTuning{128, 128, Features::kPlain, 2, 128, 1, 3, true, false, Extras::kSpans},
     ForwardTuning{128, 128, Features::kPlain, 2, 128, 1, 3, true, true, Extras::kSoftcap},
     ForwardTuning{128, 128, Features::kDropout, 2, 128, 2, 2, false, true, Extras::kSoftcap},
     ForwardTuning{192, 128, Features::kMasks, 2, 128, 1, 2, false, true},
-    ForwardTuning{256, 256, Features::kPlain, 2, 80, 1, 2, false, true},
+    trimming({256, 256, Features::kPlain, 2, 80, 1, 2, false, true}),
     ForwardTuning{256, 256, Features::kDropout, 2, 64, 1, 2, false, true},
     ForwardTuning{256, 256, Features::kPlain, 2, 80, 1, 2, false, true, Extras::kSpans},
     ForwardTuning{256, 256, Features::kPlain, 2, 80, 1, 2, false, true, Extras::kSoftcap},

@@ -89,6 +89,14 @@ struct Pipe {
   __device__ __forceinline__ void release(Stage<kStages> stage, bool wanted = true) {
     drained[stage.index].arrive_as_warp(wanted);
   }
+
+  // For a reader that has no use for the stage. Without the wait it could release it twice in a
+  // lap.
+  __device__ __forceinline__ void skip(Stage<kStages>& stage) {
+    wait(stage);
+    release(stage);
+    stage.advance();
+  }
 };
 
 // Follows the initialisation of barriers by one thread; the whole block calls it.

@@ -72,6 +72,16 @@ __device__ __forceinline__ PackedTile<T, kColumns> pack(const Accumulator<kColum
   return packed;
 }
 
+// Adds columns of zeros. As plain constants, ptxas would set them between two wgmma, and serialise.
+template <int kWider, class T, int kColumns>
+__device__ __forceinline__ PackedTile<T, kWider> widen(const PackedTile<T, kColumns>& tile) {
+  PackedTile<T, kWider> wider;
+#pragma unroll
+  for (int r = 0; r < wider.kSize; ++r)
+    wider.pairs[r] = r < tile.kSize ? tile.pairs[r] : pack_pair<T>(0, 0);
+  return wider;
+}
+
 // Multiplies a thread's upper and lower row by a factor each. No later sum is fused with this, so
 // it rounds alike in every kernel.
 template <int kColumns>
