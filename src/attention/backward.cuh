@@ -88,7 +88,7 @@ struct Params {
   Schedule schedule;
   Stagger stagger;
   int heads_per_item;
-  bool walks_back;
+  Walk walk;
   bool owns_keys;  // An item's grad_k and grad_v are final, not terms of a sum.
   float scale;
   float logit_scale;

@@ -113,7 +113,7 @@ void launch_main(const Launch& job, const AttentionBackward& call, const Backwar
                    .schedule = plan.schedule,
                    .stagger = plan.stagger,
                    .heads_per_item = plan.heads_per_item,
-                   .walks_back = plan.walks_back,
+                   .walk = plan.walk,
                    .owns_keys = plan.k_sums.bytes == 0,
                    .scale = job.scale,
                    .logit_scale = job.logit_scale(),

@@ -11,14 +11,22 @@ template <class C>
 struct Candidates {
   const Params<C>& params;
   const Item<C>& item;
+  bool walks_back = !goes_by_head() && !is_in_odd_wave();
 
   __device__ __forceinline__ int tiles() const { return item.queries.size(); }
   __device__ __forceinline__ int count() const { return tiles() * params.heads_per_item; }
 
-  // See BackwardPlan.
-  __device__ __forceinline__ bool walks_back() const { return C::kRelays || params.walks_back; }
+  __device__ __forceinline__ bool goes_by_head() const {
+    return !C::kRelays && params.walk == Walk::kByHead;
+  }
+  __device__ __forceinline__ bool is_in_odd_wave() const {
+    if (C::kRelays || is_wide(C::kHeadDim) || params.walk != Walk::kZigzag) return false;
+    const unsigned flat_head = (item.keys.batch * params.shape.heads) + item.first_head;
+    const auto head = static_cast<int>(flat_head / params.heads_per_item);
+    return params.schedule.wave({head, item.keys.row / C::kKeys}) % 2 != 0;
+  }
   __device__ __forceinline__ unsigned inner_count() const {
-    return walks_back() ? params.heads_per_item : tiles();
+    return goes_by_head() ? tiles() : params.heads_per_item;
   }
 
   __device__ __forceinline__ int row_of(int tile) const {
@@ -26,8 +34,9 @@ struct Candidates {
   }
 
   __device__ __forceinline__ TileOrigin at(int outer, int inner) const {
-    const int tile = walks_back() ? item.queries.end - 1 - outer : item.queries.begin + inner;
-    return {item.keys.batch, item.first_head + (walks_back() ? inner : outer), row_of(tile)};
+    const int passed = goes_by_head() ? inner : outer;
+    const int tile = walks_back ? item.queries.end - 1 - passed : item.queries.begin + passed;
+    return {item.keys.batch, item.first_head + (goes_by_head() ? outer : inner), row_of(tile)};
   }
 
   __device__ __forceinline__ TileBlocks blocks_at(TileOrigin queries, int first_key) const {

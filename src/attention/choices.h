@@ -2,15 +2,13 @@
 #pragma once
 
 #include "attention/packing.h"
+#include "attention/plan.h"
 #include "attention/request.h"
 #include "attention/schedule.h"
 #include "attention/tuning.h"
 #include "attention/workspace.h"
 
 namespace tilewave::attention {
-
-// Plans are made for an H100 SXM, so that the size of a workspace does not depend on the device.
-inline constexpr int kSms = 132;
 
 int forward_row(const Request& request);
 int backward_row(const Request& request);
@@ -19,15 +17,16 @@ int backward_row(const Request& request);
 int heads_per_item(const Request& given, const BackwardTuning& tuning);
 
 Schedule schedule_by_query(const Request& request, int tile_queries);
-Schedule schedule_by_key(const Request& request, int tile_keys, int heads_per_item, bool mix_heads);
+Schedule schedule_by_key(const Request& request, int tile_keys, int heads_per_item);
 
-// The cohort for key tiles that take turns, each in up to `steps` steps.
-int ordered_cohort(const Request& request, const Schedule& schedule, int steps);
+// For key tiles that take turns.
+Schedule ordered_schedule(const Request& request, const BackwardTuning& tuning, int heads_per_item);
 
 Stagger stagger_of(const Shape& shape, const BackwardTuning& tuning, const Schedule& schedule,
                    int heads_per_item);
 
-bool is_walking_back_faster(const Request& request, const BackwardTuning& tuning);
+// For key tiles that take no turns.
+Walk fastest_walk(const Request& request, const BackwardTuning& tuning, int heads_per_item);
 
 // The tables for packed sequences, for those of a plan's schedules that have tiles.
 PackingPlan plan_packing(const Request& request, Divider& workspace, const Schedule& by_query,

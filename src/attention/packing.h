@@ -143,7 +143,10 @@ struct Sequences {
           .piece = {whole, 0}, .first_slot = 0, .tiles = schedule.tiles, .cohort = schedule.cohort};
       if (slots != nullptr) slot = slots[ticket / schedule.heads];
       if (slot.tiles == 0) return {};
-      const Schedule own{.heads = schedule.heads, .tiles = slot.tiles, .cohort = slot.cohort};
+      const Schedule own{.heads = schedule.heads,
+                         .tiles = slot.tiles,
+                         .cohort = slot.cohort,
+                         .last_cohort = schedule.last_cohort};
       const auto [head, rank] = own.item(ticket - (slot.first_slot * schedule.heads));
       return {head, rank, slot.tiles, slot.piece.fixed_sink, slot.piece.span};
     } else {

@@ -80,13 +80,12 @@ BackwardPlan plan_tiled_backward(const Request& request) {
   // Two terms have the same sum in either order.
   const bool ordered = relays ? shape.kv_len > tuning.tile_keys
                               : request.deterministic && shape.kv_len > 2 * tuning.tile_keys;
-  const int query_tiles = ceil_div(shape.q_len, tuning.tile_queries);
   const std::int64_t queries = rows_of(shape, shape.heads, shape.q_len);
   const std::int64_t strips = padded_rows_of(request, shape.heads, shape.q_len) / 16;
   const int summed_kv_heads = walked < shape.group() ? shape.kv_heads : 0;
   const bool wide = is_wide(tuning.head_dim);
-  Schedule schedule = schedule_by_key(request, tuning.tile_keys, walked, ordered);
-  if (ordered) schedule.cohort = ordered_cohort(request, schedule, query_tiles);
+  const Schedule schedule = ordered ? ordered_schedule(request, tuning, walked)
+                                    : schedule_by_key(request, tuning.tile_keys, walked);
 
   Divider workspace;
   const auto sums = [&](int heads, int length, int columns) {
@@ -97,7 +96,7 @@ BackwardPlan plan_tiled_backward(const Request& request) {
           .wide = wide,
           .schedule = schedule,
           .stagger = relays ? stagger_of(shape, tuning, schedule, walked) : Stagger{},
-          .walks_back = relays || ordered || is_walking_back_faster(request, tuning),
+          .walk = relays || ordered ? Walk::kBack : fastest_walk(request, tuning, walked),
           .heads_per_item = walked,
           .q_sums =
               sums(tuning.grad_q == GradQ::kSummed ? shape.heads : 0, shape.q_len, shape.head_dim),
@@ -121,7 +120,7 @@ Float32Plan plan_float32(const Request& request, bool backward) {
   const int backward_heads = backward ? shape.heads : 0;
   constexpr int kRows = Float32Plan::kOwnRows;
   const Schedule by_query = schedule_by_query(request, kRows);
-  const Schedule by_key = schedule_by_key(request, kRows, shape.group(), false);
+  const Schedule by_key = schedule_by_key(request, kRows, shape.group());
   Divider workspace;
   const auto row_values = [&](int heads, int length) {
     return workspace.take<float>(padded_rows_of(request, heads, length));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <variant>
 
 #include "attention/mask_plan.h"
@@ -42,6 +43,17 @@ struct DecodePlan {
   std::size_t workspace_bytes;
 };
 
+// The order in which an item of the backward pass meets its query tiles.
+enum class Walk : std::uint8_t {
+  kByHead,  // One head after another, each from its first tile.
+  // From the last tile, which all items have even under a causal mask, and through the heads at
+  // each. Items that start together then meet the same queries at the same time.
+  kBack,
+  // The same in a cohort's even waves. The items of an odd wave start one by one and end together,
+  // so they go towards the last tile.
+  kZigzag,
+};
+
 struct BackwardPlan {
   static constexpr int kComputeWarps = 8;
 
@@ -49,11 +61,7 @@ struct BackwardPlan {
   bool wide;   // Whether that is for backward_wide.cu.
   Schedule schedule;
   Stagger stagger;
-
-  // An item starts from the last query tile, which all have even under a causal mask, and goes
-  // through its heads at each. The items of a head then meet the same queries at about the same
-  // time.
-  bool walks_back;
+  Walk walk;
 
   // An item walks this many of a key head's query heads. If that is all of them, it stores its
   // grad_k and grad_v. Otherwise several items add theirs up in `k_sums` and `v_sums`.

@@ -11,10 +11,14 @@
 
 namespace tilewave::attention {
 
+// Plans are made for an H100 SXM, so that the size of a workspace does not depend on the device.
+inline constexpr int kSms = 132;
+
 struct Schedule {
   int heads;
-  int tiles;   // To a head.
-  int cohort;  // Heads to a cohort. The first cohort takes the remainder, so the last one is full.
+  int tiles;            // To a head.
+  int cohort;           // Heads to a cohort. The first cohort takes the remainder.
+  int last_cohort = 0;  // The heads of a last one, if that has a size of its own.
 
   struct Item {
     int head;
@@ -24,16 +28,26 @@ struct Schedule {
   TILEWAVE_HOST_DEVICE constexpr int items() const { return heads * tiles; }
 
   TILEWAVE_HOST_DEVICE constexpr Item item(unsigned ticket) const {
-    const unsigned remainder = static_cast<unsigned>(heads) % cohort;
+    const unsigned regular = heads - last_cohort;
+    const unsigned remainder = regular % cohort;
     unsigned first_head = 0;
     unsigned members = remainder;
-    if (ticket >= remainder * tiles) {
+    if (ticket >= regular * tiles) {
+      members = last_cohort;
+      first_head = regular;
+    } else if (ticket >= remainder * tiles) {
       members = cohort;
       first_head = remainder + ((ticket - remainder * tiles) / (members * tiles) * members);
     }
     const unsigned position = ticket - (first_head * tiles);
     return {.head = static_cast<int>(first_head + (position % members)),
             .rank = static_cast<int>(position / members)};
+  }
+
+  // A wave is one item for each SM. This counts those that come before a rank in its cohort; the
+  // remainder counts as a full one.
+  TILEWAVE_HOST_DEVICE constexpr int wave(Item item) const {
+    return item.rank * (item.head < heads - last_cohort ? cohort : last_cohort) / kSms;
   }
 
   // Every block draws until it gets a ticket past the items. Wrapping to 0 after this one therefore

@@ -130,7 +130,7 @@ inline constexpr std::array kBackwardTunings{
     // Cutting first makes dit 6% slower.
     BackwardTuning{128, Features::kPlain, 64, 128, 2, 1, 2, 2, false, false},
     relayed({128, Features::kDeterminism, 64, 128, 2, 1, 2, 2, false, false},
-            {.full = 1280, .causal = 2304, .grouped = 5120}),
+            {.full = 1280, .causal = 2304, .grouped = 3328}),
     BackwardTuning{128, Features::kMasks, 64, 128, 2, 1, 2, 2, false, false},
     BackwardTuning{128, Features::kDropout, 64, 128, 2, 1, 2, 2, false, false},
     BackwardTuning{128, Features::kPlain, 64, 128, 2, 1, 2, 2, false, false, Extras::kSpans},

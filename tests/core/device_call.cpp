@@ -101,8 +101,9 @@ Array DeviceArray::download() const {
   return with_element(dtype_, [this]<class T>(T) { return download_as<T>(memory_, sizes_); });
 }
 
-DeviceCall::DeviceCall(const Problem& problem, const Inputs& inputs)
+DeviceCall::DeviceCall(const Problem& problem, const Inputs& inputs, std::size_t workspace_offset)
     : problem_(problem),
+      workspace_offset_(workspace_offset),
       q_(inputs.q, problem.dtype),
       k_(inputs.k, problem.dtype),
       v_(inputs.v, problem.dtype),
@@ -122,8 +123,8 @@ DeviceCall::DeviceCall(const Problem& problem, const Inputs& inputs)
       kv_starts_(q_starts_.bytes()),
       dropout_source_(problem.seed_on_device ? sizeof(kOnDevice) : 0),
       dropout_state_(dropout_source_.bytes()),
-      forward_workspace_(workspace_bytes(forward())),
-      backward_workspace_(workspace_bytes(backward())) {
+      forward_workspace_(workspace_offset + workspace_bytes(forward())),
+      backward_workspace_(workspace_offset + workspace_bytes(backward())) {
   if (problem.seed_on_device) {
     check(cudaMemcpy(dropout_source_.data(), kOnDevice.data(), sizeof(kOnDevice),
                      cudaMemcpyHostToDevice));
@@ -221,8 +222,12 @@ AttentionBackward DeviceCall::backward() const {
 }
 
 void DeviceCall::launch(cudaStream_t stream) const {
-  attention_forward(forward(), {forward_workspace_.data(), forward_workspace_.bytes()}, stream);
-  attention_backward(backward(), {backward_workspace_.data(), backward_workspace_.bytes()}, stream);
+  const auto workspace = [this](const DeviceMemory& memory) -> Workspace {
+    return {static_cast<std::byte*>(memory.data()) + workspace_offset_,
+            memory.bytes() - workspace_offset_};
+  };
+  attention_forward(forward(), workspace(forward_workspace_), stream);
+  attention_backward(backward(), workspace(backward_workspace_), stream);
 }
 
 Results DeviceCall::take_results() const {

@@ -53,7 +53,8 @@ class DeviceArray {
 
 class DeviceCall {
  public:
-  DeviceCall(const Problem& problem, const Inputs& inputs);
+  // The workspaces start `workspace_offset` bytes into their allocations.
+  DeviceCall(const Problem& problem, const Inputs& inputs, std::size_t workspace_offset = 0);
 
   // Overwrites the packed lengths on the device with as many others.
   void set_starts(const Starts& starts) const;
@@ -72,6 +73,7 @@ class DeviceCall {
   AttentionBackward backward() const;
 
   Problem problem_;
+  std::size_t workspace_offset_;
   DeviceArray q_, k_, v_, grad_out_, mask_, out_, lse_, grad_q_, grad_k_, grad_v_, grad_mask_;
   DeviceArray sinks_, grad_lse_, grad_sinks_;
   DeviceMemory q_starts_, kv_starts_;

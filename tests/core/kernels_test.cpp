@@ -110,6 +110,21 @@ TEST_P(GpuKernels, AgreeWithThePlainLoop) {
 INSTANTIATE_TEST_SUITE_P(Cases, GpuKernels, testing::ValuesIn(case_groups()),
                          testing::PrintToStringParamName());
 
+TEST_F(Gpu, WorkspaceNeedsNoMoreThanSixteenBytesOfAlignment) {
+  for (const Problem& problem : {
+           Problem{.heads = 2, .q_len = 150, .kv_len = 290, .causal = true},
+           Problem{.q_len = 333, .kv_len = 290, .deterministic = true},  // A relay.
+           Problem{.heads = 2, .q_len = 2, .kv_len = 600, .head_dim = 256},
+           Problem{.q_len = 70, .kv_len = 130, .dtype = DType::kFloat32},
+       }) {
+    SCOPED_TRACE(problem);
+    const Inputs inputs = random_inputs(problem, 8);
+    const DeviceCall call(problem, inputs, /*workspace_offset=*/16);
+    call.launch(nullptr);
+    expect_close(call.take_results(), solve(problem, inputs), problem);
+  }
+}
+
 // The second replay has `later_starts`, if they are given.
 void expect_graph_replays(Problem problem, const std::optional<Starts>& later_starts = {}) {
   const Inputs inputs = random_inputs(problem, 7);

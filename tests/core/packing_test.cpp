@@ -226,7 +226,7 @@ TEST(Packing, TicketsGoThroughEveryTileOfEveryHeadOnceByRankAndWithoutAGap) {
 
 TEST(Packing, WithoutSlotsTicketsFollowTheSchedule) {
   const Sequences sequences{.whole = Span::of({0, 500, 0}, {0, 70, 0}, {}), .slots = nullptr};
-  const Schedule schedule{.heads = 7, .tiles = 4, .cohort = 3};
+  const Schedule schedule{.heads = 7, .tiles = 4, .cohort = 3, .last_cohort = 2};
   const auto expect_follows = [&](const auto& work, int ticket) {
     ASSERT_EQ(work.tiles, ticket < schedule.items() ? schedule.tiles : 0);
     if (work.tiles == 0) return;

@@ -4,7 +4,9 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <numeric>
 #include <variant>
 #include <vector>
 
@@ -23,6 +25,8 @@ void expect_covers(const Request& request, const Schedule& schedule, int heads, 
                                                 : ceil_div(length, tile));
   EXPECT_GE(schedule.cohort, 1);
   EXPECT_LE(schedule.cohort, schedule.heads);
+  EXPECT_GE(schedule.last_cohort, 0);
+  EXPECT_LE(schedule.last_cohort, request.is_packed() ? 0 : schedule.heads);
 }
 
 // Kernels find a ticket's slot by their schedule, so the table has to be made for that.
@@ -115,6 +119,38 @@ TEST(Plan, DeterministicBackwardKeepsGroupsWholeAndOrdersThreeOrMoreTiles) {
     EXPECT_EQ(plan.turns.bytes > 0, relays || (request.deterministic && tiles > 2));
     EXPECT_TRUE(relays || plan.stagger.lag == 0);
   });
+}
+
+TEST(Plan, ItemsThatTakeTurnsAllWalkBack) {
+  for_each_plan<BackwardPlan>(plan_backward,
+                              [](const Request& /*request*/, const BackwardPlan& plan) {
+                                EXPECT_TRUE(plan.turns.bytes == 0 || plan.walk == Walk::kBack);
+                              });
+}
+
+// The steps of the busiest SM over their mean, when each draws a ticket as soon as it is free.
+double imbalance(const Shape& shape, const BackwardPlan& plan) {
+  const BackwardTuning& tuning = kBackwardTunings.at(plan.tuning);
+  std::vector<int> steps(kSms);
+  for (int ticket = 0; ticket < plan.schedule.items(); ++ticket) {
+    const int first_key = plan.schedule.item(ticket).rank * tuning.tile_keys;
+    *std::ranges::min_element(steps) +=
+        query_tiles_of(shape, first_key, tuning.tile_keys, tuning.tile_queries).size();
+  }
+  return 1.0 * std::ranges::max(steps) * kSms / std::reduce(steps.begin(), steps.end());
+}
+
+TEST(Plan, LongCausalBackwardKeepsAllSmsBusyAtAnyLength) {
+  for (const auto& [batch, heads, kv_heads] :
+       {std::array{1, 32, 8}, {2, 32, 8}, {1, 28, 4}, {1, 32, 32}}) {
+    for (const int head_dim : {64, 128, 256}) {
+      for (int length = 5200; length < 20000; length += 371) {
+        const Shape shape{batch, heads, kv_heads, length, length, head_dim, head_dim, true};
+        const auto plan = std::get<BackwardPlan>(plan_backward({.shape = shape}));
+        ASSERT_LT(imbalance(shape, plan), 1.15) << test::text({.shape = shape});
+      }
+    }
+  }
 }
 
 TEST(Plan, ShortBackwardOfManyHeadsZeroesNoSums) {

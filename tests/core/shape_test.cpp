@@ -108,12 +108,17 @@ TEST(Shape, QueryTilesAreTheVisibleOnesAndMaskOnlyWhereNeeded) {
 std::vector<std::pair<int, int>> heads_and_ranks(const Schedule& schedule) {
   std::vector<std::pair<int, int>> order;
   int begin = 0;
-  for (int end = schedule.heads % schedule.cohort; end <= schedule.heads; end += schedule.cohort) {
+  const auto add_cohort_until = [&](int end) {
     for (int rank = 0; rank < schedule.tiles; ++rank) {
       for (int head = begin; head < end; ++head) order.emplace_back(head, rank);
     }
     begin = end;
+  };
+  const int regular = schedule.heads - schedule.last_cohort;
+  for (int end = regular % schedule.cohort; end <= regular; end += schedule.cohort) {
+    add_cohort_until(end);
   }
+  add_cohort_until(schedule.heads);
   return order;
 }
 
@@ -121,8 +126,10 @@ TEST(Schedule, HandsOutEveryItemOnceByCohortAndRank) {
   Random random(2);
   for (int trial = 0; trial < 500; ++trial) {
     const int heads = random.between(1, 70);
-    const Schedule schedule{
-        .heads = heads, .tiles = random.between(1, 12), .cohort = random.between(1, heads)};
+    const Schedule schedule{.heads = heads,
+                            .tiles = random.between(1, 12),
+                            .cohort = random.between(1, heads),
+                            .last_cohort = trial % 2 * random.between(1, heads)};
     std::vector<std::pair<int, int>> order;
     for (int ticket = 0; ticket < schedule.items(); ++ticket) {
       const Schedule::Item item = schedule.item(ticket);
@@ -148,6 +155,15 @@ TEST(Stagger, HandsOutEveryItemOnceAndAfterItsLeader) {
     }
     ASSERT_EQ(ranks_drawn, std::vector(schedule.heads, schedule.tiles));
   }
+}
+
+TEST(Schedule, CountsWavesFromTheStartOfEachCohort) {
+  const Schedule schedule{.heads = 10, .tiles = 64, .cohort = 4, .last_cohort = 6};
+  EXPECT_EQ(schedule.wave({.head = 3, .rank = 32}), 0);
+  EXPECT_EQ(schedule.wave({.head = 3, .rank = 33}), 1);
+  EXPECT_EQ(schedule.wave({.head = 4, .rank = 21}), 0);
+  EXPECT_EQ(schedule.wave({.head = 4, .rank = 22}), 1);
+  EXPECT_EQ(schedule.wave({.head = 9, .rank = 44}), 2);
 }
 
 TEST(Schedule, LargestCountEndsAtTheLastItem) {

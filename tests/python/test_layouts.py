@@ -239,10 +239,12 @@ def test_mask_offsets_past_32_bits(dim, kind):
 
 
 @pytest.mark.gpu
-def test_output_of_more_than_32_bits_of_elements():
+def test_results_of_more_than_32_bits_of_elements():
     tensors = Case(batch=1, kv_heads=8, q_len=512, kv_len=16, head_dim=128).tensors()
-    out = tilewave.scaled_dot_product_attention(*(t.expand(4100, -1, -1, -1) for t in tensors[:3]))
+    *inputs, grad_out = (t.expand(4100, -1, -1, -1) for t in tensors)
+    out = tilewave.scaled_dot_product_attention(*(t.requires_grad_() for t in inputs))
+    results = (out.detach(), *torch.autograd.grad(out, inputs, grad_out))
     assert out.numel() > 2**31
     for batch in (0, 2048, 4096, 4099):
-        assert_accurate([out[batch : batch + 1]], *tensors)
-    assert_served(forward=1, backward=0)
+        assert_accurate([result[batch : batch + 1] for result in results], *tensors)
+    assert_served(forward=1, backward=1)
