@@ -28,7 +28,6 @@ from tilewave.bench.gpu import Gpu
 from tilewave.bench.host import HOST_PLAN, measure_host
 from tilewave.bench.masks import BOOLEAN_RULES
 from tilewave.bench.report import (
-    FORMAT_VERSION,
     Json,
     deterministic_section,
     feature_row,
@@ -132,9 +131,7 @@ def _measure(arguments: argparse.Namespace) -> Json:
     fast_peers = [peer for peer in peers if peer.name != FLASH_ATTENTION_2.name]
     packed_peers, missing_packed_peers = find_peers(packed=True) if comparisons else ([], {})
     report: Json = {
-        "format_version": FORMAT_VERSION,
-        "benchmark": "attention",
-        "environment": gpu.describe(),
+        **output.report_header("attention", gpu.describe()),
         "dtype": arguments.dtype,
         "missing_peers": missing_peers | missing_packed_peers,
     }

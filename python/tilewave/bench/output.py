@@ -12,7 +12,14 @@ from rich.console import Console
 
 from tilewave._terminal import CommandError, plain_console
 
+FORMAT_VERSION = 1
+
 _STDOUT = Path("-")
+
+
+def report_header(benchmark: str, environment: dict[str, Any]) -> dict[str, Any]:
+    """The keys that every report starts with."""
+    return {"format_version": FORMAT_VERSION, "benchmark": benchmark, "environment": environment}
 
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:

@@ -17,7 +17,6 @@ from tilewave.bench.sustained import Steady, SustainedResult
 from tilewave.bench.throughput import Result
 from tilewave.bench.workloads import DIRECTIONS, Workload
 
-FORMAT_VERSION = 1
 PARTS = (*DIRECTIONS, "sum")
 
 Json = dict[str, Any]

@@ -13,7 +13,6 @@ from tilewave.bench.gpu import Gpu
 from tilewave.bench.meter import probes
 from tilewave.bench.meter.steps import CPU_JOBS, GPU_JOBS, PLAIN, measure_job
 
-_FORMAT_VERSION = 1
 _MEMORY_STEPS = 100_000
 _MOST_ROUNDS = 10_000
 
@@ -65,9 +64,7 @@ def _measure_times(rounds: int) -> dict[str, Any]:
         ]
     cpu_only = {"gpu": None, "tilewave": tilewave.__version__, "torch": str(torch.__version__)}
     return {
-        "format_version": _FORMAT_VERSION,
-        "benchmark": "meter",
-        "environment": Gpu().describe() if has_gpu else cpu_only,
+        **output.report_header("meter", Gpu().describe() if has_gpu else cpu_only),
         "rounds": rounds,
         "jobs": results,
         "ns_per_product": {

@@ -22,7 +22,6 @@ from tilewave.bench.throughput import REST_SECONDS, summarize
 from tilewave.bench.turns import take_turns
 from tilewave.distributed._model import Shape, even_plan
 
-_FORMAT_VERSION = 1
 _ROUNDS = 7
 _CALLS_PER_TURN = 5
 _SIGNALLED_BANDS = 4
@@ -60,9 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
                 raise CommandError(f"the GPU ran out of memory at {sizes}") from error
             progress.advance(task)
     report = {
-        "format_version": _FORMAT_VERSION,
-        "benchmark": "gemm",
-        "environment": gpu.describe(),
+        **output.report_header("gemm", gpu.describe()),
         "dtype": arguments.dtype,
         "sustained": arguments.sustained,
         "cases": results,

@@ -23,7 +23,6 @@ from tilewave.distributed._group import group_named
 from tilewave.distributed._model import COLLECTIVES
 from tilewave.distributed._planner import Planner
 
-_FORMAT_VERSION = 1
 # On the host link, its product and its transfer take about as long as each other.
 _BALANCED = Sizes(4096, 8192, 14336)
 
@@ -127,9 +126,7 @@ def _measure(
                 cases.append(measure_case(planner, collective, sizes, dtype, arguments.exhaustive))
                 progress.advance(task)
     return {
-        "format_version": _FORMAT_VERSION,
-        "benchmark": "overlap",
-        "environment": Gpu().describe(),
+        **output.report_header("overlap", Gpu().describe()),
         "dtype": arguments.dtype,
         "link": planner.link.name,
         "ranks": planner.link.group.size,

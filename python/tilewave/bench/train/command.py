@@ -19,7 +19,7 @@ from tilewave.bench.train import against, tables
 from tilewave.bench.train.jobs import JOBS, Job
 from tilewave.bench.train.measure import Outcomes, measure_job
 from tilewave.bench.train.plot import plot_jobs
-from tilewave.bench.train.report import BENCHMARK, FORMAT_VERSION, job_row
+from tilewave.bench.train.report import BENCHMARK, job_row
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,9 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
     device = torch.device("cpu" if obstacle else "cuda")
     console = output.console_beside(arguments.json)
     report: Json = {
-        "format_version": FORMAT_VERSION,
-        "benchmark": BENCHMARK,
-        "environment": _environment(device),
+        **output.report_header(BENCHMARK, _environment(device)),
         "jobs": [],
     }
     tables.print_heading(report, console)

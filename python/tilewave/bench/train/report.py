@@ -10,7 +10,6 @@ from tilewave.bench.train.jobs import Job
 from tilewave.bench.train.measure import Measured, Outcomes
 from tilewave.bench.train.runs import Step
 
-FORMAT_VERSION = 1
 BENCHMARK = "train"
 
 # A step has stalled if it is late by more than both. A hot card's clock moves less than that.
