@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import tilewave
 from tilewave import _device
 from tilewave.bench.contenders import CUDNN, PYTORCH_DEFAULT, Failure
-from tilewave.bench.train import breakdown, command, measure, training
+from tilewave.bench.train import breakdown, command, measure, plot, training
 from tilewave.bench.train.batches import make_batch
 from tilewave.bench.train.breakdown import Breakdown, Kernel, Operator
 from tilewave.bench.train.jobs import JOBS
@@ -91,8 +91,8 @@ def test_the_count_of_calls_and_their_arguments(name, attention_calls):
 def test_every_job_runs_and_the_cpu_gets_no_speed_up(no_gpu, tmp_path, capsys, monkeypatch):
     pytest.importorskip("peft")
     monkeypatch.setenv("TILEWAVE_PEAK_TFLOPS", "100")
-    path, plot = tmp_path / "report.json", tmp_path / "plot.svg"
-    assert main(["bench", "train", "--tiny", "--json", str(path), "--plot", str(plot)]) == 0
+    path, picture = tmp_path / "report.json", tmp_path / "plot.svg"
+    assert main(["bench", "train", "--tiny", "--json", str(path), "--plot", str(picture)]) == 0
 
     report = json.loads(path.read_text())
     assert (report["format_version"], report["benchmark"]) == (1, "train")
@@ -107,7 +107,7 @@ def test_every_job_runs_and_the_cpu_gets_no_speed_up(no_gpu, tmp_path, capsys, m
         assert len(ours["steps"]) == 2
         assert ours["gradient_distance"] < 0.01
     assert "kernels do not run" in capsys.readouterr().out
-    assert "gpt2-2k-compiled" in plot.read_text()
+    assert "gpt2-2k-compiled" in picture.read_text()
 
 
 def test_each_length_is_new_to_cudnn_and_to_the_default(monkeypatch, attention_calls):
@@ -357,6 +357,17 @@ def test_the_math_backend_s_backward_is_attention():
         return breakdown.break_down(operators, kernels).attention_ms
 
     assert (attention_ms("aten::bmm"), attention_ms("aten::sin")) == (6, 0)
+
+
+@pytest.mark.parametrize(
+    ("rate", "label"),
+    [(4, "0.00400"), (115, "0.115"), (9_999, "10.0"), (12_345, "12.3"), (1_234_567, "1,235")],
+)
+def test_the_plot_s_labels_keep_three_digits(rate, label):
+    axes = pytest.importorskip("matplotlib.figure").Figure().add_subplot()
+    outcomes = {"PyTorch": Failure("refused", ""), "tilewave": outcome([1e5 / rate])}
+    plot._draw_panel(axes, job_row(JOBS["llama"], outcomes, 0))
+    assert [text.get_text() for text in axes.texts] == ["refused", label]
 
 
 @pytest.fixture

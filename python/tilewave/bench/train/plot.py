@@ -37,10 +37,16 @@ def _draw_panel(axes: Any, row: Json) -> None:
     rates = [figures.get("tokens_per_second", 0) / 1e3 for figures in results.values()]
     colours = ["C0" if name == TILEWAVE.name else "0.7" for name in results]
     labels = [
-        f"{rate:,.1f}" if figures["status"] == "ok" else figures["status"]
+        _label(rate) if figures["status"] == "ok" else figures["status"]
         for rate, figures in zip(rates, results.values(), strict=True)
     ]
     bars = axes.barh(list(results), rates, color=colours)
     axes.bar_label(bars, labels, padding=3, fontsize="small")
     axes.set_xlim(0, 1.2 * max(rates) or 1)
     axes.invert_yaxis()
+
+
+def _label(rate: float) -> str:
+    """Three significant digits, or all the whole ones, and no exponent."""
+    exponent = int(f"{rate:.2e}".partition("e")[2])
+    return f"{rate:,.{max(0, 2 - exponent)}f}"
