@@ -393,7 +393,6 @@ def bench(monkeypatch, tmp_path):
         ({"ms": 102}, 0),
         ({"ms": 50, "peak_bytes": 1005}, 0),
         ({"ms": 200, "peer": outcome([240])}, 0),
-        ({"peer": Failure("no memory", "")}, 0),
         ({"ms": 104}, 1),
         ({"peak_bytes": 1020}, 1),
         ({"served": 0}, 1),
@@ -408,6 +407,23 @@ def test_against(change, status, bench, capsys):
         assert err == "tilewave: no figure for tilewave's kernels on llama, gpt2-1k\n"
     else:
         assert err == ("tilewave: llama regressed against 'earlier.json'\n" if status else "")
+
+
+def test_against_fails_if_it_compared_nothing(bench, capsys):
+    assert bench("--tiny --against earlier.json", peer=Failure("no memory", "")) == 1
+    assert capsys.readouterr().err == (
+        "tilewave: nothing was compared: none of the peers in 'earlier.json' has a figure in "
+        "this run\n"
+    )
+
+
+def test_against_passes_if_only_some_peers_dropped_out(bench, tmp_path, capsys):
+    path = tmp_path / "earlier.json"
+    report = json.loads(path.read_text())
+    report["jobs"][0]["speed_up"]["FA2"] = 1.5
+    path.write_text(json.dumps(report))
+    assert bench("--tiny --against earlier.json") == 0
+    assert "no peer" in capsys.readouterr().out
 
 
 def test_against_needs_ratios_on_both_sides(bench, monkeypatch, capsys):

@@ -22,8 +22,9 @@ _MEMORY_TOLERANCE = 0.01
 
 
 class Earlier(NamedTuple):
-    """A report's card, and its rows that have ratios, by job."""
+    """A report's quoted file name, its card, and its rows that have ratios, by job."""
 
+    name: str
     gpu: object
     rows: dict[str, Json]
 
@@ -58,7 +59,8 @@ def read_earlier(path: Path, jobs: Sequence[Job]) -> Earlier:
                 f"in {name}, {job.name} is {description!r}, but in this run {job.description!r}"
             )
     environment = report.get("environment")
-    return Earlier(environment.get("gpu") if isinstance(environment, dict) else None, by_name)
+    gpu = environment.get("gpu") if isinstance(environment, dict) else None
+    return Earlier(name, gpu, by_name)
 
 
 def _read_report(path: Path, name: str) -> Json:
@@ -107,8 +109,8 @@ def compare(earlier: Earlier, report: Json) -> Iterator[Change]:
                 yield Change(row["name"], peer, key, before, now, status)
 
 
-def print_comparison(earlier: Earlier, report: Json, console: Console) -> list[str]:
-    """Returns the names of the jobs that regressed."""
+def print_comparison(earlier: Earlier, report: Json, console: Console) -> str | None:
+    """Returns why the run fails the comparison, if it does."""
     changes = list(compare(earlier, report))
     table = figures_table("Job", "peer", "ratio", "earlier", "now", "")
     for job, peer, key, before, now, status in changes:
@@ -120,4 +122,8 @@ def print_comparison(earlier: Earlier, report: Json, console: Console) -> list[s
         console.print(f"It has no ratios for {', '.join(new)}.", soft_wrap=True)
     if earlier.gpu != report["environment"]["gpu"]:
         console.print(f"It ran on another card: {earlier.gpu!r}.", soft_wrap=True)
-    return list(dict.fromkeys(change.job for change in changes if change.status == "regressed"))
+    if regressed := dict.fromkeys(change.job for change in changes if change.status == "regressed"):
+        return f"{', '.join(regressed)} regressed against {earlier.name}"
+    if all(change.status == "no peer" for change in changes):
+        return f"nothing was compared: none of the peers in {earlier.name} has a figure in this run"
+    return None

@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Measure and report. It is an error if tilewave is left without a figure, or regressed."""
+    """Measure and report. It is an error if tilewave has no figure, or fails `--against`."""
     jobs = [JOBS[name] for name in dict.fromkeys(arguments.job or JOBS)]
     if arguments.tiny:
         jobs = [job.shrunk() for job in jobs]
@@ -76,14 +76,14 @@ def run(arguments: argparse.Namespace) -> int:
     with tilewave.disable():  # Or the peers would be ours.
         _run_jobs(_measure(jobs, device), report, arguments.json, console)
     tables.print_summary(report, console)
-    regressed = against.print_comparison(earlier, report, console) if earlier else []
+    problem = against.print_comparison(earlier, report, console) if earlier else None
     if arguments.plot:
         plot_jobs(report, arguments.plot)
 
     if failed := [row["name"] for row in report["jobs"] if not _has_figure(row, device)]:
         raise CommandError(f"no figure for tilewave's kernels on {', '.join(failed)}")
-    if regressed:
-        raise CommandError(f"{', '.join(regressed)} regressed against {str(arguments.against)!r}")
+    if problem:
+        raise CommandError(problem)
     return 0
 
 
