@@ -426,6 +426,38 @@ def test_against_passes_if_only_some_peers_dropped_out(bench, tmp_path, capsys):
     assert "no peer" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("name", ["earlier.json", "soft.json", "hard.json"])
+def test_only_a_run_that_passes_replaces_its_baseline(name, bench, tmp_path, capsys):
+    path, flags = tmp_path / "earlier.json", f"--tiny --against earlier.json --json {name}"
+    (tmp_path / "soft.json").symlink_to(path)
+    os.link(path, tmp_path / "hard.json")
+    before = path.read_bytes()
+    for change in ({"ms": 110}, {"served": 0}, {"peer": Failure("no memory", "")}):
+        assert bench(flags, **change) == 1
+        assert capsys.readouterr().err.endswith("; the baseline is unchanged\n")
+        assert path.read_bytes() == before
+    assert bench(flags, ms=60) == 0
+    assert json.loads(path.read_text())["jobs"][0]["speed_up"] == pytest.approx({"PyTorch": 2})
+
+
+def test_an_interrupted_run_leaves_its_baseline(bench, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    before = (tmp_path / "earlier.json").read_bytes()
+    monkeypatch.setattr(command.tables, "print_job", interrupt)
+    assert bench("--tiny --against earlier.json --json earlier.json") != 0
+    assert (tmp_path / "earlier.json").read_bytes() == before
+
+
+def test_the_plot_cannot_replace_the_baseline(bench, tmp_path, capsys):
+    (tmp_path / "a.png").symlink_to("earlier.json")
+    capsys.readouterr()
+    assert bench("--tiny --against earlier.json --plot a.png") == 1
+    message = "tilewave: --against 'earlier.json' and --plot 'a.png' are the same file\n"
+    assert capsys.readouterr() == ("", message)
+
+
 def test_against_needs_ratios_on_both_sides(bench, monkeypatch, capsys):
     bench("--tiny --job llama --json unserved.json", served=0)
     assert bench("--tiny --against unserved.json") == 1

@@ -55,8 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Measure and report. It is an error if tilewave itself is left without a figure."""
     flags.check_together(arguments)
-    output.check_writable(arguments.json)
-    output.check_can_plot(arguments.plot)
+    output.check_files(arguments.json, arguments.plot)
     if obstacle := _device.why_no_kernels():
         raise CommandError(f"the benchmark needs a Hopper GPU: {obstacle}")
 

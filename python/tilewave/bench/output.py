@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -44,6 +45,34 @@ def can_rewrite(destination: Path | None) -> bool:
 def console_beside(destination: Path | None) -> Console:
     """Where the tables go."""
     return plain_console(stderr=destination == _STDOUT)
+
+
+def is_json_file(destination: Path | None, other: Path | None) -> bool:
+    """Whether `--json` would write to the file `other`."""
+    return destination != _STDOUT and _is_same_file(destination, other)
+
+
+def _is_same_file(first: Path | None, second: Path | None) -> bool:
+    if first is None or second is None:
+        return False
+    try:
+        return first.samefile(second)
+    except OSError:  # One is yet to be written.
+        return os.path.realpath(first) == os.path.realpath(second)
+
+
+def check_files(report: Path | None, plot: Path | None, against: Path | None = None) -> None:
+    """Find out before the run that each can be written, and that the plot replaces no report."""
+    for flag, path, clashes in (
+        ("--json", report, is_json_file(report, plot)),
+        ("--against", against, _is_same_file(against, plot)),
+    ):
+        if clashes:
+            raise CommandError(f"{flag} {str(path)!r} and --plot {str(plot)!r} are the same file")
+    check_writable(report)
+    if plot is not None:
+        check_writable(plot)
+        _figure_class()
 
 
 def check_writable(destination: Path | None) -> None:
@@ -96,13 +125,6 @@ def add_plot_flag(
     parser.add_argument(
         "--plot", type=parse, metavar="FILE", help=f"draw {subject}: {' or '.join(formats)}"
     )
-
-
-def check_can_plot(path: Path | None) -> None:
-    """Find out before the run, if the flag was given."""
-    if path is not None:
-        check_writable(path)
-        _figure_class()
 
 
 def _figure_class() -> Any:

@@ -56,8 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     all_sizes = arguments.shape or [_BALANCED, *shapes.standard_sizes()]
     collectives = _collectives(arguments.collective, ranks, all_sizes)
     if leads:
-        output.check_writable(arguments.json)
-        output.check_can_plot(arguments.plot)
+        output.check_files(arguments.json, arguments.plot)
     shapes.need_hopper()
 
     with _connected(ranks) as planner:

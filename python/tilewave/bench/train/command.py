@@ -59,8 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.tiny:
         jobs = [job.shrunk() for job in jobs]
     earlier = against.read_earlier(arguments.against, jobs) if arguments.against else None
-    output.check_writable(arguments.json)
-    output.check_can_plot(arguments.plot)
+    output.check_files(arguments.json, arguments.plot, arguments.against)
     if (obstacle := _device.why_no_kernels()) and not arguments.tiny:
         raise CommandError(f"the benchmark needs a Hopper GPU, or --tiny: {obstacle}")
     if obstacle and earlier:
@@ -73,17 +72,24 @@ def run(arguments: argparse.Namespace) -> int:
         "jobs": [],
     }
     tables.print_heading(report, console)
+    # Only a whole run that has passed may replace its own baseline.
+    replaces_baseline = output.is_json_file(arguments.json, arguments.against)
+    destination = None if replaces_baseline else arguments.json
     with tilewave.disable():  # Or the peers would be ours.
-        _run_jobs(_measure(jobs, device), report, arguments.json, console)
+        _run_jobs(_measure(jobs, device), report, destination, console)
     tables.print_summary(report, console)
     problem = against.print_comparison(earlier, report, console) if earlier else None
+    if failed := [row["name"] for row in report["jobs"] if not _has_figure(row, device)]:
+        problem = f"no figure for tilewave's kernels on {', '.join(failed)}"
+    if replaces_baseline and not problem:
+        output.write_json(report, arguments.json)
     if arguments.plot:
         plot_jobs(report, arguments.plot)
 
-    if failed := [row["name"] for row in report["jobs"] if not _has_figure(row, device)]:
-        raise CommandError(f"no figure for tilewave's kernels on {', '.join(failed)}")
     if problem:
-        raise CommandError(problem)
+        raise CommandError(
+            f"{problem}; the baseline is unchanged" if replaces_baseline else problem
+        )
     return 0
 
 
