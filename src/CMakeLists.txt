@@ -30,6 +30,7 @@ target_sources(
   attention/float32_passes.cu
   attention/float32_split.cu
   attention/forward.cu
+  attention/head_split.cpp
   attention/mask_gradient.cu
   attention/mask_plan.cpp
   attention/mask_summary.cu
@@ -37,6 +38,7 @@ target_sources(
   attention/packing.cu
   attention/plan.cpp
   attention/sink_gradient.cu
+  attention/work_order.cpp
   gemm/arguments.cpp
   gemm/gemm.cpp
   gemm/kernel.cu

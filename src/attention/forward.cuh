@@ -10,7 +10,8 @@
 // the tensor cores have work while a result is stored.
 //
 // In a row that trims, a warpgroup whose queries all lie past the end sits the item out. One that
-// sees no more than half of the last key tile finds scores and weights for that half alone.
+// comes straight from another item, and sees only the first kNarrowKeys of its last key tile, finds
+// scores and weights for those alone.
 //
 //   q_pipe           guards q and the item that comes with it
 //   k_pipe, v_pipe   guard k, with the step that comes with it, and v

@@ -5,7 +5,9 @@
 #include <cstdint>
 
 #include "attention/choices.h"
+#include "attention/head_split.h"
 #include "attention/tuning.h"
+#include "attention/work_order.h"
 
 namespace tilewave::attention {
 namespace {

@@ -2,9 +2,9 @@
 //
 // An item is one tile of one head; heads are counted across the batch. Blocks draw tickets from a
 // counter, so a block that starts late, because another kernel holds its SM, simply takes fewer.
-// Tickets run through one cohort of heads after another, a cohort being few enough to stay in L2.
-// Within it they go by rank, and kernels give rank 0 to their longest tile, so that the short items
-// at the end fill the gaps.
+// Tickets run through one cohort of heads after another, so that running items share what they
+// stream. Within it they go by rank, and kernels give rank 0 to their longest tile, so that the
+// short items at the end fill the gaps.
 #pragma once
 
 #include "runtime/integers.h"
@@ -44,8 +44,8 @@ struct Schedule {
             .rank = static_cast<int>(position / members)};
   }
 
-  // A wave is one item for each SM. This counts those that come before a rank in its cohort; the
-  // remainder counts as a full one.
+  // A wave is one item for each SM. This counts the waves before a rank in its cohort, and takes
+  // the first cohort to be full.
   TILEWAVE_HOST_DEVICE constexpr int wave(Item item) const {
     return item.rank * (item.head < heads - last_cohort ? cohort : last_cohort) / kSms;
   }

@@ -30,8 +30,8 @@ struct ForwardTuning {
   bool trims = false;  // See forward.cuh.
 };
 
-// It gains 4 to 11% just past a tile's edge. It costs the first row 3% at nanogpt-1k, and the rows
-// with extras up to 6%.
+// On an H100 it gains 4 to 11% just past a tile's edge. It would cost the first row 3% at
+// nanogpt-1k, and the rows with extras up to 6%.
 constexpr ForwardTuning trimming(ForwardTuning row) {
   row.trims = true;
   return row;

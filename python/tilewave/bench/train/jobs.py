@@ -74,7 +74,7 @@ class Job:
 # Unaligned and mostly short, as real ones are. The first is also profiled.
 _RAGGED_LENGTHS = (3901, 1214, 8191, 1547, 2603, 1990)
 
-_EAGER_LLAMA = Job(name="llama", model="Llama-3-8B", layers=14, batch=1, length=8192, rounds=8)
+_EAGER_LLAMA = Job(name="llama", model="Llama-3-8B", layers=14, batch=1, length=8192, rounds=16)
 _EAGER_GPT2 = (
     Job(name="gpt2-1k", model="GPT-2", layers=12, batch=12, length=1024, rounds=20),
     Job(name="gpt2-2k", model="GPT-2", layers=12, batch=12, length=2048, rounds=15),
