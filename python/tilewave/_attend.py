@@ -8,6 +8,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from tilewave._library import ops
+from tilewave._scalars import check_scalars
 from tilewave._subclasses import PLAIN, overrides
 
 _operator: Callable[..., tuple[Tensor, Tensor]] = ops.attend.default
@@ -93,8 +94,8 @@ def attention(
             and [batch, heads, q_len], or if packed, [heads, tokens].
 
     Raises:
-        ValueError: if the arguments do not fit together. Malformed lengths on a GPU cannot be
-            seen without a wait, and make the whole result NaN instead.
+        ValueError: if the arguments have wrong types or do not fit together. Malformed lengths on
+            a GPU cannot be seen without a wait, and make the whole result NaN instead.
         RuntimeError: if TILEWAVE_STRICT=1 and a call on CUDA tensors would go to PyTorch.
     """
     if align not in ("top_left", "bottom_right"):
@@ -108,31 +109,57 @@ def attention(
         if not (left is None or type(left) is int) or not (right is None or type(right) is int):
             _check_sides(window)
 
-    if not (
-        type(q) in PLAIN
-        and type(k) in PLAIN
-        and type(v) in PLAIN
-        and (mask is None or type(mask) in PLAIN)
-        and (sinks is None or type(sinks) in PLAIN)
-        and (cu_seqlens_q is None or type(cu_seqlens_q) in PLAIN)
-        and (cu_seqlens_k is None or type(cu_seqlens_k) in PLAIN)
-    ):
-        optional = {
-            "mask": mask, "sinks": sinks, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k
-        }  # fmt: skip
-        given = {"q": q, "k": k, "v": v} | {n: t for n, t in optional.items() if t is not None}
-        for name, tensor in given.items():
-            _check_kind(name, type(tensor))
-        if any(type(tensor).__name__ == "DTensor" for tensor in given.values()):
-            if cu_seqlens_q is not None or cu_seqlens_k is not None:
-                raise ValueError("attention: a DTensor cannot go with cu_seqlens_q; use to_local()")
-            numbers = dropout_p, causal, scale, left, right, align == "bottom_right", softcap or 0.0
-            return _attend_sharded((q, k, v, mask), sinks, numbers, deterministic, return_lse)
+    try:
+        if not (
+            type(q) in PLAIN
+            and type(k) in PLAIN
+            and type(v) in PLAIN
+            and (mask is None or type(mask) in PLAIN)
+            and (sinks is None or type(sinks) in PLAIN)
+            and (cu_seqlens_q is None or type(cu_seqlens_q) in PLAIN)
+            and (cu_seqlens_k is None or type(cu_seqlens_k) in PLAIN)
+        ):
+            optional = {
+                "mask": mask,
+                "sinks": sinks,
+                "cu_seqlens_q": cu_seqlens_q,
+                "cu_seqlens_k": cu_seqlens_k,
+            }
+            given = {"q": q, "k": k, "v": v} | {n: t for n, t in optional.items() if t is not None}
+            for name, tensor in given.items():
+                _check_kind(name, type(tensor))
+            if any(type(tensor).__name__ == "DTensor" for tensor in given.values()):
+                if cu_seqlens_q is not None or cu_seqlens_k is not None:
+                    raise ValueError(
+                        "attention: a DTensor cannot go with cu_seqlens_q; use to_local()"
+                    )
+                numbers = (
+                    dropout_p,
+                    causal,
+                    scale,
+                    left,
+                    right,
+                    align == "bottom_right",
+                    softcap or 0.0,
+                )
+                return _attend_sharded((q, k, v, mask), sinks, numbers, deterministic, return_lse)
 
-    out, lse = _operator(
-        q, k, v, mask, dropout_p, causal, scale, left, right, align == "bottom_right",
-        softcap or 0.0, sinks, cu_seqlens_q, cu_seqlens_k, deterministic, return_lse,
-    )  # fmt: skip
+        out, lse = _operator(
+            q, k, v, mask, dropout_p, causal, scale, left, right, align == "bottom_right",
+            softcap or 0.0, sinks, cu_seqlens_q, cu_seqlens_k, deterministic, return_lse,
+        )  # fmt: skip
+    except RuntimeError:
+        check_scalars(
+            "attention",
+            causal=causal,
+            window=window,
+            scale=scale,
+            softcap=softcap,
+            dropout_p=dropout_p,
+            deterministic=deterministic,
+            return_lse=return_lse,
+        )
+        raise
     return (out, lse) if return_lse else out
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilewave._attend import attention
 from tilewave._library import ops
+from tilewave._scalars import check_scalars
 from tilewave._subclasses import PLAIN, overrides_nothing
 
 _operator: Callable[..., Tensor] = ops.scaled_dot_product_attention.default
@@ -49,54 +50,65 @@ def scaled_dot_product_attention(
     it with its reason. `enable()` is not needed.
 
     Raises:
-        ValueError: if shapes, dtypes or devices do not fit together, or `dropout_p` is not 0 to 1.
+        ValueError: if shapes, dtypes or devices do not fit together, a scalar has the wrong type,
+            or `dropout_p` is not 0 to 1.
         RuntimeError: if TILEWAVE_STRICT=1 and a call on CUDA tensors would go to PyTorch.
     """
-    if (
-        type(query) in PLAIN
-        and type(key) in PLAIN
-        and type(value) in PLAIN
-        and (attn_mask is None or type(attn_mask) in PLAIN)
-    ):
-        return _operator(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-
-    # Classes are told by name, since importing them would slow down `import tilewave`.
-    reason = "tensor subclass"
-    if type(attn_mask).__name__ == "CausalBias":
-        if is_causal:
-            raise ValueError("scaled_dot_product_attention: a CausalBias needs is_causal=False")
-        bias: Any = attn_mask
-        if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
-            attn_mask, is_causal = None, True
-        elif bias.seq_len_q == 1 and query.shape[-2:-1] == (1,):
-            attn_mask = None  # The last query sees every key.
-        elif _fits_lower_right(query, key, value, bias, enable_gqa) and _is_served(
-            query, key, value, scale
+    try:
+        if (
+            type(query) in PLAIN
+            and type(key) in PLAIN
+            and type(value) in PLAIN
+            and (attn_mask is None or type(attn_mask) in PLAIN)
         ):
-            return attention(
-                query,
-                key,
-                value,
-                causal=True,
-                align="bottom_right",
-                scale=scale,
-                dropout_p=dropout_p,
-            )
-        else:
-            reason = "bottom-right causal mask"
+            return _operator(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
-    tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
-    if all(overrides_nothing(t) for t in tensors):
-        return _operator(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        # Classes are told by name, since importing them would slow down `import tilewave`.
+        reason = "tensor subclass"
+        if type(attn_mask).__name__ == "CausalBias":
+            if is_causal:
+                raise ValueError("scaled_dot_product_attention: a CausalBias needs is_causal=False")
+            bias: Any = attn_mask
+            if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
+                attn_mask, is_causal = None, True
+            elif bias.seq_len_q == 1 and query.shape[-2:-1] == (1,):
+                attn_mask = None  # The last query sees every key.
+            elif _fits_lower_right(query, key, value, bias, enable_gqa) and _is_served(
+                query, key, value, scale
+            ):
+                return attention(
+                    query,
+                    key,
+                    value,
+                    causal=True,
+                    align="bottom_right",
+                    scale=scale,
+                    dropout_p=dropout_p,
+                )
+            else:
+                reason = "bottom-right causal mask"
 
-    if type(query).__name__ == "DTensor":
-        from tilewave._sharded import attend_locally, is_local
+        tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
+        if all(overrides_nothing(t) for t in tensors):
+            return _operator(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
-        if is_local(query, key, value, attn_mask, enable_gqa):
-            return attend_locally(
-                lambda *local: _operator(*local, dropout_p, is_causal, scale, enable_gqa),
-                (query, key, value, attn_mask),
-            )
+        if type(query).__name__ == "DTensor":
+            from tilewave._sharded import attend_locally, is_local
+
+            if is_local(query, key, value, attn_mask, enable_gqa):
+                return attend_locally(
+                    lambda *local: _operator(*local, dropout_p, is_causal, scale, enable_gqa),
+                    (query, key, value, attn_mask),
+                )
+    except RuntimeError:
+        check_scalars(
+            "scaled_dot_product_attention",
+            dropout_p=dropout_p,
+            is_causal=is_causal,
+            scale=scale,
+            enable_gqa=enable_gqa,
+        )
+        raise
 
     # Other subclasses know PyTorch's function, and not ours.
     if not torch.compiler.is_compiling() and all(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from tilewave._library import ops
+from tilewave._scalars import check_scalars
 
 _operator: Callable[..., Tensor] = ops.gemm.default
 
@@ -23,10 +24,14 @@ def gemm(a: Tensor, b: Tensor, bias: Tensor | None = None, *, free_sms: int = 0)
         free_sms: how many SMs to leave to other streams' kernels, in backward too.
 
     Raises:
-        ValueError: if shapes, dtypes or devices do not fit together.
+        ValueError: if shapes, dtypes or devices do not fit together, or `free_sms` is no int.
         RuntimeError: if TILEWAVE_STRICT=1 and a call on CUDA tensors would go to PyTorch.
     """
-    if isinstance(a, Tensor) and a.dim() > 2:
-        out = _operator(a.flatten(0, -2), b, bias, free_sms)
-        return out.view(*a.shape[:-1], out.shape[1])
-    return _operator(a, b, bias, free_sms)
+    try:
+        if isinstance(a, Tensor) and a.dim() > 2:
+            out = _operator(a.flatten(0, -2), b, bias, free_sms)
+            return out.view(*a.shape[:-1], out.shape[1])
+        return _operator(a, b, bias, free_sms)
+    except RuntimeError:
+        check_scalars("gemm", free_sms=free_sms)
+        raise

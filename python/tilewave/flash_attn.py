@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 import tilewave
+from tilewave._scalars import check_scalars
 
 __all__ = [
     "flash_attn_func",
@@ -255,10 +256,14 @@ def _check_lengths(side: str, cu_seqlens: Tensor, max_seqlen: int | Tensor | Non
     least = 0
     if cu_seqlens.is_cpu and cu_seqlens.dim() == 1 and len(cu_seqlens) > 1:
         least = max(0, int(cu_seqlens.diff().max()))
-    if max_seqlen < least:
-        raise ValueError(
-            f"flash_attn: max_seqlen_{side} must be at least {least}, got {int(max_seqlen)}"
-        )
+    try:
+        if max_seqlen < least:
+            raise ValueError(
+                f"flash_attn: max_seqlen_{side} must be at least {least}, got {int(max_seqlen)}"
+            )
+    except TypeError:
+        check_scalars("flash_attn", **{f"max_seqlen_{side}": max_seqlen})
+        raise
 
 
 def _options(
@@ -279,26 +284,41 @@ def _options(
         window_size = (-1, -1)
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise ValueError(f"flash_attn: window_size must be (left, right), got {window_size}")
-    return {
-        "causal": causal,
-        "window": tuple(None if side is None or side < 0 else side for side in window_size),
-        "align": "bottom_right",
-        "scale": softmax_scale,
-        "softcap": None if softcap is None or softcap <= 0 else softcap,
-        "dropout_p": dropout_p,
-        "deterministic": deterministic,
-    }
+    try:
+        return {
+            "causal": causal,
+            "window": tuple(None if side is None or side < 0 else side for side in window_size),
+            "align": "bottom_right",
+            "scale": softmax_scale,
+            "softcap": None if softcap is None or softcap <= 0 else softcap,
+            "dropout_p": dropout_p,
+            "deterministic": deterministic,
+        }
+    except (TypeError, RuntimeError):
+        check_scalars("flash_attn", window_size=window_size, softcap=softcap)
+        raise
 
 
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], return_attn_probs: bool
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """The output, and what `return_attn_probs` adds to it."""
-    if not return_attn_probs:
-        return tilewave.attention(q, k, v, **options), ()
-    if options["dropout_p"] > 0:
-        raise NotImplementedError(
-            "flash_attn: tilewave never stores the weights, so return_attn_probs needs dropout_p=0"
+    try:
+        if not return_attn_probs:
+            return tilewave.attention(q, k, v, **options), ()
+        if options["dropout_p"] > 0:
+            raise NotImplementedError(
+                "flash_attn: tilewave never stores the weights, so return_attn_probs needs "
+                "dropout_p=0"
+            )
+        out, lse = tilewave.attention(q, k, v, **options, return_lse=True)
+    except (TypeError, ValueError):
+        # Under FlashAttention's names, where they differ. `dropout_p` is compared above.
+        check_scalars(
+            "flash_attn",
+            softmax_scale=options["scale"],
+            window_size=options["window"],
+            dropout_p=options["dropout_p"],
         )
-    out, lse = tilewave.attention(q, k, v, **options, return_lse=True)
+        raise
     return out, (lse.masked_fill(lse == -math.inf, math.inf), out.new_empty(0))

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from tilewave._scalars import check_scalars
 from tilewave.distributed import _ops
 
 
@@ -64,7 +65,11 @@ def matmul_all_reduce(
         ValueError: on every rank, if arguments that the ranks have not met before are invalid on
             any of them or differ between them. The group stays usable.
     """
-    return _ops.matmul_all_reduce(a, b, bias, *_options("matmul_all_reduce", group, bands))
+    try:
+        return _ops.matmul_all_reduce(a, b, bias, *_options("matmul_all_reduce", group, bands))
+    except RuntimeError:
+        check_scalars("matmul_all_reduce", TypeError, bands=bands)
+        raise
 
 
 def matmul_reduce_scatter(
@@ -82,7 +87,11 @@ def matmul_reduce_scatter(
     The other arguments and the errors are those of `matmul_all_reduce`.
     """
     options = _options("matmul_reduce_scatter", group, bands, dim)
-    return _ops.matmul_reduce_scatter(a, b, bias, *options)
+    try:
+        return _ops.matmul_reduce_scatter(a, b, bias, *options)
+    except RuntimeError:
+        check_scalars("matmul_reduce_scatter", TypeError, dim=dim, bands=bands)
+        raise
 
 
 def all_gather_matmul(
@@ -100,7 +109,11 @@ def all_gather_matmul(
     is saved for the backward pass, which gathers it again. The other arguments and the errors are
     those of `matmul_all_reduce`.
     """
-    return _ops.all_gather_matmul(a, b, bias, *_options("all_gather_matmul", group, bands, dim))
+    try:
+        return _ops.all_gather_matmul(a, b, bias, *_options("all_gather_matmul", group, bands, dim))
+    except RuntimeError:
+        check_scalars("all_gather_matmul", TypeError, dim=dim, bands=bands)
+        raise
 
 
 def matmul_all_to_all(
@@ -131,4 +144,14 @@ def matmul_all_to_all(
                 "or a tuple of ints, or None"
             )
     options = _options("matmul_all_to_all", group, bands, output_split_sizes, input_split_sizes)
-    return _ops.matmul_all_to_all(a, b, bias, *options)
+    try:
+        return _ops.matmul_all_to_all(a, b, bias, *options)
+    except RuntimeError:
+        check_scalars(
+            "matmul_all_to_all",
+            TypeError,
+            bands=bands,
+            output_split_sizes=output_split_sizes,
+            input_split_sizes=input_split_sizes,
+        )
+        raise
