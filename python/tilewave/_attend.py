@@ -90,8 +90,8 @@ def attention(
         cu_seqlens_q: where each packed sequence's queries start, and where the last one's end.
         cu_seqlens_k: the same for keys, by default `cu_seqlens_q`.
         deterministic: gradients are the same on every run, whatever PyTorch's own setting.
-        return_lse: also return each row's log-sum-exp, through which gradients flow. It is float32,
-            and [batch, heads, q_len], or if packed, [heads, tokens].
+        return_lse: also return each row's log-sum-exp, through which gradients flow. It is float32
+            (float64 for float64 inputs), and [batch, heads, q_len], or if packed, [heads, tokens].
 
     Raises:
         ValueError: if the arguments have wrong types or do not fit together. Malformed lengths on

@@ -189,6 +189,12 @@ def test_none_is_no_limit(name):
     assert torch.equal(function(**given | {name: None}), function(**given))
 
 
+@pytest.mark.parametrize("options", [{"softcap": -3.0}, {"window_size": (-7, -2)}])
+def test_any_negative_number_is_no_limit(options):
+    given, function = arguments("flash_attn_func"), flash_attn.flash_attn_func
+    assert torch.equal(function(**given, **options), function(**given))
+
+
 @pytest.mark.gpu
 def test_max_seqlen_on_the_device_is_not_waited_for():
     given = arguments("flash_attn_varlen_qkvpacked_func", "cuda")

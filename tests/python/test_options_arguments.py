@@ -94,6 +94,12 @@ def test_the_calls_that_the_mistakes_vary_are_valid(device):
         assert torch.equal(out.cpu(), arguments["q"])
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_lse_is_float32_or_wider(dtype):
+    _, lse = tilewave.attention(**{name: x.to(dtype) for name, x in DENSE.items()}, return_lse=True)
+    assert lse.dtype == torch.promote_types(dtype, torch.float32)
+
+
 @pytest.mark.parametrize("make_bias", [causal_upper_left, causal_lower_right])
 def test_causal_bias_is_refused(make_bias):
     with pytest.raises(ValueError, match=r"mask is a CausalBias.*causal=True.*align="):
