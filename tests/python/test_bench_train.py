@@ -409,11 +409,16 @@ def test_against(change, status, bench, capsys):
         assert err == ("tilewave: llama regressed against 'earlier.json'\n" if status else "")
 
 
-def test_against_fails_if_it_compared_nothing(bench, capsys):
-    assert bench("--tiny --against earlier.json", peer=Failure("no memory", "")) == 1
+def test_against_fails_if_it_compared_nothing_in_a_job(bench, monkeypatch, capsys):
+    def measure(job, *_):
+        peer = Failure("no memory", "") if job.name == "vision" else outcome([120])
+        return {"PyTorch": peer, "tilewave": outcome([100])}
+
+    monkeypatch.setattr(command, "measure_job", measure)
+    assert main(["bench", "train", "--tiny", "--against", "earlier.json"]) == 1
     assert capsys.readouterr().err == (
-        "tilewave: nothing was compared: none of the peers in 'earlier.json' has a figure in "
-        "this run\n"
+        "tilewave: nothing was compared in vision: none of the peers in 'earlier.json' has a "
+        "figure in this run\n"
     )
 
 
@@ -438,6 +443,13 @@ def test_only_a_run_that_passes_replaces_its_baseline(name, bench, tmp_path, cap
         assert path.read_bytes() == before
     assert bench(flags, ms=60) == 0
     assert json.loads(path.read_text())["jobs"][0]["speed_up"] == pytest.approx({"PyTorch": 2})
+
+
+def test_a_run_whose_plot_fails_leaves_its_baseline(bench, tmp_path):
+    before = (tmp_path / "earlier.json").read_bytes()
+    (tmp_path / "full.svg").symlink_to("/dev/full")
+    assert bench("--tiny --against earlier.json --json earlier.json --plot full.svg", ms=60) == 1
+    assert (tmp_path / "earlier.json").read_bytes() == before
 
 
 def test_an_interrupted_run_leaves_its_baseline(bench, tmp_path, monkeypatch):

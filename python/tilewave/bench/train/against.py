@@ -124,6 +124,10 @@ def print_comparison(earlier: Earlier, report: Json, console: Console) -> str | 
         console.print(f"It ran on another card: {earlier.gpu!r}.", soft_wrap=True)
     if regressed := dict.fromkeys(change.job for change in changes if change.status == "regressed"):
         return f"{', '.join(regressed)} regressed against {earlier.name}"
-    if all(change.status == "no peer" for change in changes):
-        return f"nothing was compared: none of the peers in {earlier.name} has a figure in this run"
+    compared = {change.job for change in changes if change.status != "no peer"}
+    if alone := dict.fromkeys(change.job for change in changes if change.job not in compared):
+        return (
+            f"nothing was compared in {', '.join(alone)}: none of the peers in {earlier.name} has "
+            "a figure in this run"
+        )
     return None

@@ -81,10 +81,10 @@ def run(arguments: argparse.Namespace) -> int:
     problem = against.print_comparison(earlier, report, console) if earlier else None
     if failed := [row["name"] for row in report["jobs"] if not _has_figure(row, device)]:
         problem = f"no figure for tilewave's kernels on {', '.join(failed)}"
-    if replaces_baseline and not problem:
-        output.write_json(report, arguments.json)
     if arguments.plot:
         plot_jobs(report, arguments.plot)
+    if replaces_baseline and not problem:
+        output.write_json(report, arguments.json)
 
     if problem:
         raise CommandError(
