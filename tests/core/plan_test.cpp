@@ -128,6 +128,37 @@ TEST(Plan, ItemsThatTakeTurnsAllWalkBack) {
                               });
 }
 
+TEST(Plan, OnlyLongTrianglesZigzagAndNoDeterministicOne) {
+  const auto walk_of = [](const Shape& shape, bool deterministic) {
+    const Request request{.shape = shape, .deterministic = deterministic};
+    return std::get<BackwardPlan>(plan_backward(request)).walk;
+  };
+  EXPECT_EQ(walk_of({1, 32, 8, 8192, 8192, 128, 128, true}, false), Walk::kZigzag);
+  EXPECT_NE(walk_of({1, 32, 8, 8192, 8192, 128, 128, false}, false), Walk::kZigzag);
+  EXPECT_NE(walk_of({1, 32, 32, 1024, 1024, 128, 128, true}, false), Walk::kZigzag);
+  // Its two key tiles take no turns, and each walks 8,192 queries.
+  EXPECT_NE(walk_of({1, 32, 1, 256, 256, 96, 96, true}, true), Walk::kZigzag);
+}
+
+TEST(Plan, ALongRelayOfGroupedHeadsGoesInTwoWaves) {
+  for (const int length : {8192, 16384, 32768}) {
+    const Request request{.shape = {1, 32, 8, length, length, 128, 128, true},
+                          .deterministic = true};
+    const Schedule schedule = std::get<BackwardPlan>(plan_backward(request)).schedule;
+    EXPECT_NEAR(1.0 * schedule.cohort * schedule.tiles / kSms, 2, 0.25) << length;
+  }
+}
+
+TEST(Plan, ALongTriangleOfWideHeadsSplitsAllButPairs) {
+  const auto heads_per_item_of = [](int group) {
+    const Request request{.shape = {8, 4 * group, 4, 4096, 4096, 256, 256, true}};
+    return std::get<BackwardPlan>(plan_backward(request)).heads_per_item;
+  };
+  EXPECT_EQ(heads_per_item_of(2), 2);
+  EXPECT_EQ(heads_per_item_of(3), 1);
+  EXPECT_EQ(heads_per_item_of(8), 1);
+}
+
 // The steps of the busiest SM over their mean, when each draws a ticket as soon as it is free.
 double imbalance(const Shape& shape, const BackwardPlan& plan) {
   const BackwardTuning& tuning = kBackwardTunings.at(plan.tuning);
