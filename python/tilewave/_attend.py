@@ -8,7 +8,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from tilewave._library import ops
-from tilewave._scalars import check_scalars
+from tilewave._scalars import check_scalars, unboxed
 from tilewave._subclasses import PLAIN, overrides
 
 _operator: Callable[..., tuple[Tensor, Tensor]] = ops.attend.default
@@ -108,6 +108,9 @@ def attention(
         left, right = window
         if not (left is None or type(left) is int) or not (right is None or type(right) is int):
             _check_sides(window)
+    if torch.compiler.is_compiling():
+        dropout_p, scale, softcap = unboxed(float, dropout_p, scale, softcap)
+        left, right = unboxed(int, left, right)
 
     try:
         if not (

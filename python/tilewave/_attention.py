@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilewave._attend import attention
 from tilewave._library import ops
-from tilewave._scalars import check_scalars
+from tilewave._scalars import check_scalars, unboxed
 from tilewave._subclasses import PLAIN, overrides_nothing
 
 _operator: Callable[..., Tensor] = ops.scaled_dot_product_attention.default
@@ -54,6 +54,8 @@ def scaled_dot_product_attention(
             or `dropout_p` is not 0 to 1.
         RuntimeError: if TILEWAVE_STRICT=1 and a call on CUDA tensors would go to PyTorch.
     """
+    if torch.compiler.is_compiling():
+        dropout_p, scale = unboxed(float, dropout_p, scale)
     try:
         if (
             type(query) in PLAIN

@@ -1,6 +1,6 @@
-"""Names the scalar that an operator refused, where torch would print the operator's whole schema.
+"""Scalars that an operator refuses, for which torch would print the operator's whole schema.
 
-These checks run only once a call has failed, so that a good one pays nothing. They accept all that
+The checks run only once a call has failed, so that a good one pays nothing. They accept all that
 torch converts, or they would hide an error that has another cause.
 """
 
@@ -9,6 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+
+
+def unboxed(kind: type, *values: Any) -> list[Any]:
+    """In a trace a NumPy scalar is an array, which no operator takes. This makes it a `kind`."""
+    return [kind(value) if type(value).__module__ == "numpy" else value for value in values]
 
 
 def _converts(value: Any, convert: Callable[[Any], object]) -> bool:
@@ -71,6 +76,8 @@ def check_scalars(
     operation: str, error: type[Exception] = ValueError, /, **scalars: object
 ) -> None:
     """Raise `error`, in place of the one being handled, if one of `scalars` has the wrong type."""
+    if torch.compiler.is_compiling():  # The tests cannot be traced, and would hide the error.
+        return
     for name, value in scalars.items():
         test, rule = _RULES[name]
         if not test(value):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 import tilewave
-from tilewave._scalars import check_scalars
+from tilewave._scalars import check_scalars, unboxed
 
 __all__ = [
     "flash_attn_func",
@@ -284,6 +284,10 @@ def _options(
         window_size = (-1, -1)
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise ValueError(f"flash_attn: window_size must be (left, right), got {window_size}")
+    if torch.compiler.is_compiling():
+        dropout_p, softcap = unboxed(float, dropout_p, softcap)
+        left, right = unboxed(int, *window_size)
+        window_size = (left, right)
     try:
         return {
             "causal": causal,

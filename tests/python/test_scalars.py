@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -101,3 +102,39 @@ def test_a_good_call_compiles_into_one_graph(call):
     function = CALLS[call][0]
     compiled = torch.compile(lambda: function(), fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(), function())
+
+
+NUMBERS = {
+    "dropout_p": np.float64(0),
+    "scale": np.float64(0.7),
+    **dict.fromkeys(("softmax_scale", "softcap"), np.float32(0.7)),
+    **dict.fromkeys(("window", "window_size"), (np.int64(1), 0)),
+}
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (call, name)
+        for call, (_, names) in CALLS.items()
+        for name in names.split()
+        if name in NUMBERS
+    ],
+)
+def test_a_numpy_number_compiles(call, name):
+    q = torch.randn(Q.shape, generator=torch.Generator().manual_seed(0))
+    function = partial(CALLS[call][0].func, q, q, q, **CALLS[call][0].keywords)
+    compiled = torch.compile(lambda: function(**{name: NUMBERS[name]}), backend="aot_eager")
+    torch.testing.assert_close(compiled(), function(**{name: NUMBERS[name]}))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_trace_keeps_the_error_of_a_wrong_type():
+    compiled = torch.compile(
+        lambda: flash_attn.flash_attn_func(Q, Q, Q, window_size=(2.0, 0)),
+        fullgraph=True,
+        backend="eager",
+    )
+    with pytest.raises(RuntimeError, match="each side must be an int or None"):
+        compiled()
