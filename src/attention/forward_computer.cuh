@@ -24,8 +24,9 @@ class Computer {
   using Softmax = std::conditional_t<kIsLazy, LazySoftmax, OnlineSoftmax>;
   static constexpr int kWords = ceil_div(C::kKeys, 64);
   // Looking at a barrier takes 50 clocks, which are free just before the wait for a product. With
-  // three warpgroups there is no such wait.
-  static constexpr bool kWaitsEarly = C::kWarpgroups == 2;
+  // three warpgroups there is no such wait, and the widest row with every feature would spill.
+  static constexpr bool kWaitsEarly =
+      C::kWarpgroups == 2 && !(C::kValueDim > 128 && C::kDropout && C::kSpans);
 
  public:
   __device__ __forceinline__ Computer(const Params<C>& params, Shared<C>& shared, int warp)
