@@ -106,11 +106,11 @@ def attention(
         raise ValueError(f"attention: window is {window!r}, but must be a pair, (left, right)")
     else:
         left, right = window
-        if not (left is None or type(left) is int) or not (right is None or type(right) is int):
-            _check_sides(window)
     if torch.compiler.is_compiling():
-        dropout_p, scale, softcap = unboxed(float, dropout_p, scale, softcap)
-        left, right = unboxed(int, left, right)
+        dropout_p, scale, softcap, left, right = unboxed(dropout_p, scale, softcap, left, right)
+        causal, deterministic, return_lse = unboxed(causal, deterministic, return_lse)
+    if not (left is None or type(left) is int) or not (right is None or type(right) is int):
+        _check_sides((left, right))
 
     try:
         if not (

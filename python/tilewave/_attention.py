@@ -55,7 +55,7 @@ def scaled_dot_product_attention(
         RuntimeError: if TILEWAVE_STRICT=1 and a call on CUDA tensors would go to PyTorch.
     """
     if torch.compiler.is_compiling():
-        dropout_p, scale = unboxed(float, dropout_p, scale)
+        dropout_p, is_causal, scale, enable_gqa = unboxed(dropout_p, is_causal, scale, enable_gqa)
     try:
         if (
             type(query) in PLAIN

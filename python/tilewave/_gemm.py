@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from tilewave._library import ops
-from tilewave._scalars import check_scalars
+from tilewave._scalars import check_scalars, unboxed
 
 _operator: Callable[..., Tensor] = ops.gemm.default
 
@@ -27,6 +28,8 @@ def gemm(a: Tensor, b: Tensor, bias: Tensor | None = None, *, free_sms: int = 0)
         ValueError: if shapes, dtypes or devices do not fit together, or `free_sms` is no int.
         RuntimeError: if TILEWAVE_STRICT=1 and a call on CUDA tensors would go to PyTorch.
     """
+    if torch.compiler.is_compiling():
+        (free_sms,) = unboxed(free_sms)
     try:
         if isinstance(a, Tensor) and a.dim() > 2:
             out = _operator(a.flatten(0, -2), b, bias, free_sms)

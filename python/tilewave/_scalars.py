@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 
-def unboxed(kind: type, *values: Any) -> list[Any]:
-    """In a trace a NumPy scalar is an array, which no operator takes. This makes it a `kind`."""
-    return [kind(value) if type(value).__module__ == "numpy" else value for value in values]
+def unboxed(*values: Any) -> list[Any]:
+    """In a trace a NumPy scalar is an array, which no operator takes. This makes it Python's."""
+    return [value.item() if type(value).__module__ == "numpy" else value for value in values]
 
 
 def _converts(value: Any, convert: Callable[[Any], object]) -> bool:

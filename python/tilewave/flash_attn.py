@@ -285,8 +285,7 @@ def _options(
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise ValueError(f"flash_attn: window_size must be (left, right), got {window_size}")
     if torch.compiler.is_compiling():
-        dropout_p, softcap = unboxed(float, dropout_p, softcap)
-        left, right = unboxed(int, *window_size)
+        dropout_p, softcap, left, right = unboxed(dropout_p, softcap, *window_size)
         window_size = (left, right)
     try:
         return {

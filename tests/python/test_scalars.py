@@ -26,6 +26,7 @@ CALLS = {
     "flash": (partial(flash_attn.flash_attn_func, Q, Q, Q), FLASH),
     "flash with lse": (partial(flash_attn.flash_attn_func, Q, Q, Q, return_attn_probs=True), FLASH),
 }
+SCALARS = [(call, name) for call, (_, names) in CALLS.items() for name in names.split()]
 
 
 def assert_named(call, name, value, error=ValueError):
@@ -36,9 +37,7 @@ def assert_named(call, name, value, error=ValueError):
 
 
 @pytest.mark.parametrize("value", ["5", [1, 2, 3], object()], ids=["str", "list", "object"])
-@pytest.mark.parametrize(
-    ("call", "name"), [(call, name) for call, (_, names) in CALLS.items() for name in names.split()]
-)
+@pytest.mark.parametrize(("call", "name"), SCALARS)
 def test_a_wrong_type_is_named(call, name, value):
     assert_named(CALLS[call][0], name, (value, 0) if name.startswith("window") else value)
 
@@ -109,24 +108,27 @@ NUMBERS = {
     "scale": np.float64(0.7),
     **dict.fromkeys(("softmax_scale", "softcap"), np.float32(0.7)),
     **dict.fromkeys(("window", "window_size"), (np.int64(1), 0)),
+    **dict.fromkeys(("causal", "is_causal", "enable_gqa", "deterministic", "return_lse"), np.True_),
+    "free_sms": np.int64(2),
 }
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize(
-    ("call", "name"),
-    [
-        (call, name)
-        for call, (_, names) in CALLS.items()
-        for name in names.split()
-        if name in NUMBERS
-    ],
-)
+@pytest.mark.parametrize(("call", "name"), SCALARS)
 def test_a_numpy_number_compiles(call, name):
-    q = torch.randn(Q.shape, generator=torch.Generator().manual_seed(0))
-    function = partial(CALLS[call][0].func, q, q, q, **CALLS[call][0].keywords)
+    given, generator = CALLS[call][0], torch.Generator().manual_seed(0)
+    tensors = [torch.randn(tensor.shape, generator=generator) for tensor in given.args]
+    function = partial(given.func, *tensors, **given.keywords)
     compiled = torch.compile(lambda: function(**{name: NUMBERS[name]}), backend="aot_eager")
     torch.testing.assert_close(compiled(), function(**{name: NUMBERS[name]}))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize(("call", "name"), [("attention", "window"), ("flash", "window_size")])
+def test_a_trace_does_not_round_a_numpy_window(call, name):
+    compiled = torch.compile(lambda side: CALLS[call][0](**{name: (side, 0)}), backend="aot_eager")
+    with pytest.raises(ValueError, match="each side"):
+        compiled(np.float64(1.5))
 
 
 @pytest.mark.usefixtures("fresh_compiler")
