@@ -1,7 +1,7 @@
 // The data that the roles of the forward pass share. It computes out = dropout(softmax(logits)) v,
 // with one persistent block to an SM.
 //
-// An item is one tile of queries. One warp loads its q and then streams k and v, from the last
+// An item is one tile of queries. One warp loads its q and streams k and v, from the last
 // tile to the first, leaving out those that the mask hides. Each computing warpgroup owns 64 of the
 // queries. In one step it starts the scores of a key tile and the product of the previous tile's
 // weights with v, and finds the largest scores while the latter runs. The exponentials follow in

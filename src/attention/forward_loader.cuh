@@ -18,9 +18,9 @@ __device__ __forceinline__ void load(const Params<C>& params, Shared<C>& shared)
     if (lane_index() == 0) ticket = atomicInc(params.tickets, last);
   };
 
-  // Loads go in the order in which their stages come free: v stays one tile behind k, and a q that
-  // has to wait for the previous item's last scores goes last.
-  constexpr bool kQIsFreeEarly = C::kQStages > 1 || C::kQInRegisters;
+  // Loads go in the order in which their stages come free: v stays one tile behind k, and q follows
+  // its item's first k. Ahead of it, q would hold up all loads while it waits for its stage, which
+  // costs items of one step 12% on an H200.
   TileOrigin owed_v{.batch = -1, .head = 0, .row = 0};
   decltype(SpanIf<C::kSpans>::k) owed_stretch{};
   const auto load_v = [&] {
@@ -66,12 +66,7 @@ __device__ __forceinline__ void load(const Params<C>& params, Shared<C>& shared)
                      .first_uncut_key = key_of(tiles.first_uncut),
                      .sink = work.sink(sink_of(params.sinks, origin.head))};
     }
-    const auto load_q = [&] {
-      load_next(shared.q, shared.q_pipe, q_stage, within(params.q, span.q), origin,
-                [&](int index) { shared.item[index] = item; });
-    };
 
-    if (kQIsFreeEarly) load_q();
     int left = item.steps;
     for_each_visible<C::kMasks>(tiles.size(), blocks_of, [&](int candidate, TileBlocks blocks) {
       if (--left == 0) draw();  // No sooner, or this block would hoard the long items.
@@ -82,7 +77,10 @@ __device__ __forceinline__ void load(const Params<C>& params, Shared<C>& shared)
       load_v();
       owed_v = keys;
       owed_stretch = span.k;
-      if (!kQIsFreeEarly && left == item.steps - 1) load_q();
+      if (left == item.steps - 1) {
+        load_next(shared.q, shared.q_pipe, q_stage, within(params.q, span.q), origin,
+                  [&](int index) { shared.item[index] = item; });
+      }
     });
   }
   shared.k_pipe.claim(k_stage).arrive_as_warp();  // Readers may wait for k before they know.
