@@ -16,9 +16,10 @@ from tilewave import _device, _library
 from tilewave._library import ops
 from tilewave._run import check_entry_point
 from tilewave._terminal import CommandError, plain_console
-from tilewave.bench.contenders import TILEWAVE_ENABLED, first_line
+from tilewave.bench.attention.throughput import make_problem
+from tilewave.bench.contenders import TILEWAVE_ENABLED
+from tilewave.bench.failures import first_line
 from tilewave.bench.products import shapes
-from tilewave.bench.throughput import make_problem
 from tilewave.bench.workloads import Workload
 
 _OPTIONAL = {"transformers": "demo, bench", "peft": "bench train", "matplotlib": "plots"}

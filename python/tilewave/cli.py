@@ -9,7 +9,7 @@ import torch
 
 from tilewave import __version__, _doctor, _run
 from tilewave._terminal import CommandError
-from tilewave.bench import command as bench
+from tilewave.bench.attention import command as bench_attention
 from tilewave.bench.meter import command as bench_meter
 from tilewave.bench.products import gemm as bench_gemm
 from tilewave.bench.products import overlap as bench_overlap
@@ -48,7 +48,7 @@ def build_parser() -> argparse.ArgumentParser:
     benchmarks = commands.add_parser("bench", help="time tilewave beside its peers").add_subparsers(
         title="benchmarks", required=True
     )
-    bench.add_arguments(
+    bench_attention.add_arguments(
         benchmarks.add_parser("attention", help="time attention, forward and backward")
     )
     bench_gemm.add_arguments(benchmarks.add_parser("gemm", help="time the GEMM beside cuBLAS"))

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from tilewave.bench import command
+from tilewave.bench.attention import command
 from tilewave.bench.contenders import Contender, bind_sdpa
 from tilewave.bench.gpu import Sample
 from tilewave.bench.workloads import Workload

@@ -16,12 +16,13 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from scripted_gpu import CPU, SMALL, SMALL_FLAGS, ScriptedGpu, raising, select
 from tilewave import _device
-from tilewave.bench import command, reference
-from tilewave.bench.contenders import TILEWAVE, Failure, attempt, bind_sdpa, find_peers
-from tilewave.bench.gpu import Sample
-from tilewave.bench.host import HostPlan, measure_host
-from tilewave.bench.report import throughput_section
-from tilewave.bench.throughput import Result, Timing, measure_throughput, summarize
+from tilewave.bench.attention import command, reference
+from tilewave.bench.attention.host import HostPlan, measure_host
+from tilewave.bench.attention.report import throughput_section
+from tilewave.bench.attention.throughput import Result, measure_throughput
+from tilewave.bench.contenders import TILEWAVE, bind_sdpa, find_peers
+from tilewave.bench.failures import Failure, attempt
+from tilewave.bench.gpu import Sample, Timing, summarize
 from tilewave.bench.turns import take_turns
 from tilewave.bench.workloads import make_inputs, standard_workloads
 from tilewave.cli import main

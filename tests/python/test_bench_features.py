@@ -12,12 +12,13 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from scripted_gpu import CPU, SMALL, SMALL_FLAGS, ScriptedGpu, raising, select
 from tilewave import _device
-from tilewave.bench import command, contenders, flex
-from tilewave.bench.contenders import Failure
+from tilewave.bench import contenders
+from tilewave.bench.attention import command, flex
+from tilewave.bench.attention.reference import Reference
+from tilewave.bench.attention.throughput import measure_throughput
+from tilewave.bench.failures import Failure
 from tilewave.bench.gpu import Gpu
 from tilewave.bench.masks import BOOLEAN_RULES, dense_mask
-from tilewave.bench.reference import Reference
-from tilewave.bench.throughput import measure_throughput
 from tilewave.bench.workloads import feature_workloads, make_inputs
 from tilewave.cli import main
 
@@ -154,7 +155,7 @@ def gpu(monkeypatch):
     broken = gpu.contender("FlexAttention", function=raising(AssertionError("no [/compiler]")))
     monkeypatch.setattr(_device, "why_no_kernels", lambda: None)
     monkeypatch.setattr(flex, "flex_contender", lambda _mask: broken)
-    monkeypatch.setattr("tilewave.bench.flags.feature_workloads", lambda: FEATURES)
+    monkeypatch.setattr("tilewave.bench.attention.flags.feature_workloads", lambda: FEATURES)
     for name, value in {
         "Gpu": lambda: gpu,
         "find_peers": lambda: ([], {}),

@@ -13,9 +13,9 @@ from torch.nn.attention import varlen
 import tilewave
 from scripted_gpu import SMALL, ScriptedGpu, raising, select
 from tilewave import _device
-from tilewave.bench import command, options
+from tilewave.bench.attention import command, options
+from tilewave.bench.attention.throughput import measure_throughput
 from tilewave.bench.contenders import TILEWAVE_OPTIONS, TILEWAVE_VARLEN, Contender
-from tilewave.bench.throughput import measure_throughput
 from tilewave.cli import main
 
 OURS = replace(TILEWAVE_OPTIONS, scope=nullcontext)

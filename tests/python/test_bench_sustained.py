@@ -15,11 +15,12 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from scripted_gpu import SMALL, SMALL_FLAGS, ScriptedGpu, raising, select
 from tilewave import _device
-from tilewave.bench import command, sustained
 from tilewave.bench import gpu as instruments
-from tilewave.bench.contenders import TILEWAVE, Failure
+from tilewave.bench.attention import command, sustained
+from tilewave.bench.attention.sustained import SustainedRun
+from tilewave.bench.contenders import TILEWAVE
+from tilewave.bench.failures import Failure
 from tilewave.bench.gpu import Gpu, Sample, Stretch
-from tilewave.bench.sustained import SustainedRun
 from tilewave.cli import main
 
 SUSTAINED = [*SMALL_FLAGS, "--sustained", "--json"]

@@ -12,11 +12,12 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from scripted_gpu import SMALL, ScriptedGpu, raising
 from tilewave import _device
-from tilewave.bench import command, sweep
-from tilewave.bench.contenders import Failure
-from tilewave.bench.report import throughput_section, total_tflops
-from tilewave.bench.sweep_plot import plot_sweep
-from tilewave.bench.throughput import Plan, Result, Timing, measure_throughput
+from tilewave.bench.attention import command, sweep
+from tilewave.bench.attention.report import throughput_section, total_tflops
+from tilewave.bench.attention.sweep_plot import plot_sweep
+from tilewave.bench.attention.throughput import Plan, Result, measure_throughput
+from tilewave.bench.failures import Failure
+from tilewave.bench.gpu import Timing
 from tilewave.bench.workloads import DIRECTIONS
 from tilewave.cli import main
 

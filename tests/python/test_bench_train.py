@@ -15,7 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewave
 from tilewave import _device
-from tilewave.bench.contenders import CUDNN, PYTORCH_DEFAULT, Failure
+from tilewave.bench.contenders import CUDNN, PYTORCH_DEFAULT
+from tilewave.bench.failures import Failure
 from tilewave.bench.train import breakdown, command, measure, plot, training
 from tilewave.bench.train.batches import make_batch
 from tilewave.bench.train.breakdown import Breakdown, Kernel, Operator

@@ -8,7 +8,7 @@ import torch
 
 import tilewave
 from tilewave import _device
-from tilewave.bench import command
+from tilewave.bench.attention import command
 from tilewave.cli import main
 
 

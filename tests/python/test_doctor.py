@@ -11,8 +11,8 @@ import torch
 import tilewave
 from tilewave import _doctor
 from tilewave._doctor import Driver, Finding
+from tilewave.bench.attention.throughput import make_problem
 from tilewave.bench.contenders import TILEWAVE_ENABLED
-from tilewave.bench.throughput import make_problem
 from tilewave.cli import main
 
 pytestmark = pytest.mark.kernels

@@ -2,13 +2,12 @@
 
 import importlib
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -18,7 +17,6 @@ import tilewave
 from tilewave.bench.workloads import Inputs
 
 Forward = Callable[[], torch.Tensor]
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -32,41 +30,6 @@ class Contender:
     bind: Callable[[Inputs], Forward]
     scope: Callable[[], AbstractContextManager[object]] = nullcontext
     deterministic: bool = False
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Why a contender has no figure: "refused", "no memory", "wrong" or "fault", and details."""
-
-    status: str
-    reason: str
-
-
-def attempt(action: Callable[[], T]) -> T | Failure:
-    """Run `action`, and turn a refusal, an error or a lack of memory into a value."""
-    # PyTorch gives a backend's reason for refusing as a warning, among ones on the other backends.
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        warnings.simplefilter("ignore", FutureWarning)
-        warnings.simplefilter("ignore", DeprecationWarning)
-        try:
-            return action()
-        except torch.OutOfMemoryError:
-            return Failure("no memory", "the GPU ran out of memory")
-        except torch.AcceleratorError:
-            raise  # A fault on the device spoils every later call as well.
-        except Exception as error:  # A peer that compiles can raise anything.
-            hints = [str(warning.message).split(" (Triggered internally")[0] for warning in caught]
-            hints = [hint for hint in hints if not hint.endswith(("because:", "runtime disabled."))]
-            return Failure("refused", " ".join([first_line(error), *hints]))
-
-
-def first_line(error: Exception) -> str:
-    """An error without the advice that follows it."""
-    line, _, rest = str(error).strip().partition("\n")
-    if line.endswith((" raised:", " fake tensor call")):  # The compiler gives the cause below.
-        line += " " + rest.partition("\n")[0].strip()
-    return line or type(error).__name__
 
 
 def bind_sdpa(function: Callable[..., torch.Tensor], inputs: Inputs) -> Forward:

@@ -5,8 +5,9 @@
 
 import itertools
 import platform
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -17,6 +18,7 @@ import tilewave
 Call = Callable[[], object]
 T = TypeVar("T")
 
+REST_SECONDS = 0.025
 HEAD_START_SECONDS = 0.01  # A host that has just slept can take over 0.5 ms to queue one call.
 _LONGER_HEAD_START = 5
 _CYCLES_PER_SECOND = 2e9
@@ -29,6 +31,20 @@ class Sample(NamedTuple):
 
     seconds: float
     host_was_ahead: bool
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A median device time. If `host_bound`, it may include the device waiting for the host."""
+
+    seconds: float
+    host_bound: bool = False
+
+
+def summarize(samples: Sequence[Sample]) -> Timing:
+    """The median of the samples in which the host was ahead; of all, if there is no such sample."""
+    clean = [sample for sample in samples if sample.host_was_ahead]
+    return Timing(statistics.median(sample.seconds for sample in clean or samples), not clean)
 
 
 class Stretch(NamedTuple):

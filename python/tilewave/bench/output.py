@@ -15,6 +15,8 @@ from tilewave._terminal import CommandError, plain_console
 
 FORMAT_VERSION = 1
 
+Json = dict[str, Any]
+
 _STDOUT = Path("-")
 
 

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from tilewave.bench.contenders import Failure, attempt
+from tilewave.bench.failures import Failure, attempt
 
 K = TypeVar("K")
 S = TypeVar("S")

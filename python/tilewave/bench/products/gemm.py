@@ -14,11 +14,10 @@ import tilewave
 from tilewave._library import ops
 from tilewave._terminal import CommandError, figures_table, progress_bar
 from tilewave.bench import output
-from tilewave.bench.contenders import Failure
-from tilewave.bench.gpu import Gpu
+from tilewave.bench.failures import Failure
+from tilewave.bench.gpu import REST_SECONDS, Gpu, summarize
 from tilewave.bench.products import shapes
 from tilewave.bench.products.shapes import Sizes
-from tilewave.bench.throughput import REST_SECONDS, summarize
 from tilewave.bench.turns import take_turns
 from tilewave.distributed._model import Shape, even_plan
 

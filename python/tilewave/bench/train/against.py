@@ -10,8 +10,7 @@ from rich.console import Console
 
 from tilewave._meter.units import printable
 from tilewave._terminal import CommandError, figures_table
-from tilewave.bench.output import FORMAT_VERSION
-from tilewave.bench.report import Json
+from tilewave.bench.output import FORMAT_VERSION, Json
 from tilewave.bench.train.jobs import Job
 from tilewave.bench.train.report import BENCHMARK
 from tilewave.bench.train.tables import cell

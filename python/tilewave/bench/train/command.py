@@ -12,9 +12,10 @@ import tilewave
 from tilewave import _device
 from tilewave._terminal import CommandError, import_transformers, progress_bar
 from tilewave.bench import output
-from tilewave.bench.contenders import TILEWAVE, Failure, first_line
+from tilewave.bench.contenders import TILEWAVE
+from tilewave.bench.failures import Failure, first_line
 from tilewave.bench.gpu import Gpu
-from tilewave.bench.report import Json
+from tilewave.bench.output import Json
 from tilewave.bench.train import against, tables
 from tilewave.bench.train.jobs import JOBS, Job
 from tilewave.bench.train.measure import Outcomes, measure_job

@@ -18,9 +18,8 @@ from tilewave.bench.contenders import (
     TILEWAVE,
     TILEWAVE_ENABLED,
     Contender,
-    Failure,
-    attempt,
 )
+from tilewave.bench.failures import Failure, attempt
 from tilewave.bench.train.batches import Batch, make_batch
 from tilewave.bench.train.breakdown import Breakdown
 from tilewave.bench.train.jobs import Job

@@ -5,7 +5,7 @@ from typing import Any
 
 from tilewave.bench import output
 from tilewave.bench.contenders import TILEWAVE
-from tilewave.bench.report import Json
+from tilewave.bench.output import Json
 
 _COLUMNS = 3
 _DPI = 90

@@ -4,8 +4,9 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from tilewave.bench.contenders import TILEWAVE, Failure
-from tilewave.bench.report import Json
+from tilewave.bench.contenders import TILEWAVE
+from tilewave.bench.failures import Failure
+from tilewave.bench.output import Json
 from tilewave.bench.train.jobs import Job
 from tilewave.bench.train.measure import Measured, Outcomes
 from tilewave.bench.train.runs import Step

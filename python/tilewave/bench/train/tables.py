@@ -7,7 +7,7 @@ from rich.table import Table
 
 from tilewave._terminal import figures_table
 from tilewave.bench.contenders import PYTORCH_DEFAULT, TILEWAVE
-from tilewave.bench.report import Json
+from tilewave.bench.output import Json
 
 
 def cell(value: float | None, form: str) -> str:

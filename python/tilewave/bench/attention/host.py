@@ -9,7 +9,8 @@ from functools import partial
 
 import torch
 
-from tilewave.bench.contenders import Contender, Failure, attempt
+from tilewave.bench.contenders import Contender
+from tilewave.bench.failures import Failure, attempt
 from tilewave.bench.gpu import Call, Gpu
 from tilewave.bench.turns import take_turns
 from tilewave.bench.workloads import Workload, make_inputs

@@ -11,24 +11,11 @@ from rich.progress import Progress
 import tilewave
 from tilewave import _device
 from tilewave._terminal import CommandError, progress_bar
-from tilewave.bench import flags, options, output, sweep
-from tilewave.bench.contenders import (
-    FLASH_ATTENTION_2,
-    PYTORCH_DEFAULT,
-    TILEWAVE,
-    TILEWAVE_DETERMINISTIC,
-    TILEWAVE_ENABLED,
-    Contender,
-    Failure,
-    find_peers,
-    first_line,
-)
-from tilewave.bench.flags import is_feature, select_workloads
-from tilewave.bench.gpu import Gpu
-from tilewave.bench.host import HOST_PLAN, measure_host
-from tilewave.bench.masks import BOOLEAN_RULES
-from tilewave.bench.report import (
-    Json,
+from tilewave.bench import output
+from tilewave.bench.attention import flags, options, sweep
+from tilewave.bench.attention.flags import is_feature, select_workloads
+from tilewave.bench.attention.host import HOST_PLAN, measure_host
+from tilewave.bench.attention.report import (
     deterministic_section,
     feature_row,
     host_section,
@@ -37,10 +24,23 @@ from tilewave.bench.report import (
     sustained_section,
     throughput_section,
 )
-from tilewave.bench.sustained import SustainedResult, SustainedRun
-from tilewave.bench.sweep_plot import plot_sweep
-from tilewave.bench.tables import print_report
-from tilewave.bench.throughput import Result, measure_throughput
+from tilewave.bench.attention.sustained import SustainedResult, SustainedRun
+from tilewave.bench.attention.sweep_plot import plot_sweep
+from tilewave.bench.attention.tables import print_report
+from tilewave.bench.attention.throughput import Result, measure_throughput
+from tilewave.bench.contenders import (
+    FLASH_ATTENTION_2,
+    PYTORCH_DEFAULT,
+    TILEWAVE,
+    TILEWAVE_DETERMINISTIC,
+    TILEWAVE_ENABLED,
+    Contender,
+    find_peers,
+)
+from tilewave.bench.failures import Failure, first_line
+from tilewave.bench.gpu import Gpu
+from tilewave.bench.masks import BOOLEAN_RULES
+from tilewave.bench.output import Json
 from tilewave.bench.workloads import Workload
 
 R = TypeVar("R")
@@ -83,7 +83,7 @@ def _contenders(
         return [TILEWAVE, *([TILEWAVE_DETERMINISTIC] if deterministic else []), *peers]
     contenders = [TILEWAVE, TILEWAVE_ENABLED, PYTORCH_DEFAULT]
     if workload.mask in BOOLEAN_RULES:
-        from tilewave.bench.flex import flex_contender  # Slow to import.
+        from tilewave.bench.attention.flex import flex_contender  # Slow to import.
 
         contenders.append(flex_contender(workload.mask))
     return contenders

@@ -6,9 +6,10 @@ from rich.console import Console
 from rich.table import Table
 
 from tilewave._terminal import figures_table
-from tilewave.bench import best_peer_tables
+from tilewave.bench.attention import best_peer_tables
+from tilewave.bench.attention.report import PARTS, labelled_results
 from tilewave.bench.contenders import TILEWAVE, TILEWAVE_DETERMINISTIC
-from tilewave.bench.report import PARTS, Json, labelled_results
+from tilewave.bench.output import Json
 from tilewave.bench.workloads import DIRECTIONS
 
 

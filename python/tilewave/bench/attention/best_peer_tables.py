@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from tilewave._terminal import figures_table
+from tilewave.bench.attention.report import PARTS, sweep_panels, total_tflops
 from tilewave.bench.contenders import TILEWAVE
-from tilewave.bench.report import PARTS, Json, sweep_panels, total_tflops
+from tilewave.bench.output import Json
 
 _CONTENTS = "TFLOP/s of the sum, and speed-ups over the best peer"
 

@@ -8,10 +8,11 @@ from functools import partial
 
 import torch
 
-from tilewave.bench.contenders import Contender, Failure, attempt
+from tilewave.bench.attention.reference import Reference
+from tilewave.bench.attention.throughput import make_problem
+from tilewave.bench.contenders import Contender
+from tilewave.bench.failures import Failure, attempt
 from tilewave.bench.gpu import Call, Gpu, Sample, Stretch
-from tilewave.bench.reference import Reference
-from tilewave.bench.throughput import make_problem
 from tilewave.bench.workloads import Inputs, Workload
 
 _WARM_UP_SECONDS = 4.0

@@ -8,15 +8,10 @@ from typing import Any
 
 import torch
 
-from tilewave.bench.contenders import (
-    TILEWAVE_OPTIONS,
-    TILEWAVE_VARLEN,
-    Contender,
-    Failure,
-    attempt,
-)
+from tilewave.bench.attention.throughput import Result, measure_throughput
+from tilewave.bench.contenders import TILEWAVE_OPTIONS, TILEWAVE_VARLEN, Contender
+from tilewave.bench.failures import Failure, attempt
 from tilewave.bench.gpu import Gpu
-from tilewave.bench.throughput import Result, measure_throughput
 from tilewave.bench.workloads import Workload, make_inputs
 
 # One workload, or a baseline and the same call with one more option.

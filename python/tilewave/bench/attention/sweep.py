@@ -1,6 +1,7 @@
 """`--sweep`: its points, and turns short enough for a hundred of them."""
 
-from tilewave.bench.throughput import REST_SECONDS, Plan
+from tilewave.bench.attention.throughput import Plan
+from tilewave.bench.gpu import REST_SECONDS
 from tilewave.bench.workloads import Workload
 
 HEAD_DIMS = (64, 128, 256)

@@ -1,7 +1,6 @@
 """Times workloads on the device, forward and backward, for every contender."""
 
 import random
-import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,14 +8,21 @@ from typing import NamedTuple
 
 import torch
 
-from tilewave.bench import dropout
-from tilewave.bench.contenders import Contender, Failure, attempt
-from tilewave.bench.gpu import HEAD_START_SECONDS, Call, Gpu, Sample
-from tilewave.bench.reference import Reference
+from tilewave.bench.attention import dropout
+from tilewave.bench.attention.reference import Reference
+from tilewave.bench.contenders import Contender
+from tilewave.bench.failures import Failure, attempt
+from tilewave.bench.gpu import (
+    HEAD_START_SECONDS,
+    REST_SECONDS,
+    Call,
+    Gpu,
+    Sample,
+    Timing,
+    summarize,
+)
 from tilewave.bench.turns import take_turns
 from tilewave.bench.workloads import Inputs, Workload, make_inputs
-
-REST_SECONDS = 0.025
 
 
 class Plan(NamedTuple):
@@ -32,14 +38,6 @@ USUAL_PLAN = Plan()
 
 
 @dataclass(frozen=True)
-class Timing:
-    """A median device time. If `host_bound`, it may include the device waiting for the host."""
-
-    seconds: float
-    host_bound: bool = False
-
-
-@dataclass(frozen=True)
 class Result:
     """By contender's name: its timing in each direction, or why it has none; error and memory."""
 
@@ -47,12 +45,6 @@ class Result:
     outcomes: Mapping[str, Mapping[str, Timing] | Failure]
     errors: Mapping[str, float] = field(default_factory=dict)
     peak_bytes: Mapping[str, int] = field(default_factory=dict)
-
-
-def summarize(samples: Sequence[Sample]) -> Timing:
-    """The median of the samples in which the host was ahead; of all, if there is no such sample."""
-    clean = [sample for sample in samples if sample.host_was_ahead]
-    return Timing(statistics.median(sample.seconds for sample in clean or samples), not clean)
 
 
 def measure_throughput(

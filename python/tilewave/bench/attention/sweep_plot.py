@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from tilewave.bench import output
+from tilewave.bench.attention.report import sweep_panels, total_tflops
 from tilewave.bench.contenders import TILEWAVE
-from tilewave.bench.report import Json, sweep_panels, total_tflops
+from tilewave.bench.output import Json
 
 _MASKS = 2
 _DPI = 90  # The whole sweep then fits in 150 kB.

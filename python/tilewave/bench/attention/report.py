@@ -3,23 +3,21 @@
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
 
+from tilewave.bench.attention.host import HostFigures, HostPlan
+from tilewave.bench.attention.sustained import Steady, SustainedResult
+from tilewave.bench.attention.throughput import Result
 from tilewave.bench.contenders import (
     FLASH_ATTENTION_2,
     PYTORCH_DEFAULT,
     TILEWAVE,
     TILEWAVE_DETERMINISTIC,
-    Failure,
 )
-from tilewave.bench.host import HostFigures, HostPlan
-from tilewave.bench.sustained import Steady, SustainedResult
-from tilewave.bench.throughput import Result
+from tilewave.bench.failures import Failure
+from tilewave.bench.output import Json
 from tilewave.bench.workloads import DIRECTIONS, Workload
 
 PARTS = (*DIRECTIONS, "sum")
-
-Json = dict[str, Any]
 
 
 def throughput_section(results: Sequence[Result], peers: Sequence[str]) -> Json:

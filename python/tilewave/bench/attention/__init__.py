@@ -1,0 +1,1 @@
+"""`tilewave bench attention`: one call at a time. docs/bench-attention.md has the method."""
