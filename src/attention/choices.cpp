@@ -79,7 +79,8 @@ bool is_relay_faster(const Shape& shape, const BackwardTuning& tuning) {
   if (tiles > 1 && 1.0 * shape.batch * shape.heads * tiles < 4 * kSms) return false;
   const auto [full, causal, grouped] = tuning.relayed_keys;
   if (!shape.causal) return keys <= full;
-  return keys <= (shape.group() >= 4 ? grouped : causal);
+  const int group = shape.group();
+  return keys <= (group >= 4 && (group % 4 == 0 || group % 3 == 0) ? grouped : causal);
 }
 
 }  // namespace

@@ -21,6 +21,16 @@ constexpr double kStepsToFinishKeys = 12;
 // Its items do not keep in step, so fewer heads in flight are the way to stay in L2.
 constexpr int kShortestWideSplit = 1024;
 
+// From this length on, a causal relay is up to 23% slower on an H200 if an item walks more heads.
+constexpr int kShortestCappedRelay = 1024;
+constexpr int kMostRelayedHeads = 5;
+
+int most_heads_per_item(const Shape& shape, const BackwardTuning& tuning) {
+  const bool is_capped =
+      tuning.grad_q == GradQ::kRelayed && shape.causal && shape.q_len >= kShortestCappedRelay;
+  return is_capped ? std::min(shape.group(), kMostRelayedHeads) : shape.group();
+}
+
 // For estimates: packed sequences as a batch. Long ones have most of the work, so they count as
 // twice their mean length.
 Request as_batch(Request request) {
@@ -56,7 +66,7 @@ double time_in_waves(const Request& request, const BackwardTuning& tuning, int w
 
 }  // namespace
 
-// A whole group, unless that leaves too few items to keep the SMs busy. A group of two is never
+// As many as may be, unless that leaves too few items to keep the SMs busy. A group of two is never
 // split, as its sums could take more memory than a gradient for each query head would.
 int heads_per_item(const Request& given, const BackwardTuning& tuning) {
   const Request request = as_batch(given);
@@ -82,8 +92,9 @@ int heads_per_item(const Request& given, const BackwardTuning& tuning) {
     return makespan(1.0 * shape.batch * shape.heads / walked * tiles, (walked * mean) + ending,
                     (walked * longest) + ending);
   };
-  int best = group;
-  for (int walked = std::min(group / 2, 64); walked >= 1; --walked) {
+  int best = most_heads_per_item(shape, tuning);
+  while (group % best != 0) --best;
+  for (int walked = std::min(best - 1, 64); walked >= 1; --walked) {
     if (group % walked == 0 && cost(walked) < cost(best)) best = walked;
   }
   return best;

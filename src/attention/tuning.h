@@ -88,7 +88,7 @@ enum class GradQ : std::uint8_t {
 struct RelayedKeys {
   int full;
   int causal;
-  int grouped;  // Causal, with four or more query heads to a key head.
+  int grouped;  // Causal, with groups of four or more query heads that divide into threes or fours.
 };
 
 struct BackwardTuning {
@@ -130,7 +130,7 @@ inline constexpr std::array kBackwardTunings{
     // Cutting first makes dit 6% slower.
     BackwardTuning{128, Features::kPlain, 64, 128, 2, 1, 2, 2, false, false},
     relayed({128, Features::kDeterminism, 64, 128, 2, 1, 2, 2, false, false},
-            {.full = 1280, .causal = 2304, .grouped = 3328}),
+            {.full = 1280, .causal = 2304, .grouped = 3840}),
     BackwardTuning{128, Features::kMasks, 64, 128, 2, 1, 2, 2, false, false},
     BackwardTuning{128, Features::kDropout, 64, 128, 2, 1, 2, 2, false, false},
     BackwardTuning{128, Features::kPlain, 64, 128, 2, 1, 2, 2, false, false, Extras::kSpans},

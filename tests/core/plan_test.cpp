@@ -159,6 +159,31 @@ TEST(Plan, ALongTriangleOfWideHeadsSplitsAllButPairs) {
   EXPECT_EQ(heads_per_item_of(8), 1);
 }
 
+TEST(Plan, ACausalRelayWalksFewHeadsAtATimeUnlessDeterministic) {
+  const auto heads_per_item_of = [](int group, bool deterministic) {
+    const Request request{.shape = {16, 8 * group, 8, 2048, 2048, 128, 128, true},
+                          .deterministic = deterministic};
+    const auto plan = std::get<BackwardPlan>(plan_backward(request));
+    EXPECT_EQ(kBackwardTunings.at(plan.tuning).grad_q, GradQ::kRelayed);
+    return plan.heads_per_item;
+  };
+  EXPECT_EQ(heads_per_item_of(4, false), 4);
+  EXPECT_EQ(heads_per_item_of(6, false), 3);
+  EXPECT_EQ(heads_per_item_of(7, false), 1);
+  EXPECT_EQ(heads_per_item_of(8, false), 4);
+  EXPECT_EQ(heads_per_item_of(8, true), 8);
+}
+
+TEST(Plan, OnlyGroupsThatDivideEvenlyRelayLongTriangles) {
+  const auto grad_q_of = [](int group, int length) {
+    const Request request{.shape = {2, 8 * group, 8, length, length, 128, 128, true}};
+    return kBackwardTunings.at(std::get<BackwardPlan>(plan_backward(request)).tuning).grad_q;
+  };
+  for (const int group : {4, 6, 8}) EXPECT_EQ(grad_q_of(group, 3584), GradQ::kRelayed) << group;
+  for (const int group : {1, 5, 7}) EXPECT_EQ(grad_q_of(group, 3072), GradQ::kSummed) << group;
+  EXPECT_EQ(grad_q_of(4, 8192), GradQ::kSummed);
+}
+
 // The steps of the busiest SM over their mean, when each draws a ticket as soon as it is free.
 double imbalance(const Shape& shape, const BackwardPlan& plan) {
   const BackwardTuning& tuning = kBackwardTunings.at(plan.tuning);
