@@ -71,16 +71,23 @@ bool is_whole_faster(const Shape& shape, const BackwardTuning& tuning) {
   return shape.kv_len <= (has_many_heads ? tuning.tile_keys : tuning.tile_keys / 2);
 }
 
+// The limits for groups are fitted on an H200. Past them a relay is up to 32% slower.
+int most_relayed_keys(const Shape& shape, const RelayedKeys& limits) {
+  const int group = shape.group();
+  if (group <= 2) return shape.causal ? limits.causal : limits.full;
+  if (!shape.causal) return std::clamp(4096 / group, 256, 768);
+  // Long relays gain only with items of three or four heads, into which head_split.cpp cuts these.
+  return group >= 4 && (group % 4 == 0 || group % 3 == 0) ? limits.grouped : limits.causal;
+}
+
 // A relay spares each query two trips through memory, and costs each step 3 to 9%. Its key tiles
 // also start one after another, which only many of them make up for.
 bool is_relay_faster(const Shape& shape, const BackwardTuning& tuning) {
   const int keys = shape.key_limit(shape.q_len - 1);
   const int tiles = ceil_div(keys, tuning.tile_keys);
   if (tiles > 1 && 1.0 * shape.batch * shape.heads * tiles < 4 * kSms) return false;
-  const auto [full, causal, grouped] = tuning.relayed_keys;
-  if (!shape.causal) return keys <= full;
-  const int group = shape.group();
-  return keys <= (group >= 4 && (group % 4 == 0 || group % 3 == 0) ? grouped : causal);
+  if (keys >= 1024 && 1.0 * shape.batch * shape.kv_heads * tiles < kSms) return false;
+  return keys <= most_relayed_keys(shape, tuning.relayed_keys);
 }
 
 }  // namespace

@@ -86,7 +86,7 @@ enum class GradQ : std::uint8_t {
 
 // Up to this many keys, a relay is faster than the plain row.
 struct RelayedKeys {
-  int full;
+  int full;  // Without groups of three or more, for which choices.cpp has lower limits.
   int causal;
   int grouped;  // Causal, with groups of four or more query heads that divide into threes or fours.
 };
@@ -130,7 +130,7 @@ inline constexpr std::array kBackwardTunings{
     // Cutting first makes dit 6% slower.
     BackwardTuning{128, Features::kPlain, 64, 128, 2, 1, 2, 2, false, false},
     relayed({128, Features::kDeterminism, 64, 128, 2, 1, 2, 2, false, false},
-            {.full = 1280, .causal = 2304, .grouped = 3840}),
+            {.full = 1280, .causal = 2304, .grouped = 3584}),
     BackwardTuning{128, Features::kMasks, 64, 128, 2, 1, 2, 2, false, false},
     BackwardTuning{128, Features::kDropout, 64, 128, 2, 1, 2, 2, false, false},
     BackwardTuning{128, Features::kPlain, 64, 128, 2, 1, 2, 2, false, false, Extras::kSpans},

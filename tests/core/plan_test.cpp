@@ -174,14 +174,30 @@ TEST(Plan, ACausalRelayWalksFewHeadsAtATimeUnlessDeterministic) {
   EXPECT_EQ(heads_per_item_of(8, true), 8);
 }
 
+bool is_relayed(int batch, int group, int length, bool causal) {
+  const Request request{.shape = {batch, 2 * group, 2, length, length, 128, 128, causal}};
+  const auto plan = std::get<BackwardPlan>(plan_backward(request));
+  return kBackwardTunings.at(plan.tuning).grad_q == GradQ::kRelayed;
+}
+
 TEST(Plan, OnlyGroupsThatDivideEvenlyRelayLongTriangles) {
-  const auto grad_q_of = [](int group, int length) {
-    const Request request{.shape = {2, 8 * group, 8, length, length, 128, 128, true}};
-    return kBackwardTunings.at(std::get<BackwardPlan>(plan_backward(request)).tuning).grad_q;
-  };
-  for (const int group : {4, 6, 8}) EXPECT_EQ(grad_q_of(group, 3584), GradQ::kRelayed) << group;
-  for (const int group : {1, 5, 7}) EXPECT_EQ(grad_q_of(group, 3072), GradQ::kSummed) << group;
-  EXPECT_EQ(grad_q_of(4, 8192), GradQ::kSummed);
+  for (const int group : {4, 6, 8}) EXPECT_TRUE(is_relayed(16, group, 3584, true)) << group;
+  for (const int group : {1, 5, 7}) EXPECT_FALSE(is_relayed(16, group, 3072, true)) << group;
+  EXPECT_FALSE(is_relayed(16, 4, 8192, true));
+}
+
+TEST(Plan, ALongRelayNeedsAWaveOfKeyTiles) {
+  EXPECT_FALSE(is_relayed(4, 6, 2048, true));
+  EXPECT_TRUE(is_relayed(12, 6, 2048, true));
+  EXPECT_TRUE(is_relayed(16, 6, 512, true));
+}
+
+TEST(Plan, WithoutAMaskLargerGroupsRelayFewerKeys) {
+  EXPECT_TRUE(is_relayed(64, 1, 1280, false));
+  EXPECT_FALSE(is_relayed(64, 4, 1280, false));
+  EXPECT_TRUE(is_relayed(64, 4, 768, false));
+  EXPECT_FALSE(is_relayed(64, 16, 768, false));
+  EXPECT_TRUE(is_relayed(64, 16, 256, false));
 }
 
 // The steps of the busiest SM over their mean, when each draws a ticket as soon as it is free.

@@ -31,8 +31,8 @@ def peak_bytes(function, case, is_causal=True, **options):
 
 
 @pytest.mark.parametrize("head_dim", HEAD_DIMS)
-@pytest.mark.parametrize("group", [1, 4])
-@pytest.mark.parametrize("length", [197, 4096])
+@pytest.mark.parametrize("group", [1, 4, 8])
+@pytest.mark.parametrize("length", [197, 2200, 4096])
 def test_memory_peaks_no_higher_than_flash_attention_2(head_dim, group, length):
     case = Case(group=group, q_len=length, kv_len=length, head_dim=head_dim)
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):

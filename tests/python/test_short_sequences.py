@@ -48,6 +48,13 @@ def test_long_relays(batch, head_dim, length, group, is_causal):
         check(case, *case.tensors(), is_causal=is_causal)
 
 
+@pytest.mark.parametrize(("head_dim", "group"), [(128, 6), (128, 7), (64, 8)])
+def test_relays_that_split_their_groups(head_dim, group):
+    case = Case(8, 2, group, 1100, 1100, head_dim, gaps=True)
+    with accuracy_checks() as check:
+        check(case, *case.tensors(), is_causal=True)
+
+
 @every_half_dtype
 @every_path
 def test_huge_scores(dtype, head_dim, length):
