@@ -13,7 +13,10 @@ import torch
 
 def unboxed(*values: Any) -> list[Any]:
     """In a trace a NumPy scalar is an array, which no operator takes. This makes it Python's."""
-    return [value.item() if type(value).__module__ == "numpy" else value for value in values]
+    return [
+        value.item() if type(value).__module__ == "numpy" and value.ndim == 0 else value
+        for value in values
+    ]
 
 
 def _converts(value: Any, convert: Callable[[Any], object]) -> bool:

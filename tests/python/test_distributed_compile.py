@@ -1,5 +1,6 @@
 """The fused operations under torch.compile: whole graphs, with symbolic sizes."""
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -47,6 +48,31 @@ def test_bands_of_a_compiled_call(pool):
 def test_one_graph_serves_all_splits(pool):
     cases = [Case(ALL_TO_ALL, splits=s) for s in (((2, 3), (4, 7)), ((9, 5), (8, 2)))]
     assert pool.run(count_compilations, cases) == [1, 1]
+
+
+def check_numpy_integers(operation, is_compiled):
+    torch.compiler.reset()
+    function = getattr(tilewave.distributed, operation)
+    if is_compiled:
+        function = torch.compile(function, backend="aot_eager")
+
+    def boxed(value):
+        if isinstance(value, (list, tuple)):
+            return [boxed(size) for size in value]
+        return np.int64(value) if isinstance(value, int) else value
+
+    def call(*tensors, **options):
+        return function(*tensors, **{name: boxed(value) for name, value in options.items()})
+
+    splits = ((2, 3), (4, 7)) if operation == ALL_TO_ALL else None
+    check(Case(operation, bands=2, splits=splits), function=call)
+
+
+@on(GLOO_2)
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_numpy_integers_count_as_ints(pool, operation, is_compiled):
+    pool.run(check_numpy_integers, operation, is_compiled)
 
 
 def check_splits_from_tensors():

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from tilewave._scalars import check_scalars
+from tilewave._scalars import check_scalars, unboxed
 from tilewave.distributed import _ops
 
 
@@ -15,6 +15,7 @@ def _options(
     name: str, group: ProcessGroup | DeviceMesh | None, bands: int | None, *own: object
 ) -> tuple[object, ...]:
     """An operator's arguments after the tensors. Values are judged later, by all ranks."""
+    (bands,) = unboxed(bands)
     if bands is not None and (isinstance(bands, bool) or not isinstance(bands, int)):
         raise TypeError(f"{name}: bands ({bands!r}) must be None or an int from 1")
     if group is None:
@@ -37,7 +38,7 @@ def _options(
             f"{name}: group ({group!r}) must be a ProcessGroup that this rank belongs to, a 1-D "
             "DeviceMesh or None"
         )
-    return group.size(), bands, *own, group.group_name
+    return group.size(), bands, *unboxed(*own), group.group_name
 
 
 def matmul_all_reduce(
@@ -143,7 +144,11 @@ def matmul_all_to_all(
                 f"matmul_all_to_all: {name}_split_sizes (a {type(sizes).__name__}) must be a list "
                 "or a tuple of ints, or None"
             )
-    options = _options("matmul_all_to_all", group, bands, output_split_sizes, input_split_sizes)
+    splits = [
+        None if sizes is None else unboxed(*sizes)
+        for sizes in (output_split_sizes, input_split_sizes)
+    ]
+    options = _options("matmul_all_to_all", group, bands, *splits)
     try:
         return _ops.matmul_all_to_all(a, b, bias, *options)
     except RuntimeError:
