@@ -4,6 +4,7 @@ docs/contributing.md has the conventions that a page follows for this.
 """
 
 import inspect
+import pkgutil
 import re
 import shlex
 import shutil
@@ -148,6 +149,12 @@ def leads_somewhere(link, page):
 def test_links_lead_somewhere(page):
     relative = [link for link in LINK.findall(prose(page)) if "://" not in link]
     assert [link for link in relative if not leads_somewhere(link, page)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_python_names_exist(page):
+    for name in re.findall(r"`(tilewave(?:\.\w+)+)[`(]", prose(page)):
+        assert pkgutil.resolve_name(name) is not None
 
 
 def test_pages_that_the_code_names_exist():

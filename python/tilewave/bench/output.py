@@ -20,7 +20,7 @@ Json = dict[str, Any]
 _STDOUT = Path("-")
 
 
-def report_header(benchmark: str, environment: dict[str, Any]) -> dict[str, Any]:
+def report_header(benchmark: str, environment: Json) -> Json:
     """The keys that every report starts with."""
     return {"format_version": FORMAT_VERSION, "benchmark": benchmark, "environment": environment}
 
