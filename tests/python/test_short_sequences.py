@@ -138,7 +138,7 @@ def test_two_relays_at_once(is_causal):
 
 @pytest.mark.parametrize(
     ("head_dim", "length", "group"),
-    [(64, 197, 1), (64, 300, 1), (128, 400, 1), (64, 700, 2), (128, 1200, 4)],
+    [(64, 197, 1), (64, 300, 1), (128, 400, 1), (64, 700, 2), (128, 760, 4), (128, 1200, 2)],
 )
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_no_tile_reads_sums_before_they_arrive(head_dim, length, group, is_causal):
