@@ -299,6 +299,17 @@ def test_ratios_count_stalls_and_need_every_call_served():
     assert (ours["stalls"], ours["most_late_ms"], ours["slowest_step_ms"]) == (1, 39, 90)
 
 
+def test_a_speed_up_has_the_standard_error_of_its_paired_steps():
+    outcomes = {
+        "PyTorch": outcome([53, 47, 103, 97]),
+        "cuDNN": outcome([60, 60, 120, 120]),
+        "tilewave": outcome([50, 50, 100, 100]),
+    }
+    row = job_row(JOBS["llama"], outcomes, 0)
+    assert row["speed_up_error"] == pytest.approx({"PyTorch": 3**0.5 / 75, "cuDNN": 0})
+    assert job_row(JOBS["lora"], outcomes, 0)["speed_up_error"] == {}
+
+
 def test_served_calls_are_those_of_a_run_s_own_turns(monkeypatch):
     served = Counter(forward=7, backward=7)
     monkeypatch.setattr(tilewave, "stats", lambda: {"served": dict(served)})

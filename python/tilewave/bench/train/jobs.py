@@ -76,7 +76,8 @@ _RAGGED_LENGTHS = (3901, 1214, 8191, 1547, 2603, 1990)
 
 _EAGER_LLAMA = Job(name="llama", model="Llama-3-8B", layers=14, batch=1, length=8192, rounds=16)
 _EAGER_GPT2 = (
-    Job(name="gpt2-1k", model="GPT-2", layers=12, batch=12, length=1024, rounds=20),
+    # Its steps scatter by 5%, and all its attention is 6% of one.
+    Job(name="gpt2-1k", model="GPT-2", layers=12, batch=12, length=1024, rounds=200),
     Job(name="gpt2-2k", model="GPT-2", layers=12, batch=12, length=2048, rounds=15),
 )
 

@@ -1,5 +1,6 @@
 """A job's results as a row of the JSON report."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -39,11 +40,25 @@ def job_row(job: Job, outcomes: Outcomes | Failure, seconds: float) -> Json:
             return {}
         return {name: ours[key] / figures[key] for name, figures in peers.items() if figures[key]}
 
+    speed_up = ratios("tokens_per_second")
     return row | {
-        "speed_up": ratios("tokens_per_second"),
+        "speed_up": speed_up,
+        "speed_up_error": {
+            name: _standard_error(results[TILEWAVE.name]["steps"], peers[name]["steps"])
+            for name in speed_up
+            if not job.new_lengths and len(peers[name]["steps"]) > 1
+        },
         "repeat_speed_up": ratios("repeat_tokens_per_second"),
         "memory_ratio": ratios("peak_bytes"),
     }
+
+
+def _standard_error(ours: Sequence[Json], theirs: Sequence[Json]) -> float:
+    """Of the ratio of the summed times. Steps are paired by round, so a slow drift cancels."""
+    our_ms, their_ms = ([step["ms"] for step in steps] for steps in (ours, theirs))
+    ratio = sum(their_ms) / sum(our_ms)
+    residuals = [b - ratio * a for a, b in zip(our_ms, their_ms, strict=True)]
+    return float(statistics.stdev(residuals) * math.sqrt(len(residuals)) / sum(our_ms))
 
 
 def _figures(outcome: Measured | Failure) -> Json:

@@ -79,6 +79,9 @@ def _job_table(row: Json) -> Table:
 def _notes(row: Json) -> Iterator[str]:
     if row["status"] != "ok":
         yield f"{row['status']}: {row['reason']}"
+    if errors := row["speed_up_error"]:
+        spreads = ", ".join(f"{error:.3f} for {name}" for name, error in errors.items())
+        yield f"The speed-ups' standard errors are {spreads}."
     if repeated := row["repeat_speed_up"]:
         ratios = ", ".join(f"{ratio:.3f}x {name}" for name, ratio in repeated.items())
         yield f"At repeated lengths, tilewave is {ratios}."
