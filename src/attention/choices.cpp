@@ -76,7 +76,8 @@ int most_relayed_keys(const Shape& shape, const RelayedKeys& limits) {
   const int group = shape.group();
   if (group <= 2) return shape.causal ? limits.causal : limits.full;
   if (!shape.causal) return std::clamp(4096 / group, 256, 768);
-  // Long relays gain only with items of three or four heads, into which head_split.cpp cuts these.
+  // Long relays gain with items of three or four heads, into which head_split.cpp cuts most such
+  // groups. One that also divides by five is cut into fives, which has not been timed.
   return group >= 4 && (group % 4 == 0 || group % 3 == 0) ? limits.grouped : limits.causal;
 }
 

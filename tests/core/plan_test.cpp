@@ -190,6 +190,9 @@ TEST(Plan, ALongRelayNeedsAWaveOfKeyTiles) {
   EXPECT_FALSE(is_relayed(4, 6, 2048, true));
   EXPECT_TRUE(is_relayed(12, 6, 2048, true));
   EXPECT_TRUE(is_relayed(16, 6, 512, true));
+  // test_short_sequences.py counts on these to relay.
+  for (const int group : {6, 7}) EXPECT_TRUE(is_relayed(8, group, 1100, true)) << group;
+  EXPECT_TRUE(is_relayed(4, 4, 2500, true));
 }
 
 TEST(Plan, WithoutAMaskLargerGroupsRelayFewerKeys) {
