@@ -87,6 +87,7 @@ bool is_relay_faster(const Shape& shape, const BackwardTuning& tuning) {
   const int keys = shape.key_limit(shape.q_len - 1);
   const int tiles = ceil_div(keys, tuning.tile_keys);
   if (tiles > 1 && 1.0 * shape.batch * shape.heads * tiles < 4 * kSms) return false;
+  // With less than a wave of them for the key heads, a long relay is up to 25% slower on an H200.
   if (keys >= 1024 && 1.0 * shape.batch * shape.kv_heads * tiles < kSms) return false;
   return keys <= most_relayed_keys(shape, tuning.relayed_keys);
 }
