@@ -139,11 +139,14 @@ def test_new_length_costs_what_a_repeated_one_does():
 
 
 def host_microseconds(function, inputs, calls=100):
+    """The median, since a launch can block while another process has the device."""
     torch.cuda.synchronize()
-    start = time.perf_counter()
+    seconds = []
     for _ in range(calls):
+        start = time.perf_counter()
         function(*inputs, is_causal=True)
-    return (time.perf_counter() - start) / calls * 1e6
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds) * 1e6
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])

@@ -136,11 +136,15 @@ def test_two_relays_at_once(is_causal):
     assert_served(forward=42, backward=42)
 
 
+RELAYED = [(64, 197, 1), (64, 300, 1), (128, 400, 1), (64, 700, 2), (128, 760, 4), (128, 1200, 2)]
+RELAYED_IF_CAUSAL = [(128, 1200, 4), (128, 1200, 8)]  # The group of eight is split.
+
+
 @pytest.mark.parametrize(
-    ("head_dim", "length", "group"),
-    [(64, 197, 1), (64, 300, 1), (128, 400, 1), (64, 700, 2), (128, 760, 4), (128, 1200, 2)],
+    ("head_dim", "length", "group", "is_causal"),
+    [(*shape, False) for shape in RELAYED]
+    + [(*shape, True) for shape in RELAYED + RELAYED_IF_CAUSAL],
 )
-@pytest.mark.parametrize("is_causal", [False, True])
 def test_no_tile_reads_sums_before_they_arrive(head_dim, length, group, is_causal):
     """The workspace holds the sums of the call before, whose gradient has the other sign."""
     *inputs, grad_out = many_heads(head_dim, length, length, torch.bfloat16, group).tensors()
