@@ -11,7 +11,14 @@ import torch
 from torch.nn.functional import pad
 
 import tilewave
-from reference import is_learned, rounding_floor, with_heads_of
+from reference import (
+    allowed_ratio,
+    describe,
+    float32_standard,
+    is_learned,
+    rounding_floor,
+    with_heads_of,
+)
 
 
 @dataclass(frozen=True)
@@ -239,10 +246,9 @@ def exact_results_and_pytorchs_errors(definition):
 
     errors = {name: size(name, differences(plain[name], exact[name])) for name in exact}
     if dtype == torch.float32 and definition.q.is_cuda and definition.visible.any():
-        # As in reference.py: either path sets the standard, but the fused one only so far.
         assert not torch.backends.cuda.matmul.allow_tf32
         fused = fused_float32_differences(definition)
-        errors = {n: max(own, min(32 * own, size(n, fused[n]))) for n, own in errors.items()}
+        errors = {n: float32_standard(own, size(n, fused[n])) for n, own in errors.items()}
     # The largest lse has the largest error, so few rows decide it. One step of float32 is no luck.
     step = torch.finfo(torch.float32).eps * largest(exact["lse"].nan_to_num(neginf=0))
     errors["lse"] = max(errors["lse"], step)
@@ -274,7 +280,7 @@ def inaccuracies(results, call, kept=None):
         assert math.isfinite(pytorchs[name]), f"{name}: the reference is not finite"
         result = result.detach() if name in ("grad_mask", "grad_sinks") else call.batched(result)
         expected = exact[name].reshape(result.shape)
-        limit = (3 if name.startswith("grad") else 2) * pytorchs[name]
+        limit = allowed_ratio(name) * pytorchs[name]
         if limit == 0 and definition.visible.any():
             limit = rounding_floor(definition.q, definition.k, definition.grad_out, call.scale)
         errors = differences(result, expected).abs()
@@ -282,15 +288,10 @@ def inaccuracies(results, call, kept=None):
         if name in is_used:
             wrong |= ~is_used[name] & (result != 0)
         if wrong.any():
-            places = wrong.nonzero()
-            worst = tuple(places[errors[wrong].argmax()].tolist())
-            lines.append(
-                f"{name}: error {errors[worst]:.3g}, PyTorch's {pytorchs[name]:.3g}, "
-                f"limit {limit:.3g} (0 if unseen); {result[worst].item():.6g} for "
-                f"{expected[worst]:.6g} at {list(worst)} of {list(result.shape)}; {len(places)} of "
-                f"{wrong.numel()} wrong, {errors.isnan().sum().item()} NaN, within indices "
-                f"{places.amin(dim=0).tolist()} to {places.amax(dim=0).tolist()}"
+            heading = (
+                f"{name}: PyTorch's error {pytorchs[name]:.3g}, limit {limit:.3g}, 0 if unseen"
             )
+            lines.append(f"{heading}; {describe(wrong, errors, result, expected)}")
     return lines
 
 

@@ -10,7 +10,11 @@ from torch.nn.functional import scaled_dot_product_attention as pytorch_attentio
 import tilewave
 
 NAMES = ("out", "grad_q", "grad_k", "grad_v", "grad_mask")
-ALLOWED_RATIOS = (2, 3, 3, 3, 3)
+
+
+def allowed_ratio(name):
+    """Of a result's error to PyTorch's."""
+    return 3 if name.startswith("grad") else 2
 
 
 def with_heads_of(q, tensor):
@@ -136,11 +140,17 @@ def exact_results_and_pytorchs_errors(q, k, v, grad_out, attn_mask=None, **optio
         errors[4] = max(errors[4], typical)
 
     if q.dtype == torch.float32:
-        # PyTorch has two float32 paths, and either sets the standard. The fused one gets some hard
-        # inputs wrong, so it is never credited with over 32 times the error of the plain one.
         fused = fused_float32_errors(tensors, exact, attn_mask=attn_mask, **options)
-        errors = [max(own, min(32 * own, other)) for own, other in zip(errors, fused, strict=True)]
+        errors = [float32_standard(*pair) for pair in zip(errors, fused, strict=True)]
     return exact, errors
+
+
+def float32_standard(plain_error, fused_error):
+    """PyTorch has two float32 paths, and either sets the standard.
+
+    The fused one gets some hard inputs wrong, so its error counts for at most 32 of the plain one.
+    """
+    return max(plain_error, min(32 * plain_error, fused_error))
 
 
 def fused_float32_errors(tensors, exact, dropout_p=0.0, kept=None, **options):
@@ -167,6 +177,18 @@ def rounding_floor(q, k, grad_out, scale):
     return 64 * eps * math.sqrt(queries_per_key) * max(1, gain)
 
 
+def describe(wrong, errors, result, expected):
+    """The worst of the wrong elements, and where they all lie."""
+    places = wrong.nonzero()
+    worst = tuple(places[errors[wrong].argmax()].tolist())
+    return (
+        f"error {errors[worst]:.3g}: {result[worst].item():.6g} for {expected[worst]:.6g} at "
+        f"{list(worst)} of {list(result.shape)}; {len(places)} of {wrong.numel()} wrong, "
+        f"{errors.isnan().sum().item()} NaN, within indices "
+        f"{places.amin(dim=0).tolist()} to {places.amax(dim=0).tolist()}"
+    )
+
+
 def inaccuracies(results, q, k, v, grad_out, **options):
     """A line for each result whose error against float64 is too large beside PyTorch's.
 
@@ -182,20 +204,13 @@ def inaccuracies(results, q, k, v, grad_out, **options):
         dtype = options["attn_mask"].dtype if name == "grad_mask" else q.dtype
         assert (result.shape, result.dtype) == (expected.shape, dtype), name
         assert math.isfinite(pytorchs[index]), f"{name}: the reference is not finite"
-        limit = ALLOWED_RATIOS[index] * pytorchs[index]
+        limit = allowed_ratio(name) * pytorchs[index]
         limit = limit or rounding_floor(q, k, grad_out, options.get("scale"))
         errors = (result.detach().double() - expected).abs()
         wrong = ~(errors <= limit)
         if wrong.any():
-            places = wrong.nonzero()
-            worst = tuple(places[errors[wrong].argmax()].tolist())
-            lines.append(
-                f"{name}: error {errors[worst]:.3g}, PyTorch's {pytorchs[index]:.3g}, "
-                f"limit {limit:.3g}; {result[worst].item():.6g} for {expected[worst]:.6g} at "
-                f"{list(worst)} of {list(result.shape)}; {len(places)} of {wrong.numel()} wrong, "
-                f"{errors.isnan().sum().item()} NaN, within indices "
-                f"{places.amin(dim=0).tolist()} to {places.amax(dim=0).tolist()}"
-            )
+            heading = f"{name}: PyTorch's error {pytorchs[index]:.3g}, limit {limit:.3g}"
+            lines.append(f"{heading}; {describe(wrong, errors, result, expected)}")
     return lines
 
 

@@ -203,3 +203,5 @@ def test_styles_are_pytorchs_and_check_their_bands(name):
     assert isinstance(style(), getattr(parallel, name))
     with pytest.raises(ValueError, match=rf"{name}: bands \(0\) must be None or an int from 1"):
         style(bands=0)
+    bands = style(bands=pytest.importorskip("numpy").int64(3)).bands
+    assert (type(bands), bands) == (int, 3)

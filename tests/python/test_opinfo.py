@@ -6,8 +6,8 @@ import torch
 import tilewave
 from checks import every_dtype, kept_weights
 from reference import (
-    ALLOWED_RATIOS,
     NAMES,
+    allowed_ratio,
     assert_served,
     exact_results_and_pytorchs_errors,
     forward_and_backward,
@@ -47,8 +47,8 @@ def test_values_and_gradients(attention, dtype):
 
     # A sample has as few as 12 rows, so PyTorch's error is taken over all samples, as over a batch.
     limits = [
-        ratio * max(errors[index] for errors in pytorchs if index < len(errors))
-        for index, ratio in enumerate(ALLOWED_RATIOS)
+        allowed_ratio(name) * max(errors[index] for errors in pytorchs if index < len(errors))
+        for index, name in enumerate(NAMES)
     ]
     lines = [
         f"{sample.summary()}: {name} has error {error:.3g}, limit {limit:.3g}"

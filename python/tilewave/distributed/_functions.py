@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tilewave._scalars import check_scalars, unboxed
 from tilewave.distributed import _ops
+from tilewave.distributed._arguments import bands_problem
 
 
 def _options(
@@ -17,7 +18,7 @@ def _options(
     """An operator's arguments after the tensors. Values are judged later, by all ranks."""
     (bands,) = unboxed(bands)
     if bands is not None and (isinstance(bands, bool) or not isinstance(bands, int)):
-        raise TypeError(f"{name}: bands ({bands!r}) must be None or an int from 1")
+        raise TypeError(f"{name}: {bands_problem(bands)}")
     if group is None:
         group = dist.group.WORLD
         if group is None:

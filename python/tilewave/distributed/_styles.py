@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_module
 from torch.distributed.tensor.parallel import style
 
+from tilewave._scalars import unboxed
 from tilewave.distributed._arguments import bands_problem
 from tilewave.distributed._functions import (
     all_gather_matmul,
@@ -25,6 +26,7 @@ from tilewave.distributed._functions import (
 
 
 def _checked(name: str, bands: int | None) -> int | None:
+    (bands,) = unboxed(bands)
     if (problem := bands_problem(bands)) is not None:
         raise ValueError(f"{name}: {problem}")
     return bands
