@@ -1,6 +1,7 @@
 """The flags and the course of `tilewave bench train`."""
 
 import argparse
+import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,6 +22,8 @@ from tilewave.bench.train.jobs import JOBS, Job
 from tilewave.bench.train.measure import Outcomes, measure_job
 from tilewave.bench.train.plot import plot_jobs
 from tilewave.bench.train.report import BENCHMARK, job_row
+
+_SILENT_PROFILER = "6"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,6 +70,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(f"--against compares speeds, which need a Hopper GPU: {obstacle}")
 
     device = torch.device("cpu" if obstacle else "cuda")
+    if obstacle:  # Or PyTorch's profiler reports it as an error that there is no GPU.
+        os.environ.setdefault("KINETO_LOG_LEVEL", _SILENT_PROFILER)
     console = output.console_beside(arguments.json)
     report: Json = {
         **output.report_header(BENCHMARK, _environment(device)),

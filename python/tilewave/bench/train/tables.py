@@ -19,8 +19,15 @@ def print_heading(report: Json, console: Console) -> None:
     """The machine and the versions."""
     versions = dict(report["environment"])
     gpu = versions.pop("gpu")
-    console.print(gpu or "The CPU: tilewave's kernels do not run, and PyTorch's do", style="bold")
+    console.print(gpu or "The CPU", style="bold")
     console.print(", ".join(f"{name} {text}" for name, text in versions.items()), soft_wrap=True)
+    if gpu is None:
+        console.print(
+            "tilewave's kernels do not run here, so there are no speed-ups. FA2 stands for "
+            "PyTorch's flash kernel for the CPU.",
+            soft_wrap=True,
+        )
+    console.print("Attention and copies are of one more step, under the profiler.", soft_wrap=True)
 
 
 def print_job(row: Json, console: Console) -> None:

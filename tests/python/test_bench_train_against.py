@@ -1,0 +1,156 @@
+"""`tilewave bench train --against`: regressions, and the file that holds the baseline."""
+
+import json
+import os
+
+import pytest
+
+from tilewave import _device
+from tilewave.bench.failures import Failure
+from tilewave.bench.train import command
+from tilewave.cli import main
+from train_outcomes import CPU, outcome
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path):
+    """Runs the command in a scratch folder, with tilewave's step and memory as given."""
+    monkeypatch.chdir(tmp_path)
+    environment = command._environment(CPU)
+    monkeypatch.setattr(command, "_environment", lambda _device: environment)
+    monkeypatch.setattr(_device, "why_no_kernels", lambda: None)
+
+    def run(flags, ms=100, peer=None, **ours):
+        outcomes = {"PyTorch": peer or outcome([120]), "tilewave": outcome([ms], **ours)}
+        monkeypatch.setattr(command, "measure_job", lambda *_: outcomes)
+        return main(["bench", "train", *flags.split()])
+
+    assert run("--tiny --job llama vision --json earlier.json") == 0
+    return run
+
+
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [
+        ({"ms": 102}, 0),
+        ({"ms": 50, "peak_bytes": 1005}, 0),
+        ({"ms": 200, "peer": outcome([240])}, 0),
+        ({"ms": 104}, 1),
+        ({"peak_bytes": 1020}, 1),
+        ({"served": 0}, 1),
+    ],
+)
+def test_against(change, status, bench, capsys):
+    assert bench("--tiny --job llama gpt2-1k --against earlier.json", **change) == status
+    out, err = capsys.readouterr()
+    assert ("regressed" in out) == bool(status)
+    assert "no ratios for gpt2-1k" in out
+    if "served" in change:
+        assert err == "tilewave: no figure for tilewave's kernels on llama, gpt2-1k\n"
+    else:
+        assert err == ("tilewave: llama regressed against 'earlier.json'\n" if status else "")
+
+
+def test_against_fails_if_it_compared_nothing_in_a_job(bench, monkeypatch, capsys):
+    def measure(job, *_):
+        peer = Failure("no memory", "") if job.name == "vision" else outcome([120])
+        return {"PyTorch": peer, "tilewave": outcome([100])}
+
+    monkeypatch.setattr(command, "measure_job", measure)
+    assert main(["bench", "train", "--tiny", "--against", "earlier.json"]) == 1
+    assert capsys.readouterr().err == (
+        "tilewave: nothing was compared in vision: none of the peers in 'earlier.json' has a "
+        "figure in this run\n"
+    )
+
+
+def test_against_passes_if_only_some_peers_dropped_out(bench, tmp_path, capsys):
+    path = tmp_path / "earlier.json"
+    report = json.loads(path.read_text())
+    report["jobs"][0]["speed_up"]["FA2"] = 1.5
+    path.write_text(json.dumps(report))
+    assert bench("--tiny --against earlier.json") == 0
+    assert "no peer" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["earlier.json", "soft.json", "hard.json"])
+def test_only_a_run_that_passes_replaces_its_baseline(name, bench, tmp_path, capsys):
+    path, flags = tmp_path / "earlier.json", f"--tiny --against earlier.json --json {name}"
+    (tmp_path / "soft.json").symlink_to(path)
+    os.link(path, tmp_path / "hard.json")
+    before = path.read_bytes()
+    for change in ({"ms": 110}, {"served": 0}, {"peer": Failure("no memory", "")}):
+        assert bench(flags, **change) == 1
+        assert capsys.readouterr().err.endswith("; the baseline is unchanged\n")
+        assert path.read_bytes() == before
+    assert bench(flags, ms=60) == 0
+    assert json.loads(path.read_text())["jobs"][0]["speed_up"] == pytest.approx({"PyTorch": 2})
+
+
+def test_a_run_whose_plot_fails_leaves_its_baseline(bench, tmp_path):
+    before = (tmp_path / "earlier.json").read_bytes()
+    (tmp_path / "full.svg").symlink_to("/dev/full")
+    assert bench("--tiny --against earlier.json --json earlier.json --plot full.svg", ms=60) == 1
+    assert (tmp_path / "earlier.json").read_bytes() == before
+
+
+def test_an_interrupted_run_leaves_its_baseline(bench, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    before = (tmp_path / "earlier.json").read_bytes()
+    monkeypatch.setattr(command.tables, "print_job", interrupt)
+    assert bench("--tiny --against earlier.json --json earlier.json") != 0
+    assert (tmp_path / "earlier.json").read_bytes() == before
+
+
+def test_the_plot_cannot_replace_the_baseline(bench, tmp_path, capsys):
+    (tmp_path / "a.png").symlink_to("earlier.json")
+    capsys.readouterr()
+    assert bench("--tiny --against earlier.json --plot a.png") == 1
+    message = "tilewave: --against 'earlier.json' and --plot 'a.png' are the same file\n"
+    assert capsys.readouterr() == ("", message)
+
+
+def test_against_needs_ratios_on_both_sides(bench, monkeypatch, capsys):
+    bench("--tiny --job llama --json unserved.json", served=0)
+    assert bench("--tiny --against unserved.json") == 1
+    assert capsys.readouterr().err.endswith("the kernels did not run in any of its jobs\n")
+
+    monkeypatch.setattr(_device, "why_no_kernels", lambda: "No card.")
+    assert bench("--tiny --against earlier.json") == 1
+    out, err = capsys.readouterr()
+    assert (out, err.endswith("which need a Hopper GPU: No card.\n")) == ("", True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_against_a_file_saved_on_windows(encoding, bench, tmp_path):
+    path = tmp_path / "earlier.json"
+    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert bench("--tiny --against earlier.json") == 0
+    assert bench("--tiny --against earlier.json --json earlier.json", ms=110) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "edit", "culprit"),
+    [
+        ("--tiny", lambda text: text[:200], "is not JSON"),
+        ("--tiny", lambda text: "", "is not JSON"),
+        ("--tiny", lambda text: "[1]", "is not a report"),
+        ("--tiny", lambda text: text.replace('"train"', '"gemm"'), "benchmark 'gemm'"),
+        ("--tiny", lambda text: text.replace('version": 1', 'version": 2'), "format_version"),
+        ("--tiny", lambda text: text.replace('"jobs"', '"rows"'), "damaged"),
+        ("--tiny", lambda text: text.replace('"PyTorch": 1.0', '"PyTorch": NaN'), "damaged"),
+        ("--tiny", lambda text: text.replace('"PyTorch": 1.0', '"PyTorch": "1"'), "damaged"),
+        ("--tiny --job gpt2-1k", str, "for llama, vision, and so for none"),
+        ("", str, "llama is 'a tiny Llama"),
+    ],
+)
+def test_a_bad_file_gets_one_line_before_the_run(flags, edit, culprit, bench, tmp_path, capsys):
+    path = tmp_path / "earlier.json"
+    path.write_text(edit(path.read_text()))
+    capsys.readouterr()
+    assert bench(f"{flags} --against earlier.json") == 1
+    out, err = capsys.readouterr()
+    (message,) = err.splitlines()
+    assert (culprit in message, "'earlier.json'" in message, out) == (True, True, "")
