@@ -15,7 +15,7 @@ import tilewave
 from tilewave import _device, _library
 from tilewave._library import ops
 from tilewave._run import check_entry_point
-from tilewave._terminal import CommandError, plain_console
+from tilewave._terminal import CommandError, check_meter_settings, plain_console
 from tilewave.bench.attention.throughput import make_problem
 from tilewave.bench.contenders import TILEWAVE_ENABLED
 from tilewave.bench.failures import first_line
@@ -193,6 +193,10 @@ def _autoload() -> Finding:
 
 
 def _meter() -> Finding:
+    try:
+        check_meter_settings()
+    except CommandError as error:
+        return Finding(str(error), "Correct the variable, or unset it.")
     with tilewave.FlopMeter() as meter:
         torch.ones(3, 5) @ torch.ones(5, 7)
     if (counted := meter.total()) != (expected := 2 * 3 * 5 * 7):

@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from tilewave._meter.peaks import Peaks
+
 
 class CommandError(Exception):
     """A problem that the user can fix. It is shown as one line, without a traceback."""
@@ -39,6 +41,14 @@ def import_transformers(command: str) -> ModuleType:
             f"{command} needs transformers, which did not import ({error}): "
             "pip install transformers"
         ) from error
+
+
+def check_meter_settings() -> None:
+    """Refuse a bad TILEWAVE_PEAK_TFLOPS before the work that a meter would follow."""
+    try:
+        Peaks(None)
+    except ValueError as error:
+        raise CommandError(str(error)) from None
 
 
 class _Console(Console):

@@ -51,7 +51,7 @@ class ScriptedGpu:
         self.now += seconds
 
     def warm_allocator(self, size_bytes):
-        self.cached_bytes = size_bytes
+        pass
 
 
 def raising(error):

@@ -13,11 +13,12 @@ import pytest
 import torch
 
 import tilewave
+from tilewave._blocks import blocks_of
 from tilewave.bench.contenders import CUDNN, PYTORCH_DEFAULT
 from tilewave.bench.train import command, measure, training
 from tilewave.bench.train.batches import make_batch
 from tilewave.bench.train.jobs import JOBS
-from tilewave.bench.train.models import blocks_of, build_model
+from tilewave.bench.train.models import build_model
 from tilewave.bench.train.runs import Run
 from tilewave.cli import main
 from train_outcomes import CPU, MATH, outcome
@@ -100,6 +101,7 @@ def test_every_job_runs_and_the_cpu_gets_no_speed_up(no_gpu, tmp_path, capsys, m
         assert 0 < ours["profile"]["attention_ms"] < ours["profile"]["busy_ms"]
         assert len(ours["steps"]) == 2
         assert ours["gradient_distance"] < 0.01
+        assert "No viable backend" in results["cuDNN"]["reason"]
     assert "kernels do not run" in capsys.readouterr().out
     assert "gpt2-2k-compiled" in picture.read_text()
 
@@ -122,8 +124,8 @@ def test_each_length_is_new_to_cudnn_and_to_the_default(monkeypatch, attention_c
     use_contenders(monkeypatch, watched(PYTORCH_DEFAULT), measure.CUDNN, MATH)
     outcomes = measured(job)
 
-    # The check, one step for the allocator, the timed steps and the profile.
-    assert lengths == {"PyTorch": [8, 64, 29, 55, 29], "cuDNN": [8, 21, 47, 21]}
+    # The check, an odd length, one step for the allocator, the timed steps and the profile.
+    assert lengths == {"PyTorch": [8, 9, 64, 29, 55, 29], "cuDNN": [8, 9, 21, 47, 21]}
     tokens = {name: [step.tokens for step in each.steps] for name, each in outcomes.items()}
     assert tokens["PyTorch"] == tokens["math"] == [count + 8 for count in tokens["cuDNN"]]
     assert all(step.length < step.tokens < 2 * step.length for step in outcomes["math"].steps)
@@ -133,7 +135,8 @@ def test_each_length_is_new_to_cudnn_and_to_the_default(monkeypatch, attention_c
 def test_no_two_full_lengths_meet():
     job = JOBS["lora"]
     shorter = [length - 8 for length in job.lengths]
-    lengths = [job.checked_length, job.length, *job.lengths, *shorter]
+    lengths = [job.checked_length, job.length, *job.start_up_lengths, *job.lengths, *shorter]
+    assert job.start_up_lengths == [1025, 1026]
     assert len(set(lengths)) == len(lengths)
     assert max(lengths) == 8192
 
@@ -197,6 +200,29 @@ def test_a_bad_contender_spoils_no_other(name, factor, status, reason, monkeypat
     assert outcomes[name].status == status
     assert reason in outcomes[name].reason
     assert 0 < outcomes["math"].gradient_distance < 0.05
+
+
+@contextmanager
+def no_gradient_of(index):
+    original = torch.nn.functional.scaled_dot_product_attention
+
+    def attend(*args, **options):
+        args = [*args[:index], args[index].detach() + 0 * args[index], *args[index + 1 :]]
+        return original(*args, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+        yield
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2-1k", "vision", "lora"])
+def test_a_backward_pass_that_skips_a_gradient_is_wrong(name, monkeypatch):
+    trained = (0, 2) if name == "lora" else (0, 1, 2)
+    bad = [replace(MATH, name=str(each), scope=partial(no_gradient_of, each)) for each in trained]
+    use_contenders(monkeypatch, PYTORCH_DEFAULT, *bad, MATH)
+    outcomes = measured(tiny(name))
+    assert [outcomes[each.name].status for each in bad] == ["wrong"] * len(bad)
+    assert outcomes["math"].gradient_distance < 0.05
 
 
 def test_a_job_that_cannot_be_built_is_reported_and_the_rest_go_on(no_gpu, monkeypatch, capsys):

@@ -51,6 +51,42 @@ def test_against(change, status, bench, capsys):
         assert err == ("tilewave: llama regressed against 'earlier.json'\n" if status else "")
 
 
+def scattered(ms, by):
+    return outcome([ms - by, ms + by] * 8)
+
+
+@pytest.mark.parametrize(
+    ("job", "before", "now", "status"),
+    [
+        ("llama", scattered(100, 0), scattered(100.9, 0), 0),
+        ("llama", scattered(100, 0), scattered(101.2, 0), 1),
+        ("llama", scattered(100, 2), scattered(102, 2), 0),
+        ("llama", scattered(100, 2), scattered(102.5, 2), 1),
+        ("llama", scattered(100, 20), scattered(104, 20), 1),
+        ("lora", outcome([100] * 16, [80] * 16), outcome([102] * 16, [82] * 16), 0),
+        ("lora", outcome([100] * 16, [80] * 16), outcome([100] * 16, [84] * 16), 1),
+    ],
+)
+def test_a_quiet_job_has_less_room_to_fall(job, before, now, status, bench, monkeypatch):
+    def run(ours, flags):
+        repeats = [100] * 16 if job == "lora" else None
+        outcomes = {"PyTorch": outcome([103] * 16, repeats), "tilewave": ours}
+        monkeypatch.setattr(command, "measure_job", lambda *_: outcomes)
+        return main(["bench", "train", "--tiny", "--job", job, *flags.split()])
+
+    assert run(before, "--json before.json") == 0
+    assert run(now, "--against before.json") == status
+
+
+def test_against_a_report_without_standard_errors(bench, tmp_path):
+    path = tmp_path / "earlier.json"
+    report = json.loads(path.read_text())
+    for row in report["jobs"]:
+        del row["speed_up_error"]
+    path.write_text(json.dumps(report))
+    assert [bench("--tiny --against earlier.json", ms=ms) for ms in (102, 104)] == [0, 1]
+
+
 def test_against_fails_if_it_compared_nothing_in_a_job(bench, monkeypatch, capsys):
     def measure(job, *_):
         peer = Failure("no memory", "") if job.name == "vision" else outcome([120])
@@ -142,6 +178,7 @@ def test_against_a_file_saved_on_windows(encoding, bench, tmp_path):
         ("--tiny", lambda text: text.replace('"jobs"', '"rows"'), "damaged"),
         ("--tiny", lambda text: text.replace('"PyTorch": 1.0', '"PyTorch": NaN'), "damaged"),
         ("--tiny", lambda text: text.replace('"PyTorch": 1.0', '"PyTorch": "1"'), "damaged"),
+        ("--tiny", lambda text: text.replace('error": {}', 'error": {"FA2": "1"}'), "damaged"),
         ("--tiny --job gpt2-1k", str, "for llama, vision, and so for none"),
         ("", str, "llama is 'a tiny Llama"),
     ],

@@ -91,3 +91,11 @@ def test_a_full_gpu_gets_one_line(capsys, monkeypatch):
     assert main(["bench", "attention"]) == 1
     (message,) = capsys.readouterr().err.splitlines()
     assert message.startswith("tilewave: the GPU ran out of memory")
+
+
+@pytest.mark.parametrize("line", ["demo", "bench meter", "bench train --tiny"])
+def test_a_bad_peak_is_refused_before_any_work(line, monkeypatch, capsys):
+    monkeypatch.setenv("TILEWAVE_PEAK_TFLOPS", "abc")
+    assert main(line.split()) == 1
+    rule = "TILEWAVE_PEAK_TFLOPS must be a number of TFLOP/s, such as 989, got 'abc'"
+    assert capsys.readouterr() == ("", f"tilewave: {rule}\n")

@@ -122,6 +122,9 @@ def test_without_a_gpu_it_trains_and_says_so(tmp_path, capsys):
     assert "speed-up" not in output
     assert figures(output, "last step")[1] < figures(output, "first step")[1] / 2
     assert figures(output, "furthest apart")[2] == 0
+    theirs, mine, gap = figures(output, "mean of the last 20")
+    assert (theirs, gap) == (mine, 0)
+    assert figures(output, "last step")[1] / 2 < mine < figures(output, "first step")[1] / 2
     assert figures(output, "made by the model") == [CPU_RECIPE.steps * CPU_RECIPE.layers] * 2
     assert figures(output, "served by tilewave") == [0, 0]
     assert f"FLOPs per step, the mean of {len(CPU_RECIPE.lengths) - 1} steps" in output

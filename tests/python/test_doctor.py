@@ -103,11 +103,13 @@ def test_every_problem_is_reported(machine, good_kernels, monkeypatch, capsys):
 
     machine()
     monkeypatch.setenv("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+    monkeypatch.setenv("TILEWAVE_PEAK_TFLOPS", "abc")
     monkeypatch.setattr(_doctor, "ops", SimpleNamespace(_nccl_version=lambda: 0))
     monkeypatch.setattr(_doctor, "_attention", run_out_of_memory)
     assert main(["doctor"]) == 1
     lines = findings(capsys)
     assert "To do: Unset it" in lines["Autoload"]
+    assert "To do: Correct the variable" in lines["Meter"]
     assert "To do: Install a torch" in lines["NCCL"]
     assert "To do: Free the GPU" in lines["Attention"]
     assert lines["GEMM"] == "right"

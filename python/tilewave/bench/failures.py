@@ -40,6 +40,8 @@ def attempt(action: Callable[[], T]) -> T | Failure:
 def first_line(error: Exception) -> str:
     """An error without the advice that follows it."""
     line, _, rest = str(error).strip().partition("\n")
+    if line.endswith(" fake tensor call"):  # Its arguments come before the cause.
+        rest = rest.partition("): got ")[2] or rest
     if line.endswith((" raised:", " fake tensor call")):  # The compiler gives the cause below.
         line += " " + rest.partition("\n")[0].strip()
     return line or type(error).__name__

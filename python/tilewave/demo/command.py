@@ -10,7 +10,13 @@ import torch
 
 import tilewave
 from tilewave import _device
-from tilewave._terminal import CommandError, plain_console, progress_bar, whole_number
+from tilewave._terminal import (
+    CommandError,
+    check_meter_settings,
+    plain_console,
+    progress_bar,
+    whole_number,
+)
 from tilewave.demo import report
 from tilewave.demo.recipe import CPU_RECIPE, GPU_RECIPE, Recipe, make_batches
 from tilewave.demo.text import bundled_text, read_text
@@ -51,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Train, and print the comparison."""
+    check_meter_settings()
     text = read_text(arguments.text) if arguments.text else bundled_text()
     source = repr(str(arguments.text)) if arguments.text else "Python's language reference"
     obstacle = _device.why_no_kernels()

@@ -1,9 +1,7 @@
-"""An unchanged Llama from `transformers`, and a count of its attention calls."""
+"""An unchanged Llama from `transformers`."""
 
-# Tensor hooks and the constructors of transformers have no annotations.
+# The constructors of transformers have no annotations.
 # mypy: allow-untyped-calls
-
-from collections import Counter
 
 import torch
 
@@ -33,17 +31,3 @@ def build_llama(recipe: Recipe) -> torch.nn.Module:
             config, attn_implementation="sdpa"
         )
     return model.train()
-
-
-def count_attention_calls(model: torch.nn.Module) -> Counter[str]:
-    """A live count of the "forward" and "backward" passes through the model's attention layers."""
-    calls = Counter(forward=0, backward=0)
-
-    def on_forward(_layer: object, _inputs: object, outputs: tuple[torch.Tensor, ...]) -> None:
-        calls.update(forward=1)
-        outputs[0].register_hook(lambda _grad: calls.update(backward=1))
-
-    for name, layer in model.named_modules():
-        if name.endswith(".self_attn"):
-            layer.register_forward_hook(on_forward)
-    return calls

@@ -1,5 +1,6 @@
 """The demo's results, as tables."""
 
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,10 +10,11 @@ from tilewave._terminal import figures_table
 from tilewave.demo.training import Step, mean_step_seconds
 
 _DIRECTIONS = ("forward", "backward")
+_LAST_STEPS = 20  # One step's loss says more of its batch than of the model.
 
 
 def loss_table(pytorch: Sequence[Step], ours: Sequence[Step]) -> Table:
-    """Both curves' ends, and the step at which they are furthest apart."""
+    """Both curves' ends, the step at which they are furthest apart, and their last means."""
     gaps = [abs(a.loss - b.loss) for a, b in zip(pytorch, ours, strict=True)]
     widest = gaps.index(max(gaps))
     table = figures_table("Loss", "PyTorch", "tilewave", "difference")
@@ -20,6 +22,11 @@ def loss_table(pytorch: Sequence[Step], ours: Sequence[Step]) -> Table:
         table.add_row(
             label, f"{pytorch[index].loss:.4f}", f"{ours[index].loss:.4f}", f"{gaps[index]:.4f}"
         )
+    theirs, mine = (
+        statistics.fmean(step.loss for step in steps[-_LAST_STEPS:]) for steps in (pytorch, ours)
+    )
+    cells = (f"{loss:.4f}" for loss in (theirs, mine, abs(theirs - mine)))
+    table.add_row(f"mean of the last {_LAST_STEPS}", *cells)
     return table
 
 

@@ -10,7 +10,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewave
-from tilewave.demo.model import build_llama, count_attention_calls
+from tilewave._blocks import count_attention_calls
+from tilewave.demo.model import build_llama
 from tilewave.demo.recipe import Recipe
 
 Attention = Callable[[], AbstractContextManager[object]]

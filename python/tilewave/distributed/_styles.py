@@ -26,10 +26,10 @@ from tilewave.distributed._functions import (
 
 
 def _checked(name: str, bands: int | None) -> int | None:
-    (bands,) = unboxed(bands)
-    if (problem := bands_problem(bands)) is not None:
+    value: int | None = unboxed(bands)[0]
+    if (problem := bands_problem(value)) is not None:
         raise ValueError(f"{name}: {problem}")
-    return bands
+    return value
 
 
 def _is_plain_linear(module: nn.Module, mesh: DeviceMesh) -> bool:

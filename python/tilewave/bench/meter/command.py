@@ -7,7 +7,7 @@ import torch
 from rich.console import Console
 
 import tilewave
-from tilewave._terminal import figures_table, progress_bar, whole_number
+from tilewave._terminal import check_meter_settings, figures_table, progress_bar, whole_number
 from tilewave.bench import output
 from tilewave.bench.gpu import Gpu
 from tilewave.bench.meter import probes
@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Measure and report."""
     output.check_writable(arguments.json)
+    check_meter_settings()
     console = output.console_beside(arguments.json)
     report = _measure_times(arguments.rounds)
     with output.saving_json(report, arguments.json):

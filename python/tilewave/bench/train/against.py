@@ -15,8 +15,10 @@ from tilewave.bench.train.jobs import Job
 from tilewave.bench.train.report import BENCHMARK
 from tilewave.bench.train.tables import cell
 
-_LABELS = {"speed_up": "speed-up", "memory_ratio": "memory"}
-_SPEED_TOLERANCE = 0.03
+_LABELS = {"speed_up": "speed-up", "repeat_speed_up": "repeated", "memory_ratio": "memory"}
+_ERRORS = "speed_up_error"
+# A speed-up may fall by three standard errors, within these shares. Several jobs gain under 3%.
+_LEAST_SPEED_TOLERANCE, _MOST_SPEED_TOLERANCE = 0.01, 0.03
 _MEMORY_TOLERANCE = 0.01
 
 
@@ -90,6 +92,8 @@ def _is_row(row: Any) -> bool:
             for key in _LABELS
             for ratio in row[key].values()
         )
+        and isinstance(errors := row.get(_ERRORS, {}), dict)
+        and all(isinstance(error, float) and 0 <= error < math.inf for error in errors.values())
     )
 
 
@@ -101,11 +105,21 @@ def compare(earlier: Earlier, report: Json) -> Iterator[Change]:
                 now = row[key].get(peer)
                 if now is None:  # A peer that dropped out is no fault of tilewave's.
                     status = "no peer" if row["served_every_call"] else "regressed"
-                elif key == "speed_up":
-                    status = "regressed" if now < before * (1 - _SPEED_TOLERANCE) else "ok"
-                else:
+                elif key == "memory_ratio":
                     status = "regressed" if now > before * (1 + _MEMORY_TOLERANCE) else "ok"
+                else:
+                    tolerance = _speed_tolerance(earlier.rows[row["name"]], row, peer)
+                    status = "regressed" if now < before * (1 - tolerance) else "ok"
                 yield Change(row["name"], peer, key, before, now, status)
+
+
+def _speed_tolerance(before: Json, now: Json, peer: str) -> float:
+    """As a share of the ratio. Without both runs' errors, it is the most."""
+    errors = [row.get(_ERRORS, {}).get(peer) for row in (before, now)]
+    if None in errors:
+        return _MOST_SPEED_TOLERANCE
+    noise: float = 3 * math.hypot(*errors) / now["speed_up"][peer]
+    return min(max(noise, _LEAST_SPEED_TOLERANCE), _MOST_SPEED_TOLERANCE)
 
 
 def print_comparison(earlier: Earlier, report: Json, console: Console) -> str | None:

@@ -11,7 +11,7 @@ from rich.console import Console
 
 import tilewave
 from tilewave import _device
-from tilewave._terminal import CommandError, import_transformers, progress_bar
+from tilewave._terminal import CommandError, check_meter_settings, import_transformers, progress_bar
 from tilewave.bench import output
 from tilewave.bench.contenders import TILEWAVE
 from tilewave.bench.failures import Failure, first_line
@@ -64,6 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
         jobs = [job.shrunk() for job in jobs]
     earlier = against.read_earlier(arguments.against, jobs) if arguments.against else None
     output.check_files(arguments.json, arguments.plot, arguments.against)
+    check_meter_settings()
     if (obstacle := _device.why_no_kernels()) and not arguments.tiny:
         raise CommandError(f"the benchmark needs a Hopper GPU, or --tiny: {obstacle}")
     if obstacle and earlier:

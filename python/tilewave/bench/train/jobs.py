@@ -1,5 +1,6 @@
 """What is trained: each job's model, batches and number of steps."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -40,6 +41,16 @@ class Job:
     def checked_length(self) -> int:
         """Of each contender's first step. Where every length is new, a short one saves time."""
         return self.length // 8 if self.new_lengths else self.length
+
+    @property
+    def start_up_lengths(self) -> list[int]:
+        """A short one for each alignment among the new lengths.
+
+        cuDNN takes seconds, once in a process, when it first meets an alignment. The default shares
+        that with it, so in a timed step whichever of the two came first would pay.
+        """
+        alignments = {math.gcd(length, 8) for length in self.new_lengths}
+        return [self.checked_length + alignment for alignment in sorted(alignments)]
 
     @property
     def description(self) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 import torch
 
@@ -22,6 +23,7 @@ from tilewave.bench.contenders import (
 from tilewave.bench.failures import Failure, attempt
 from tilewave.bench.train.batches import Batch, make_batch
 from tilewave.bench.train.breakdown import Breakdown
+from tilewave.bench.train.gradients import Sample, furthest
 from tilewave.bench.train.jobs import Job
 from tilewave.bench.train.runs import Run, Step
 from tilewave.bench.train.training import Training
@@ -80,7 +82,7 @@ def _measure(job: Job, device: torch.device, begin: Callable[[str], None]) -> Ou
     training = Training(job, device)
     by_length = {
         length: make_batch(job, training.model.config, length, device)
-        for length in {job.checked_length, job.length, *job.lengths}
+        for length in {job.checked_length, job.length, *job.start_up_lengths, *job.lengths}
     }
     batches = [by_length[length] for length in job.lengths]
     shorter = [batch.shortened(_CUDNN_SHORTER_BY) for batch in batches if job.new_lengths]
@@ -93,6 +95,8 @@ def _measure(job: Job, device: torch.device, begin: Callable[[str], None]) -> Ou
     ready = [run for run in runs if not isinstance(distances[run.name], Failure)]
     if job.new_lengths:
         attempt(partial(training.rehearse, [*batches, *shorter]))
+    for run, length in product(ready, job.start_up_lengths):
+        attempt(partial(run.untimed_step, by_length[length]))
     # Where no length repeats, only the allocator can be warmed, and one step does that for all.
     for run in ready[:1] if job.new_lengths else ready:
         # Whatever fails here fails again in its turn, and is reported then.
@@ -121,18 +125,17 @@ def _check(
 ) -> dict[str, float | Failure]:
     """The relative distance of each run's gradients from those of the first that has any."""
     distances: dict[str, float | Failure] = {}
-    reference: tuple[str, torch.Tensor] | None = None
+    reference: tuple[str, Sample] | None = None
     for run in runs:
         begin(f"warming up {run.name}")
         sample = attempt(partial(run.first_step, batch))
-        if not isinstance(sample, torch.Tensor):
+        if not isinstance(sample, dict):
             distances[run.name] = sample or Failure("wrong", "its gradients are not finite")
             continue
         name, expected = reference = reference or (run.name, sample)
-        distances[run.name] = distance = float((sample - expected).norm() / expected.norm())
-        if not distance <= _GRADIENT_LIMIT:
-            reason = f"its gradients are at a relative distance of {distance:.2g} from {name}'s"
-            distances[run.name] = Failure("wrong", reason)
+        distance, matrix = furthest(sample, expected)
+        reason = f"its gradient of {matrix} differs by {distance:.0%} from {name}'s"
+        distances[run.name] = distance if distance <= _GRADIENT_LIMIT else Failure("wrong", reason)
     return distances
 
 

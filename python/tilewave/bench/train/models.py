@@ -33,7 +33,6 @@ _ROPE_3_1 = _ROPE_3 | {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
-_BLOCK_SUFFIXES = ("DecoderLayer", "EncoderLayer", "GPT2Block")
 _TAPPED_VISION_LAYERS = 5
 
 
@@ -65,11 +64,6 @@ def build_model(job: Job, device: torch.device) -> Any:
         lora = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules=["q_proj", "v_proj"])
         model = peft.get_peft_model(model, lora, autocast_adapter_dtype=False)
     return model.train()
-
-
-def blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """The transformer blocks. Each calls attention once."""
-    return [each for each in model.modules() if type(each).__name__.endswith(_BLOCK_SUFFIXES)]
 
 
 def _import_peft() -> ModuleType:

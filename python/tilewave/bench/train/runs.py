@@ -11,6 +11,7 @@ import tilewave
 from tilewave.bench.contenders import Contender
 from tilewave.bench.train.batches import Batch
 from tilewave.bench.train.breakdown import Breakdown, profile_step
+from tilewave.bench.train.gradients import Sample
 from tilewave.bench.train.training import Training
 
 
@@ -39,7 +40,7 @@ class Run:
         self._forwards = training.new_forwards()
         self._upcoming = iter(batches)
 
-    def first_step(self, batch: Batch) -> torch.Tensor | None:
+    def first_step(self, batch: Batch) -> Sample | None:
         """It loads kernels and compiles. Returns what `Training.first_step` does."""
         with self._turn(), self.meter:
             return self._training.first_step(batch)

@@ -43,7 +43,8 @@ def print_job(row: Json, console: Console) -> None:
 def print_summary(report: Json, console: Console) -> None:
     """A line for each job."""
     default = PYTORCH_DEFAULT.name
-    table = figures_table("tilewave", "vs default", "vs best", "best", "memory", "stalls", "served")
+    speed_ups = ("vs\ndefault", "error", "vs\nbest", "best")
+    table = figures_table("tilewave", *speed_ups, "memory", "stalls", "served")
     for row in report["jobs"]:
         ours = row["results"].get(TILEWAVE.name, row)
         if ours["status"] != "ok":
@@ -52,6 +53,7 @@ def print_summary(report: Json, console: Console) -> None:
         table.add_row(
             row["name"],
             cell(row["speed_up"].get(default), "{:.3f}x"),
+            cell(row["speed_up_error"].get(default), "{:.3f}"),
             cell(row["speed_up"].get(row["best_peer"]), "{:.3f}x"),
             row["best_peer"] or "-",
             cell(row["memory_ratio"].get(default), "{:.1%}"),

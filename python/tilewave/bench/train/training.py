@@ -1,23 +1,22 @@
 """The model and the optimizer that a job's contenders share."""
 
-# Tensor hooks and the compiler's registry have no annotations.
+# The compiler's registry has no annotations.
 # mypy: allow-untyped-calls
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tilewave._blocks import blocks_of, count_attention_calls
 from tilewave.bench.train.batches import Batch
+from tilewave.bench.train.gradients import Sample, sample_gradients
 from tilewave.bench.train.jobs import Job
-from tilewave.bench.train.models import blocks_of, build_model
+from tilewave.bench.train.models import build_model
 
 Forwards = list[Callable[..., Any]]
-
-_SAMPLED_ELEMENTS = 2**14
 
 
 class Training:
@@ -32,7 +31,7 @@ class Training:
         self._blocks = blocks_of(self.model)
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         self._optimizer = torch.optim.AdamW(trained, lr=0.0, fused=True)
-        self.attention_calls = _count_calls(self._blocks, checkpointed=job.lora)
+        self.attention_calls = count_attention_calls(self.model, checkpointed=job.lora)
         self._eager: Forwards = [block.forward for block in self._blocks]
 
     def new_forwards(self) -> Forwards:
@@ -63,7 +62,7 @@ class Training:
         self._wait()
         return time.perf_counter() - start
 
-    def first_step(self, batch: Batch) -> torch.Tensor | None:
+    def first_step(self, batch: Batch) -> Sample | None:
         """Returns a sample of the blocks' gradients, or None if any gradient is not finite.
 
         The optimizer then sits out, since it would spoil the weights for everyone.
@@ -73,16 +72,11 @@ class Training:
             gradients = [each.grad for each in self.model.parameters() if each.grad is not None]
             if not torch.nn.utils.get_total_norm(gradients).isfinite():
                 return None
-            sample = [
-                weight.grad.flatten()[:_SAMPLED_ELEMENTS]
-                for block in self._blocks
-                for weight in block.parameters()
-                if weight.grad is not None and weight.dim() == 2
-            ]
+            sample = sample_gradients(self._blocks)
             if not self._optimizer.state:  # Or the state would pin the activations' large blocks.
                 torch.cuda.empty_cache()
             self._optimizer.step()
-            return torch.cat(sample).float().cpu()
+            return sample
         except torch.OutOfMemoryError:
             self._optimizer.state.clear()  # It may be half made.
             raise
@@ -110,20 +104,6 @@ class Training:
     def _wait(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-
-
-def _count_calls(blocks: Iterable[torch.nn.Module], *, checkpointed: bool) -> Counter[str]:
-    calls = Counter(forward=0, backward=0)
-
-    def watch_backward(_block: object, _inputs: object, output: torch.Tensor) -> None:
-        output.register_hook(lambda _grad: calls.update(backward=1))
-
-    for block in blocks:
-        # A recomputation stops short of the block's end, and in transformers 5.27 skips its hooks.
-        entered = block.get_submodule("self_attn") if checkpointed else block
-        entered.register_forward_pre_hook(lambda _module, _inputs: calls.update(forward=1))
-        block.register_forward_hook(watch_backward)
-    return calls
 
 
 def _own_backend(name: str) -> Callable[..., Any]:
