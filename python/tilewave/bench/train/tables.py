@@ -53,7 +53,7 @@ def print_summary(report: Json, console: Console) -> None:
         table.add_row(
             row["name"],
             cell(row["speed_up"].get(default), "{:.3f}x"),
-            cell(row["speed_up_error"].get(default), "{:.3f}"),
+            cell(row["speed_up_error"].get(default), "{:.4f}"),
             cell(row["speed_up"].get(row["best_peer"]), "{:.3f}x"),
             row["best_peer"] or "-",
             cell(row["memory_ratio"].get(default), "{:.1%}"),
@@ -89,7 +89,7 @@ def _notes(row: Json) -> Iterator[str]:
     if row["status"] != "ok":
         yield f"{row['status']}: {row['reason']}"
     if errors := row["speed_up_error"]:
-        spreads = ", ".join(f"{error:.3f} for {name}" for name, error in errors.items())
+        spreads = ", ".join(f"{error:.4f} for {name}" for name, error in errors.items())
         yield f"The speed-ups' standard errors are {spreads}."
     if repeated := row["repeat_speed_up"]:
         ratios = ", ".join(f"{ratio:.3f}x {name}" for name, ratio in repeated.items())
