@@ -203,11 +203,12 @@ def test_a_bad_contender_spoils_no_other(name, factor, status, reason, monkeypat
 
 
 @contextmanager
-def no_gradient_of(index):
+def no_gradient_of(index, heads=None):
     original = torch.nn.functional.scaled_dot_product_attention
 
     def attend(*args, **options):
-        args = [*args[:index], args[index].detach() + 0 * args[index], *args[index + 1 :]]
+        if heads in (None, args[0].size(1)):
+            args = [*args[:index], args[index].detach() + 0 * args[index], *args[index + 1 :]]
         return original(*args, **options)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -215,10 +216,13 @@ def no_gradient_of(index):
         yield
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2-1k", "vision", "lora"])
-def test_a_backward_pass_that_skips_a_gradient_is_wrong(name, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "heads"),  # Only the encoder of the images has two.
+    [("llama", None), ("gpt2-1k", None), ("lora", None), ("vision", 4), ("vision", 2)],
+)
+def test_a_backward_pass_that_skips_a_gradient_is_wrong(name, heads, monkeypatch):
     trained = (0, 2) if name == "lora" else (0, 1, 2)
-    bad = [replace(MATH, name=str(each), scope=partial(no_gradient_of, each)) for each in trained]
+    bad = [replace(MATH, name=str(i), scope=partial(no_gradient_of, i, heads)) for i in trained]
     use_contenders(monkeypatch, PYTORCH_DEFAULT, *bad, MATH)
     outcomes = measured(tiny(name))
     assert [outcomes[each.name].status for each in bad] == ["wrong"] * len(bad)

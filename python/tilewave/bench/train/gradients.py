@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-# By a matrix's name within its block. One norm over them all would not notice a missing gradient
-# of the queries or the keys, which with random weights is a few percent of the whole.
+# By a block's class and a matrix's name in it. One norm over them all would not notice a missing
+# gradient of the queries or the keys, which with random weights is a few percent of the whole.
 Sample = dict[str, torch.Tensor]
 
 _ELEMENTS_PER_MATRIX = 2**14
@@ -19,7 +19,7 @@ def sample_gradients(blocks: Iterable[torch.nn.Module]) -> Sample:
     for block in blocks:
         for name, gradient in _matrices(block):
             stride = gradient.numel() // _ELEMENTS_PER_MATRIX | 1  # An odd one meets every head.
-            parts[name].append(gradient.flatten()[::stride])
+            parts[f"{type(block).__name__}.{name}"].append(gradient.flatten()[::stride])
     return {name: torch.cat(each).float().cpu() for name, each in parts.items()}
 
 
