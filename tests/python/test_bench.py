@@ -287,3 +287,4 @@ def test_a_refusal_under_the_compiler_keeps_its_cause():
     failure = attempt(partial(product, torch.ones(2, 3)))
     assert failure.status == "refused"
     assert "matmul" in failure.reason
+    assert "FakeTensor" not in failure.reason

@@ -1,5 +1,6 @@
 """A contender that refuses or fails gives a value, so that the others still run."""
 
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +9,9 @@ from typing import TypeVar
 import torch
 
 T = TypeVar("T")
+
+# The compiler puts these, on several lines, between a function and its error.
+_PRINTED_ARGUMENTS = re.compile(r"\(\*\(.*?\): got ", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,7 @@ def attempt(action: Callable[[], T]) -> T | Failure:
 def first_line(error: Exception) -> str:
     """An error without the advice that follows it."""
     line, _, rest = str(error).strip().partition("\n")
-    if line.endswith(" fake tensor call"):  # Its arguments come before the cause.
-        rest = rest.partition("): got ")[2] or rest
     if line.endswith((" raised:", " fake tensor call")):  # The compiler gives the cause below.
-        line += " " + rest.partition("\n")[0].strip()
+        cause = _PRINTED_ARGUMENTS.sub(": ", rest, count=1)
+        line += " " + cause.partition("\n")[0].strip()
     return line or type(error).__name__
