@@ -187,6 +187,8 @@ def capture(run):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = run()
+    # PyTorch writes the graph's seed on the capturing stream, and no replay waits for that.
+    torch.cuda.synchronize()
     return graph, results
 
 
