@@ -282,9 +282,26 @@ def test_on_a_gpu_the_figures_are_plausible(capsys):
             assert 10 < results[name][direction]["tflops"] < 1000
 
 
-def test_a_refusal_under_the_compiler_keeps_its_cause():
-    product = torch.compile(lambda x: x @ x, backend="eager", fullgraph=True)
-    failure = attempt(partial(product, torch.ones(2, 3)))
+def square(x):
+    return x @ x
+
+
+def square_and_reraise(x):
+    try:
+        return x @ x
+    except RuntimeError:
+        raise
+
+
+def refuse(x):
+    raise ValueError("no matmul of this shape")
+
+
+@pytest.mark.parametrize("function", [square, square_and_reraise, refuse])
+def test_a_refusal_under_the_compiler_keeps_its_cause(function):
+    compiled = torch.compile(function, backend="eager", fullgraph=True)
+    failure = attempt(partial(compiled, torch.ones(2, 3)))
     assert failure.status == "refused"
     assert "matmul" in failure.reason
     assert "FakeTensor" not in failure.reason
+    assert "Hint" not in failure.reason

@@ -45,6 +45,11 @@ def first_line(error: Exception) -> str:
     """An error without the advice that follows it."""
     line, _, rest = str(error).strip().partition("\n")
     if line.endswith((" raised:", " fake tensor call")):  # The compiler gives the cause below.
-        cause = _PRINTED_ARGUMENTS.sub(": ", rest, count=1)
-        line += " " + cause.partition("\n")[0].strip()
+        line += " " + _compilers_cause(rest)
+    elif line == "Observed exception":  # Traced code raised or re-raised it. Advice comes first.
+        line = _compilers_cause(rest.partition("debug context:")[2]) or line
     return line or type(error).__name__
+
+
+def _compilers_cause(text: str) -> str:
+    return _PRINTED_ARGUMENTS.sub(": ", text, count=1).partition("\n")[0].strip()
