@@ -1,8 +1,9 @@
 """FlashAttention-2's functions on tilewave's kernels: changing the import is the whole port.
 
 Tensors have their tokens before their heads. `causal` and `window_size` are aligned to the bottom
-right, and a negative side of `window_size` has no limit. `return_attn_probs=True` gives
-`(out, lse, placeholder)`, where `lse` is +inf for a query that sees no key.
+right. A side of `window_size` has no limit if it is negative, or at least the number of keys.
+`return_attn_probs=True` gives `(out, lse, placeholder)`, where `lse` is +inf for a query that sees
+no key.
 
 `alibi_slopes`, `block_table`, and `return_attn_probs` with dropout raise `NotImplementedError`.
 """
@@ -54,6 +55,8 @@ def flash_attn_func(
     options = _options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     )
+    if _has_right_limit(options) and _lifts_limit(options, q.size(1), k.size(1)):
+        options = _without_right_limit(options)
     out, rest = _attend(
         q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), options, return_attn_probs
     )
@@ -138,8 +141,8 @@ def flash_attn_varlen_func(
 ) -> _Result:
     """Attention within packed sequences, of `q`, `k` and `v`, each [tokens, heads, head_dim].
 
-    Sequence i has the tokens from `cu_seqlens[i]` to `cu_seqlens[i + 1]`. The kernels need no
-    `max_seqlen`, so it is only checked, and never read from a device. `lse` is [heads, tokens].
+    Sequence i has the tokens from `cu_seqlens[i]` to `cu_seqlens[i + 1]`. `max_seqlen_k` says
+    which windows are no limit, and is never read from a device. `lse` is [heads, tokens].
     """
     if block_table is not None:
         raise NotImplementedError("flash_attn: tilewave has no paged cache, so no block_table")
@@ -151,7 +154,14 @@ def flash_attn_varlen_func(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     )
     options.update(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    out, rest = _attend(q, k, v, options, return_attn_probs)
+    is_lifted: bool | Tensor = False
+    if _has_right_limit(options) and cu_seqlens_k is not cu_seqlens_q:
+        is_lifted = _lifts_packed_limit(options, max_seqlen_q, max_seqlen_k)
+    if isinstance(is_lifted, Tensor):
+        out, rest = _attend_both_ways(q, k, v, options, return_attn_probs, is_lifted)
+    else:
+        options = _without_right_limit(options) if is_lifted else options
+        out, rest = _attend(q, k, v, options, return_attn_probs)
     return (out, *rest) if return_attn_probs else out
 
 
@@ -300,6 +310,62 @@ def _options(
     except (TypeError, RuntimeError):
         check_scalars("flash_attn", window_size=window_size, softcap=softcap)
         raise
+
+
+def _has_right_limit(options: dict[str, Any]) -> bool:
+    return options["window"][1] is not None and not options["causal"]
+
+
+def _without_right_limit(options: dict[str, Any]) -> dict[str, Any]:
+    return options | {"window": (options["window"][0], None)}
+
+
+def _lifts_limit(options: dict[str, Any], q_len: int, kv_len: int) -> bool:
+    """Whether the window is as wide as the keys, and taking it literally would hide some.
+
+    That happens only on the right, to a query whose diagonal lies before the first key.
+    """
+    # With `&`, a trace gets one guard, which holds wherever the window keeps its literal meaning.
+    return bool((q_len > kv_len) & (options["window"][1] >= kv_len))
+
+
+def _lifts_packed_limit(
+    options: dict[str, Any], max_q: int | Tensor | None, max_k: int | Tensor | None
+) -> bool | Tensor:
+    """`_lifts_limit` for the longest sequences, as a tensor if the host cannot read it."""
+    if max_k is None:
+        starts = options["cu_seqlens_k"]
+        if starts.dim() != 1 or starts.size(0) < 2:
+            return False
+        max_k = starts.diff().max()
+    if isinstance(max_k, Tensor):
+        is_wide: Tensor = max_k.long().reshape(()) <= options["window"][1]
+        return is_wide if torch.compiler.is_compiling() or not max_k.is_cpu else bool(is_wide)
+    if max_q is None or isinstance(max_q, Tensor):
+        max_q = max_k + 1  # Any sequence may have more queries than keys.
+    return _lifts_limit(options, max_q, max_k)
+
+
+def _attend_both_ways(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: dict[str, Any],
+    return_attn_probs: bool,
+    is_lifted: Tensor,
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """`_attend` with and without the right limit, of which `is_lifted` picks one on the device."""
+    results = []
+    for each, is_picked in ((options, ~is_lifted), (_without_right_limit(options), is_lifted)):
+        starts = each["cu_seqlens_q"]
+        if starts.device == is_picked.device:  # The other call gets no queries, so it does no work.
+            starts = starts * is_picked
+        results.append(_attend(q, k, v, each | {"cu_seqlens_q": starts}, return_attn_probs))
+    (out, rest), (lifted_out, lifted_rest) = results
+    is_lifted = is_lifted.to(q.device, non_blocking=q.is_cuda)
+    if return_attn_probs:
+        rest = (lifted_rest[0].where(is_lifted, rest[0]), rest[1])
+    return lifted_out.where(is_lifted, out), rest
 
 
 def _attend(
