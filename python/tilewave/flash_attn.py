@@ -372,6 +372,15 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], return_attn_probs: bool
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """The output, and what `return_attn_probs` adds to it."""
+    # Autocast does not reach FlashAttention, so inputs that it takes must keep their dtype.
+    kind = "cuda" if q.is_cuda else "cpu"
+    if (
+        torch.is_autocast_enabled(kind)
+        and q.dtype == k.dtype == v.dtype != torch.get_autocast_dtype(kind)
+        and q.dtype in (torch.float16, torch.bfloat16)
+    ):
+        with torch.autocast(kind, enabled=False):
+            return _attend(q, k, v, options, return_attn_probs)
     try:
         if not return_attn_probs:
             return tilewave.attention(q, k, v, **options), ()

@@ -195,6 +195,21 @@ def test_any_negative_number_is_no_limit(options):
     assert torch.equal(function(**given, **options), function(**given))
 
 
+@every_device
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+def test_autocast_leaves_16_bit_inputs_alone(is_compiled, device):
+    function = flash_attn.flash_attn_qkvpacked_func
+    if is_compiled:
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+    qkv = torch.randn(1, 20, 3, 2, 64, dtype=torch.bfloat16, device=device)
+    qkv[:, :, 2] *= 2**20  # Too large for float16.
+    with torch.autocast(device, torch.float16):
+        out = function(qkv)
+        assert function(qkv.float()).dtype == torch.float16
+    torch.testing.assert_close(out, flash_attn.flash_attn_qkvpacked_func(qkv), rtol=0, atol=0)
+
+
 @pytest.mark.gpu
 def test_max_seqlen_on_the_device_is_not_waited_for():
     given = arguments("flash_attn_varlen_qkvpacked_func", "cuda")
