@@ -6,7 +6,6 @@ import sys
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import models
 import tilewave
@@ -25,6 +24,7 @@ from decoders import (
 from tilewave._transformers.band import Band, band_of
 from tilewave._transformers.mask import Mask
 from tilewave._transformers.packing import sequences_of
+from waits import Operators
 
 transformers = pytest.importorskip("transformers")
 masking = pytest.importorskip("transformers.masking_utils")
@@ -85,18 +85,6 @@ def test_bands_are_told_from_other_mask_functions():
         lambda batch, head, query, key: ids[batch, key] <= ids[batch, query],
     ]
     assert [band_of(function) for function in others] == [None] * len(others)
-
-
-class Operators(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names, self.shapes = [], set()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        self.names.append(function.overloadpacket.__name__)
-        self.shapes.add(tuple(getattr(result, "shape", ())))
-        return result
 
 
 def without_attention(monkeypatch):

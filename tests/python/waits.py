@@ -3,6 +3,19 @@
 from contextlib import contextmanager
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names, self.shapes = [], set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.names.append(function.overloadpacket.__name__)
+        self.shapes.add(tuple(getattr(result, "shape", ())))
+        return result
 
 
 @contextmanager

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 import tilewave
+from tilewave._attention import _is_served
+from tilewave._transformers import lengths
 from tilewave._transformers.band import Band
-from tilewave._transformers.mask import Mask, can_read
+from tilewave._transformers.lengths import PREFIX
+from tilewave._transformers.mask import Mask
 from tilewave._transformers.packing import ids_from_lengths, sequences_of
-
-_PREFIX = 'attn_implementation="tilewave"'
 
 # Models pass on all the keyword arguments that they were given, so unknown ones must be ignored.
 # These would change the result.
@@ -48,6 +49,7 @@ def attention_forward(
     As in eager attention, the mask alone sets the window and causality. `is_causal` stands in for a
     mask that is None.
     """
+    lengths.raise_if_any_were_wrong()
     _check_supported(kwargs)
     if is_causal is None:
         is_causal = getattr(module, "is_causal", False)
@@ -59,10 +61,12 @@ def attention_forward(
     ids_q = ids_k = None
     if cu_seq_lens_q is not None:
         _check_packed(mask)
-        cu_seq_lens_k = cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k
-        _check_cover("cu_seq_lens_q", cu_seq_lens_q, kwargs.get("max_length_q"), batch, q_len)
-        if cu_seq_lens_k is not cu_seq_lens_q:
-            _check_cover("cu_seq_lens_k", cu_seq_lens_k, kwargs.get("max_length_k"), batch, q_len)
+        is_shared = cu_seq_lens_k is cu_seq_lens_q
+        cu_seq_lens_q = _checked_once(mask, "q", cu_seq_lens_q, kwargs)
+        if cu_seq_lens_k is None or is_shared:
+            cu_seq_lens_k = cu_seq_lens_q
+        else:
+            cu_seq_lens_k = _checked_once(mask, "k", cu_seq_lens_k, kwargs)
     else:
         ids_q, cu_seq_lens_q = sequences_of(mask, position_ids if is_causal else None)
         ids_k, cu_seq_lens_k = ids_q, cu_seq_lens_q
@@ -86,16 +90,14 @@ def attention_forward(
             key, value = key[:, :, :keys], value[:, :, :keys]
             position_bias = None if position_bias is None else position_bias[..., :keys]
 
+    given: tuple[Tensor, ...] = ()
     if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
         if dense is None and position_bias is None:
-            q, k, v = (t.transpose(1, 2).flatten(0, 1) for t in (query, key, value))
-            for name, lengths in (("cu_seqlens_q", cu_seq_lens_q), ("cu_seqlens_k", cu_seq_lens_k)):
-                options[name] = lengths if lengths.is_cpu else lengths.to(query.device)
-            out = tilewave.attention(q, k, v, **options)
-            return out.unflatten(0, (batch, q_len)).contiguous(), None
+            out = _attend_packed((query, key, value), cu_seq_lens_q, cu_seq_lens_k, options)
+            return out.contiguous(), None
         if ids_q is None:
-            ids_q = ids_from_lengths(cu_seq_lens_q, batch, q_len)
-            ids_k = ids_from_lengths(cu_seq_lens_k, batch, q_len)
+            given = cu_seq_lens_q, cu_seq_lens_k
+            ids_q, ids_k = (ids_from_lengths(each, batch, q_len) for each in given)
 
     if ids_q is not None and ids_k is not None:
         ids_q, ids_k = ids_q.to(query.device), ids_k.to(query.device)
@@ -105,16 +107,16 @@ def attention_forward(
     if dense is not None and dense.dtype not in (torch.bool, torch.float32, query.dtype):
         dense = dense.float()
     out = tilewave.attention(query, key, value, mask=dense, **options)
-    return out.transpose(1, 2).contiguous(), None
+    return lengths.nan_if_wrong(out.transpose(1, 2), *given).contiguous(), None
 
 
 def _check_supported(kwargs: dict[str, Any]) -> None:
     for name, feature in _REFUSED.items():
         if kwargs.get(name) is not None:
-            raise NotImplementedError(f"{_PREFIX} does not support `{name}` ({feature})")
+            raise NotImplementedError(f"{PREFIX} does not support `{name}` ({feature})")
     if kwargs.get("output_attentions"):
         warnings.warn(
-            f'{_PREFIX} returns no weights for `output_attentions=True`; use "eager"', stacklevel=3
+            f'{PREFIX} returns no weights for `output_attentions=True`; use "eager"', stacklevel=3
         )
 
 
@@ -122,39 +124,43 @@ def _check_packed(mask: Mask) -> None:
     batch, _, q_len, kv_len = mask.shape
     if q_len != kv_len:
         raise ValueError(
-            f"{_PREFIX}: `cu_seq_lens_q` needs as many keys as queries, got {kv_len} and {q_len}"
+            f"{PREFIX}: `cu_seq_lens_q` needs as many keys as queries, got {kv_len} and {q_len}"
         )
     if mask.has_padding and batch > 1:  # The lengths might count the pads, or might not.
         raise ValueError(
-            f"{_PREFIX}: `cu_seq_lens_q` cannot go with a batch of padded rows. Under "
+            f"{PREFIX}: `cu_seq_lens_q` cannot go with a batch of padded rows. Under "
             "torch.compile or in a CUDA graph, even an `attention_mask` of all ones counts as "
             "padding, so pass none"
         )
 
 
-def _check_cover(name: str, lengths: object, longest: object, batch: int, length: int) -> None:
-    """Refuses lengths that leave tokens out, as far as the host can tell without a wait."""
-    if not isinstance(lengths, Tensor) or lengths.dim() != 1:
-        got = list(lengths.shape) if isinstance(lengths, Tensor) else type(lengths).__name__
-        raise ValueError(f"{_PREFIX}: `{name}` must be a 1-D tensor, got {got}")
-    sequences, tokens = lengths.size(0) - 1, batch * length
-    if sequences < batch:
-        problem = f"has {lengths.size(0)} entries for {batch} rows"
-    elif torch.compiler.is_compiling():
-        return
-    elif lengths.is_cpu and can_read(lengths):
-        entries = lengths.tolist()
-        if entries[0] == 0 and entries[-1] == tokens:
-            return
-        problem = f"runs from {entries[0]} to {entries[-1]}"
-    elif type(longest) is int and 0 < sequences * longest < tokens:
-        problem = f"has {sequences} sequences of at most {longest} tokens"
-    else:
-        return
-    raise ValueError(
-        f"{_PREFIX}: `{name}` {problem}, but must run from 0 to {tokens}, over every row and any "
-        "pads, with a sequence or more for each row"
-    )
+def _checked_once(mask: Mask, side: str, given: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    name, longest = f"cu_seq_lens_{side}", kwargs.get(f"max_length_{side}")
+    batch, _, q_len, _ = mask.shape
+    return mask.once(name, lambda: lengths.checked(name, given, longest, batch, q_len), given)
+
+
+def _attend_packed(
+    inputs: tuple[Tensor, Tensor, Tensor],
+    starts_q: Tensor,
+    starts_k: Tensor,
+    options: dict[str, Any],
+) -> Tensor:
+    """To [batch, tokens, heads, dim], with the rows laid end to end."""
+    batch, _, q_len, _ = inputs[0].shape
+    q, k, v = (t.transpose(1, 2).flatten(0, 1) for t in inputs)
+    for name, starts in (("cu_seqlens_q", starts_q), ("cu_seqlens_k", starts_k)):
+        options = options | {name: starts if starts.is_cpu else starts.to(q.device)}
+    try:
+        out: Tensor = tilewave.attention(q, k, v, **options)
+    except ValueError:
+        # The unfused fallback reads the lengths, and would blame the -1 that the check left there.
+        lengths.raise_if_any_were_wrong()
+        raise
+    # In a trace it cannot read them, and would give zeros.
+    if torch.compiler.is_compiling() and not _is_served(*inputs, options["scale"]):
+        out = lengths.nan_if_wrong(out, starts_q, starts_k)
+    return torch.unflatten(out, 0, (batch, q_len))
 
 
 def _as_mask(given: Mask | Tensor | None, query: Tensor, key: Tensor, is_causal: bool) -> Mask:
@@ -165,7 +171,7 @@ def _as_mask(given: Mask | Tensor | None, query: Tensor, key: Tensor, is_causal:
             return given
         if (queries != q_len and queries != 1) or (keys != kv_len and keys != 1):
             raise ValueError(
-                f"{_PREFIX}: the model made a mask of {list(given.shape)}, but attends with "
+                f"{PREFIX}: the model made a mask of {list(given.shape)}, but attends with "
                 f"{q_len} queries to {kv_len} keys"
             )
         given = given.visible()

@@ -1,7 +1,7 @@
 """What a model is given as its attention mask."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,12 +9,22 @@ from torch.utils._pytree import tree_map_only
 
 from tilewave._transformers.band import Band, band_of
 
+T = TypeVar("T")
+
+
+def _is_tracing(tensor: Tensor | None = None) -> bool:
+    from transformers.utils.import_utils import is_tracing
+
+    return is_tracing(tensor)
+
 
 def can_read(tensor: Tensor) -> bool:
     """Whether the host may wait for the values: not in a trace, nor while capturing a graph."""
-    from transformers.utils.import_utils import is_tracing
+    return not (_is_tracing(tensor) or tensor.is_meta)
 
-    return not (is_tracing(tensor) or tensor.is_meta)
+
+def _version(source: object) -> int:
+    return source._version if isinstance(source, Tensor) and not source.is_inference() else 0
 
 
 class Mask:
@@ -47,7 +57,18 @@ class Mask:
         self.shape, self.dtype, self.device = shape, dtype, device
         self.pattern, self.diagonal = pattern, diagonal
         self.has_padding, self.may_be_packed = has_padding, may_be_packed
-        self.memo: dict[str, Any] = {}
+        self.memo: dict[str, Any] = {"is_traced": _is_tracing()}
+
+    def once(self, name: str, compute: Callable[[], T], source: object = None) -> T:
+        """`compute()`, which the layers share for as long as its `source` stays the same."""
+        # A graph must hold all of its own work, since a replay may get other values.
+        if torch.compiler.is_compiling() or _is_tracing() != self.memo["is_traced"]:
+            return compute()
+        known = self.memo.get(name)
+        if known is None or known[0] is not source or known[1] != _version(source):
+            known = self.memo[name] = source, _version(source), compute()
+        result: T = known[2]
+        return result
 
     def visible(self) -> Tensor:
         """A boolean tensor that broadcasts to `shape`."""
