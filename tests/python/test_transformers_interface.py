@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -106,6 +107,8 @@ def test_no_mask_is_built_and_no_head_repeated(kind, name, monkeypatch):
     model, calls = new_model(name, num_hidden_layers=4), without_attention(monkeypatch)
     for layer in model.model.layers:
         layer.mlp.forward = (lambda x: (x, None)) if name == "gpt_oss" else (lambda x: x)
+    their_wait = Mock(wraps=masking.find_packed_sequence_indices)
+    monkeypatch.setattr(masking, "find_packed_sequence_indices", their_wait)
     with Operators() as operators:
         model(**batch)
     assert [shape for shape in operators.shapes if shape.count(140) > 1] == []
@@ -113,7 +116,7 @@ def test_no_mask_is_built_and_no_head_repeated(kind, name, monkeypatch):
     assert calls[0][1]["window"] == (WINDOW - 1, 0)
     assert {"cu_seqlens_q" in options for _, options in calls} == {"packed" in kind}
     kinds_of_layer = 1 if name == "mistral" else 2
-    assert operators.names.count("nonzero") <= (0 if "lengths" in kind else kinds_of_layer)
+    assert operators.reads() - their_wait.call_count <= (0 if "lengths" in kind else kinds_of_layer)
 
 
 def test_lengths_spare_the_mask_under_compile(monkeypatch):

@@ -17,6 +17,10 @@ class Operators(TorchDispatchMode):
         self.shapes.add(tuple(getattr(result, "shape", ())))
         return result
 
+    def reads(self):
+        """How many of the operators would have waited for a GPU."""
+        return sum(name in ("_local_scalar_dense", "is_nonzero", "nonzero") for name in self.names)
+
 
 @contextmanager
 def no_waits(device):

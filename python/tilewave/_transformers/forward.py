@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -68,7 +69,9 @@ def attention_forward(
         else:
             cu_seq_lens_k = _checked_once(mask, "k", cu_seq_lens_k, kwargs)
     else:
-        ids_q, cu_seq_lens_q = sequences_of(mask, position_ids if is_causal else None)
+        if position_ids is not None and not is_causal and _is_cross_attention(module):
+            position_ids = None  # They are the decoder's, and say nothing of the keys.
+        ids_q, cu_seq_lens_q = sequences_of(mask, position_ids, is_causal)
         ids_k, cu_seq_lens_k = ids_q, cu_seq_lens_q
 
     options: dict[str, Any] = {
@@ -79,10 +82,10 @@ def attention_forward(
         "deterministic": bool(kwargs.get("deterministic")),
     }
     dense = None
-    if isinstance(mask.pattern, Tensor):
-        dense = mask.pattern.to(query.device)
+    if isinstance(pattern := mask.padded_pattern(), Tensor):
+        dense = pattern.to(query.device)
     else:
-        left, right = mask.pattern.left, mask.pattern.right
+        left, right = pattern.left, pattern.right
         options.update(causal=right == 0, window=(left, right))
         if mask.diagonal != 0:
             options.update(align="bottom_right")
@@ -100,8 +103,8 @@ def attention_forward(
             ids_q, ids_k = (ids_from_lengths(each, batch, q_len) for each in given)
 
     if ids_q is not None and ids_k is not None:
-        ids_q, ids_k = ids_q.to(query.device), ids_k.to(query.device)
-        dense = _both(dense, ids_q[:, None, :, None] == ids_k[:, None, None, :])
+        apart = partial(_kept_apart, dense, ids_q, ids_k, key.device)
+        dense = apart() if given else mask.once(f"apart on {key.device}", apart, ids_q)
     if position_bias is not None:
         dense = _both(dense, position_bias)
     if dense is not None and dense.dtype not in (torch.bool, torch.float32, query.dtype):
@@ -120,13 +123,22 @@ def _check_supported(kwargs: dict[str, Any]) -> None:
         )
 
 
+def _is_cross_attention(module: torch.nn.Module) -> bool:
+    """For a layer that is not causal. Models have no one way to say it."""
+    return (
+        "Cross" in type(module).__name__
+        or getattr(module, "is_cross_attention", False)
+        or getattr(module, "is_decoder", False)
+    )
+
+
 def _check_packed(mask: Mask) -> None:
     batch, _, q_len, kv_len = mask.shape
     if q_len != kv_len:
         raise ValueError(
             f"{PREFIX}: `cu_seq_lens_q` needs as many keys as queries, got {kv_len} and {q_len}"
         )
-    if mask.has_padding and batch > 1:  # The lengths might count the pads, or might not.
+    if mask.has_padding() and batch > 1:  # The lengths might count the pads, or might not.
         raise ValueError(
             f"{PREFIX}: `cu_seq_lens_q` cannot go with a batch of padded rows. Under "
             "torch.compile or in a CUDA graph, even an `attention_mask` of all ones counts as "
@@ -178,7 +190,15 @@ def _as_mask(given: Mask | Tensor | None, query: Tensor, key: Tensor, is_causal:
     # Without a mask, causality is that of "sdpa": top left, and none for a step of decoding.
     band = Band(right=0) if is_causal and q_len > 1 else Band()
     pattern = band if given is None else given
-    return Mask((batch, 1, q_len, kv_len), query.dtype, query.device, pattern)
+    # No other layer shares this mask, so a wait would be one for each layer.
+    shape, is_plain = (batch, 1, q_len, kv_len), given is None
+    return Mask(shape, query.dtype, query.device, pattern, may_be_packed=is_plain, may_wait=False)
+
+
+def _kept_apart(dense: Tensor | None, ids_q: Tensor, ids_k: Tensor, device: torch.device) -> Tensor:
+    """`dense`, with the keys of other sequences hidden."""
+    ids_q, ids_k = ids_q.to(device), ids_k.to(device)
+    return _both(dense, ids_q[:, None, :, None] == ids_k[:, None, None, :])
 
 
 def _both(first: Tensor | None, second: Tensor) -> Tensor:

@@ -27,6 +27,15 @@ def _version(source: object) -> int:
     return source._version if isinstance(source, Tensor) and not source.is_inference() else 0
 
 
+def _is_same(source: object, known: object, version: int) -> bool:
+    if source is not known and isinstance(source, Tensor) and isinstance(known, Tensor):
+        # A split model gives each layer a copy on its own device, and checkpointing an alias.
+        if source.device != known.device:
+            return True
+        known = source if source.is_set_to(known) else known
+    return source is known and _version(source) == version
+
+
 class Mask:
     """Which keys each query sees: a `band` that needs no memory, or else a boolean tensor.
 
@@ -37,8 +46,11 @@ class Mask:
 
     Attributes:
         diagonal: the key at which the band of the first query is centred.
-        has_padding: some keys are, or in a trace may be, padding.
-        may_be_packed: no 2-D mask was given, so position ids that restart separate sequences.
+        may_be_packed: position ids that restart separate sequences. They do only in a batch with
+            no pads, so where there is an `attention_mask`, this is a tensor of one boolean.
+        may_wait: the host may wait once to read the position ids, and with them `is_token`.
+        is_token: [batch, keys], false at pads, which a band leaves out. It is given only where the
+            host puts off looking for pads until it has the position ids too.
         memo: what the layers of one forward work out once and share.
     """
 
@@ -51,13 +63,31 @@ class Mask:
         device: torch.device,
         pattern: Band | Tensor,
         diagonal: int = 0,
-        has_padding: bool = False,
-        may_be_packed: bool = False,
+        has_padding: bool | None = False,
+        may_be_packed: bool | Tensor = False,
+        may_wait: bool = True,
+        is_token: Tensor | None = None,
     ) -> None:
         self.shape, self.dtype, self.device = shape, dtype, device
         self.pattern, self.diagonal = pattern, diagonal
-        self.has_padding, self.may_be_packed = has_padding, may_be_packed
-        self.memo: dict[str, Any] = {"is_traced": _is_tracing()}
+        self.may_be_packed, self.may_wait, self.is_token = may_be_packed, may_wait, is_token
+        self.memo: dict[str, Any] = {"has_padding": has_padding, "is_traced": _is_tracing()}
+
+    def has_padding(self) -> bool | None:
+        """Whether some keys are padding, which may take the mask's one wait.
+
+        For a mask made in a trace, whether they may be. None if only the layers are traced.
+        """
+        if self.memo["has_padding"] is None and self.is_token is not None and not _is_tracing():
+            self.memo["has_padding"] = not self.may_be_packed
+        has_padding: bool | None = self.memo["has_padding"]
+        return has_padding
+
+    def padded_pattern(self) -> Band | Tensor:
+        """`pattern`, with any pads hidden."""
+        if self.is_token is None or self.has_padding() is False:
+            return self.pattern
+        return self.once("visible", self.visible)
 
     def once(self, name: str, compute: Callable[[], T], source: object = None) -> T:
         """`compute()`, which the layers share for as long as its `source` stays the same."""
@@ -65,7 +95,7 @@ class Mask:
         if torch.compiler.is_compiling() or _is_tracing() != self.memo["is_traced"]:
             return compute()
         known = self.memo.get(name)
-        if known is None or known[0] is not source or known[1] != _version(source):
+        if known is None or not _is_same(source, known[0], known[1]):
             known = self.memo[name] = source, _version(source), compute()
         result: T = known[2]
         return result
@@ -85,6 +115,8 @@ class Mask:
         if band.sequence_ids is not None:
             ids = band.sequence_ids.to(self.device)
             visible = visible & (ids[:, None, :, None] == ids[:, None, None, :])
+        if self.is_token is not None:
+            visible = visible & self.is_token.to(self.device)[:, None, None, :]
         return visible
 
     def additive(self) -> Tensor:
@@ -107,7 +139,7 @@ class Mask:
             return self.additive().to(*args, **kwargs)
         if like.device == self.device:
             return self
-        details = self.diagonal, self.has_padding, self.may_be_packed
+        details = self.diagonal, None, self.may_be_packed, self.may_wait, self.is_token
         moved = Mask(self.shape, self.dtype, like.device, self.pattern, *details)
         moved.memo = self.memo
         return moved
@@ -173,12 +205,19 @@ def make_mask(
         elif diagonal != 0 and diagonal != kv_length - q_length:
             band = None
 
-    has_padding = attention_mask is not None and not (
-        (band is not None or q_length == kv_length)
-        and attention_mask.size(-1) >= kv_offset + keys
-        and can_read(attention_mask)
-        and attention_mask[:, kv_offset : kv_offset + keys].all()
-    )
+    may_be_packed: bool | Tensor = bool(1 < q_length == kv_length)
+    has_padding: bool | None = attention_mask is not None
+    may_wait, is_token = attention_mask is None, None
+    if attention_mask is not None:
+        tokens = attention_mask[:, kv_offset : kv_offset + keys]
+        is_readable = attention_mask.size(-1) >= kv_offset + keys and can_read(attention_mask)
+        if may_be_packed:
+            may_be_packed = tokens.all()
+            if is_readable:  # The position ids come with the first layer: one wait can read both.
+                has_padding, may_wait, is_token = None, True, tokens.bool()
+        elif is_readable and (band is not None or q_length == kv_length):
+            has_padding = not tokens.all()
+
     pattern: Any = band
     if band is None or has_padding:
         diagonal = 0
@@ -194,6 +233,5 @@ def make_mask(
             **{**kwargs, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False},
         )
     shape = (batch_size, 1, q_length, kv_length)
-    return Mask(
-        shape, dtype, torch.device(device), pattern, diagonal, has_padding, attention_mask is None
-    )
+    details = diagonal, has_padding, may_be_packed, may_wait, is_token
+    return Mask(shape, dtype, torch.device(device), pattern, *details)

@@ -7,39 +7,53 @@ from tilewave._transformers.band import Band
 from tilewave._transformers.mask import Mask, can_read
 
 
-def sequences_of(mask: Mask, position_ids: object) -> tuple[Tensor | None, Tensor | None]:
+def sequences_of(
+    mask: Mask, position_ids: object, is_causal: bool = True
+) -> tuple[Tensor | None, Tensor | None]:
     """The sequence id of each token, and the cumulative lengths if the host can find them.
 
-    Both are None if each row is one sequence. The layers that share `mask` share one host wait.
+    Both are None if the host finds each row to be one sequence. The layers that share `mask` share
+    one host wait, which also tells whether it has pads.
     """
-    if isinstance(mask.pattern, Band) and mask.pattern.sequence_ids is not None:
-        source, are_ids = mask.pattern.sequence_ids, True
-    elif _may_restart(mask, position_ids):
-        # The mask functions are not shown the position ids if there is a cache, or by some models.
-        assert isinstance(position_ids, Tensor)
-        source, are_ids = position_ids, False
-    else:
+    if isinstance(mask.pattern, Band) and (ids := mask.pattern.sequence_ids) is not None:
+        return mask.once("sequences", lambda: _with_lengths(mask, ids), ids)
+    if not _may_restart(mask, position_ids):
         return None, None
+    # The mask functions are not shown the position ids if there is a cache or an `attention_mask`,
+    # or by some models.
+    assert isinstance(position_ids, Tensor)
 
-    if not can_read(source):
-        return _ids(source, are_ids), None
-    version = 0 if source.is_inference() else source._version
-    memo = mask.memo.get("sequences")
-    if memo is None or memo[0] is not source or memo[1] != version:
-        ids = _ids(source, are_ids).expand(mask.shape[0], -1)
-        is_first = ids.diff(prepend=ids[:, :1] - 1).flatten() != 0
-        cu_seqlens = torch.cat([is_first, is_first.new_ones(1)]).nonzero().flatten().int()
-        is_packed = len(cu_seqlens) > len(ids) + 1
-        memo = source, version, (ids, cu_seqlens) if is_packed else (None, None)
-        mask.memo["sequences"] = memo
-    sequences: tuple[Tensor | None, Tensor | None] = memo[2]
-    return sequences
+    def find() -> tuple[Tensor | None, Tensor | None]:
+        ids = _ids(position_ids)
+        if isinstance(mask.may_be_packed, Tensor):
+            ids = ids * mask.may_be_packed.to(ids.device)
+        # An encoder that has no `attention_mask` to inspect never makes the host wait.
+        may_wait = mask.may_wait and (is_causal or mask.is_token is not None)
+        return _with_lengths(mask, ids) if may_wait else (ids, None)
+
+    return mask.once("sequences", find, position_ids)
+
+
+def _with_lengths(mask: Mask, ids: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    if not can_read(ids):
+        return ids, None
+    rows = ids.expand(mask.shape[0], -1)
+    numbers = (rows.diff(prepend=rows[:, :1] - 1) != 0).flatten().cumsum(dim=0)  # From 1.
+    if mask.is_token is None:
+        count = int(numbers[-1])
+    else:  # One number answers both questions.
+        count = int(numbers[-1] * torch.as_tensor(mask.may_be_packed).to(ids.device))
+        mask.memo["has_padding"] = count == 0
+    if count <= len(rows):
+        return None, None
+    wanted = torch.arange(1, count + 2, device=ids.device)
+    return ids, torch.searchsorted(numbers, wanted, out_int32=True)
 
 
 def _may_restart(mask: Mask, position_ids: object) -> bool:
     batch, _, q_len, kv_len = mask.shape
     return (
-        mask.may_be_packed
+        (isinstance(mask.may_be_packed, Tensor) or mask.may_be_packed)
         and isinstance(position_ids, Tensor)
         and position_ids.dim() == 2
         and (position_ids.size(0) == 1 or position_ids.size(0) == batch)
@@ -47,9 +61,7 @@ def _may_restart(mask: Mask, position_ids: object) -> bool:
     )
 
 
-def _ids(source: Tensor, are_ids: bool) -> Tensor:
-    if are_ids:
-        return source
+def _ids(source: Tensor) -> Tensor:
     # A restart is a fall to the lowest position. A jump forward may be a way to train on long
     # distances, and eager attention would attend across it here.
     is_lowest = source == source.amin(dim=1, keepdim=True)
