@@ -11,18 +11,18 @@ from weakref import WeakKeyDictionary
 from torch.nn.attention import current_flash_attention_impl
 
 from tilewave._library import build, ops
+from tilewave._locks import state_lock
 from tilewave._untraced import P, R, untraced
 
 
 class _Overrides:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self._installed = False
         self._flash_impl: str | None = None
 
     def install(self) -> None:
         # Activating another flash implementation registers its kernels in front of ours.
-        with self._lock:
+        with state_lock:
             is_first = not self._installed
             flash_impl = current_flash_attention_impl()
             if is_first or flash_impl != self._flash_impl:
@@ -36,8 +36,6 @@ class _Overrides:
 class _Setting(AbstractContextManager[None]):
     """Takes effect when it is made. A `with` undoes it at its end, and decorating at once."""
 
-    # Reentrant, since the garbage collector may end a suspended generator's block at any point.
-    _lock = threading.RLock()
     # The settings not yet undone, oldest first, each with the value to go back to. That of a plain
     # call leaves with its last reference, and its value stays until an enclosing block ends.
     _live: ClassVar["WeakKeyDictionary[_Setting, bool]"] = WeakKeyDictionary()
@@ -50,7 +48,7 @@ class _Setting(AbstractContextManager[None]):
 
     @untraced
     def __enter__(self) -> None:
-        with self._lock:
+        with state_lock:
             self._apply()
             self._entered = True
 
@@ -70,12 +68,12 @@ class _Setting(AbstractContextManager[None]):
         return switched
 
     def _apply(self) -> None:
-        with self._lock:
+        with state_lock:
             if self not in self._live:
                 self._live[self] = ops._set_enabled(self._enabled)
 
     def _undo(self) -> None:
-        with self._lock:
+        with state_lock:
             if self not in self._live:
                 return
             settings = list(self._live)

@@ -3,8 +3,11 @@
 # PyTorch has no annotations for its events.
 # mypy: allow-untyped-calls
 
+import ctypes
+import os
 import time
 from collections.abc import Callable, Iterable
+from weakref import WeakSet
 
 import torch
 
@@ -22,6 +25,7 @@ class Instant:
                 if _is_in_use(index):
                     event = self._events[f"cuda:{index}"] = torch.cuda.Event(enable_timing=True)
                     event.record(torch.cuda.current_stream(index))
+            _with_events.add(self)
         self._host_seconds = time.perf_counter()
 
     @property
@@ -40,6 +44,19 @@ class Instant:
                 self._events[device].synchronize()
                 times.append(start._events[device].elapsed_time(self._events[device]) / 1e3)
         return max(times, default=self._host_seconds - start._host_seconds)
+
+
+_with_events: WeakSet[Instant] = WeakSet()
+
+
+def _abandon_events() -> None:
+    """A forked child can neither ask nor destroy its parent's events. It keeps the host's times."""
+    for instant in _with_events:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(instant._events))  # Not even freed at exit.
+        instant._events = {}
+
+
+os.register_at_fork(after_in_child=_abandon_events)
 
 
 def is_capturing() -> bool:

@@ -12,6 +12,7 @@ from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
 from tilewave._library import implement
+from tilewave._locks import state_lock
 from tilewave._meter.native import Recorder
 from tilewave._untraced import untraced
 
@@ -46,8 +47,9 @@ def register_flop_formula(op: object, formula: Formula | None = None) -> object:
             raise TypeError(f"register_flop_formula: formula must be callable, got {formula!r}")
         for one in overloads:
             keywords = [argument.name for argument in one._schema.arguments if argument.kwarg_only]
-            _formulas[one.name()] = formula, keywords
-            Recorder.use_user_formula(one.name())
+            with state_lock:
+                _formulas[one.name()] = formula, keywords
+                Recorder.use_user_formula(one.name())
         return formula
 
     return register if formula is None else register(formula)

@@ -1,5 +1,6 @@
 """The rates of every step, for the plot, in memory that does not grow."""
 
+import copy
 from typing import NamedTuple
 
 from tilewave._meter.rates import Rates
@@ -34,6 +35,11 @@ class History:
         self.points: list[Point] = []
         self.steps_per_point = 1
         self._steps = 0
+
+    def copy(self) -> "History":
+        twin = copy.copy(self)
+        twin.points = self.points.copy()
+        return twin
 
     def add(self, step: int, seconds: float, rates: Rates) -> None:
         point = Point(

@@ -1,5 +1,6 @@
 """What a meter has measured. It takes each stretch of work once the GPU is done with it."""
 
+import copy
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -25,6 +26,9 @@ class Account:
     def rows(self) -> list[Row]:
         return as_rows(self.tally.rows())
 
+    def copy(self) -> "Account":
+        return Account(new_tally(self.tally), self.seconds, self.steps)
+
 
 class Stretch(NamedTuple):
     """The work between two instants: a step, with its number from 1, or something else."""
@@ -49,6 +53,14 @@ class Ledger:
         self.unknown_replays = 0
         self._waiting: deque[Stretch] = deque()
 
+    def copy(self) -> "Ledger":
+        """One that a single thread owns, and so can wait on without holding a lock."""
+        twin = copy.copy(self)
+        twin.steady, twin.warm_up = self.steady.copy(), self.warm_up.copy()
+        twin.outside, twin.history = self.outside.copy(), self.history.copy()
+        twin._waiting = deque(one._replace(tally=new_tally(one.tally)) for one in self._waiting)
+        return twin
+
     def add(self, stretch: Stretch) -> None:
         self._waiting.append(stretch)
         if len(self._waiting) % _BATCH == 0:
@@ -69,14 +81,10 @@ class Ledger:
         while self._waiting:
             self._take(self._waiting.popleft())
 
-    def all_rows(self) -> list[Row]:
-        """Of every stretch, without waiting for the times."""
-        tally = new_tally()
-        for account in (self.steady, self.warm_up, self.outside):
-            tally.add(account.tally)
-        for stretch in self._waiting:
-            tally.add(stretch.tally)
-        return as_rows(tally.rows())
+    def all_work(self) -> Tally:
+        """A new tally of every stretch, taken or not."""
+        accounts = (self.steady, self.warm_up, self.outside)
+        return new_tally(*(one.tally for one in accounts), *(one.tally for one in self._waiting))
 
     def _take(self, stretch: Stretch) -> None:
         rows = as_rows(stretch.tally.brief_rows())

@@ -2,7 +2,6 @@
 
 import json
 import os
-import threading
 import weakref
 from contextlib import ExitStack
 from numbers import Real
@@ -10,10 +9,12 @@ from typing import Any
 
 import torch
 
+from tilewave._locks import drawing_lock, state_lock
 from tilewave._meter import modules
 from tilewave._meter.clock import Instant
+from tilewave._meter.history import History
 from tilewave._meter.ledger import Account, Ledger, Stretch
-from tilewave._meter.native import COUNTS, Count, Recorder, Tally, as_rows, total
+from tilewave._meter.native import COUNTS, Count, Recorder, Tally, as_rows, new_tally, total
 from tilewave._meter.peaks import GivenPeaks, Peaks
 from tilewave._meter.plot import plot_history
 from tilewave._meter.rates import Rating, rated_devices
@@ -22,6 +23,11 @@ from tilewave._meter.watchers import watchers
 from tilewave._untraced import untraced
 
 _trim_labels = Recorder.trim_labels
+
+
+def _close(undo: ExitStack) -> None:
+    with state_lock:
+        undo.close()
 
 
 class _Block:
@@ -38,7 +44,7 @@ class _Block:
             self.start = Instant()
             self._peeked: Tally | None = None
             # A meter that is dropped while open, as after an error in a callback, stops too.
-            self.close = weakref.finalize(self, undo.pop_all().close)
+            self.close = weakref.finalize(self, _close, undo.pop_all())
             self.close.atexit = False
 
     def cut(self) -> Tally:
@@ -50,8 +56,10 @@ class _Block:
         return tally
 
     def peek(self) -> Tally:
+        """A copy of the work since `start`."""
         self._peeked = self.cut()
-        return self._peeked
+        self._peeked.settle()
+        return new_tally(self._peeked)
 
 
 class FlopMeter:
@@ -99,11 +107,10 @@ class FlopMeter:
         self._rank: int | None = None
         self._steps = 0
         self._block: _Block | None = None
-        self._lock = threading.RLock()
 
     @untraced
     def __enter__(self) -> "FlopMeter":
-        with self._lock:
+        with state_lock:
             if self._block is not None:
                 raise RuntimeError("FlopMeter: this meter is open already. Nest a new one instead")
             self._block = _Block(None if self._model is None else self._model())
@@ -112,7 +119,7 @@ class FlopMeter:
 
     @untraced
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        with self._lock:
+        with state_lock:
             block = self._open_block("__exit__")
             try:
                 self._close_stretch(block, is_step=False)
@@ -127,14 +134,14 @@ class FlopMeter:
     @untraced
     def step(self) -> None:
         """End a step: the work and time since the last one. It does not wait for the GPU."""
-        with self._lock:
+        with state_lock:
             self._close_stretch(self._open_block("step"), is_step=True)
             _trim_labels()
 
     @untraced
     def skip(self) -> None:
         """Keep the work and time since the last step, such as an evaluation, out of every step."""
-        with self._lock:
+        with state_lock:
             self._close_stretch(self._open_block("skip"), is_step=False)
 
     @untraced
@@ -142,30 +149,22 @@ class FlopMeter:
         """The FLOPs of the whole block so far: "useful", "conventional" or "executed"."""
         if count not in COUNTS:
             raise ValueError(f"FlopMeter.total: count must be one of {COUNTS}, got {count!r}")
-        with self._lock:
-            unfinished = [] if self._block is None else as_rows(self._block.peek().brief_rows())
-            return total(self._ledger.all_rows() + unfinished, count)
+        with state_lock:
+            work = self._ledger.all_work()
+            if self._block is not None:
+                work.add(self._block.peek())
+        return total(as_rows(work.brief_rows()), count)
 
     @untraced
     def last_step(self) -> dict[str, Any] | None:
         """The figures of the newest step that the GPU has finished, if any. It does not wait."""
-        with self._lock:
+        with state_lock:
             self._ledger.catch_up()
             return None if self._ledger.last_step is None else dict(self._ledger.last_step)
 
-    @untraced
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data. It waits for the GPU to finish the work that it covers."""
-        with self._lock:
-            self._ledger.wait()
-            unfinished = Account()
-            if (block := self._block) is not None:
-                unfinished.tally = block.peek()
-                if self._steps == 0:
-                    now = Instant()
-                    devices = rated_devices(unfinished.rows(), now.gpus)
-                    unfinished.seconds = now.seconds_since(block.start, devices)
-            return summarise(self._ledger, self._names, self._known_rank(), unfinished)
+        return self._read()[0]
 
     def to_json(self) -> str:
         """`to_dict()` as one line of JSON."""
@@ -173,21 +172,41 @@ class FlopMeter:
 
     def report(self) -> str:
         """The report as tables."""
-        from tilewave._meter.text import render  # rich would slow down `import tilewave`.
+        summary = self.to_dict()
+        with drawing_lock:
+            from tilewave._meter.text import render  # rich would slow down `import tilewave`.
 
-        return render(self.to_dict())
+            return render(summary)
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw MFU and HFU by step into a file, such as "mfu.png". It needs matplotlib."""
-        from tilewave._meter.text import place
-
-        summary = self.to_dict()
-        if not self._ledger.history.points:
+        summary, history = self._read()
+        if not history.points:
             raise RuntimeError(
                 "FlopMeter.plot: there is no step past the warm-up. Run more steps than the "
                 "warm-up takes, and call step() after each one"
             )
-        plot_history(self._ledger.history, f"Utilisation by step{place(summary)}", path)
+        with drawing_lock:
+            from tilewave._meter.text import place
+
+            plot_history(history, f"Utilisation by step{place(summary)}", path)
+
+    @untraced
+    def _read(self) -> tuple[dict[str, Any], History]:
+        """It waits on copies, so that no other thread's step or fork waits for the GPU too."""
+        unfinished, region = Account(), None
+        with state_lock:
+            ledger, names, rank = self._ledger.copy(), self._names.copy(), self._known_rank()
+            if (block := self._block) is not None:
+                unfinished.tally = block.peek()
+                if self._steps == 0:
+                    region = block.start, Instant()
+        ledger.wait()
+        if region is not None:
+            start, now = region
+            devices = rated_devices(unfinished.rows(), now.gpus)
+            unfinished.seconds = now.seconds_since(start, devices)
+        return summarise(ledger, names, rank, unfinished), ledger.history
 
     def _open_block(self, method: str) -> _Block:
         if self._block is None:

@@ -40,8 +40,11 @@ class Row(NamedTuple):
     executed: int
 
 
-def new_tally() -> Tally:
+def new_tally(*parts: Tally) -> Tally:
+    """The sum of `parts`. Making it does not wait, and reading it leaves them as they are."""
     tally: Tally = _Tally()
+    for part in parts:
+        tally.add(part)
     return tally
 
 

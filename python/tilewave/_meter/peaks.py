@@ -38,7 +38,9 @@ _CARDS = {
 
 @cache
 def device_name(device: str) -> str:
-    return torch.cuda.get_device_name(device) if device.startswith("cuda") else device
+    # A forked child cannot ask about its parent's GPU.
+    can_ask = device.startswith("cuda") and not torch.cuda._is_in_bad_fork()
+    return torch.cuda.get_device_name(device) if can_ask else device
 
 
 class Peaks:

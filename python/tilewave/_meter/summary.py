@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 from tilewave._meter.ledger import Account, Ledger
-from tilewave._meter.native import COUNTS, Row, total
+from tilewave._meter.native import COUNTS, Row, as_rows, total
 from tilewave._meter.notes import notes_on
 from tilewave._meter.peaks import device_name
 from tilewave._meter.rates import rated_devices
@@ -23,7 +23,7 @@ def summarise(
     ledger: Ledger, names: Mapping[int, str], rank: int | None, unfinished: Account
 ) -> Json:
     """`unfinished` is what an open meter has seen since its last step."""
-    everything = ledger.all_rows() + unfinished.rows()
+    everything = as_rows(ledger.all_work().rows()) + unfinished.rows()
     account = ledger.steady if ledger.steady.steps else ledger.warm_up
     steps = account.steps
     rows = account.rows() if steps else everything

@@ -4,7 +4,6 @@ The watchers are in place while any meter is open. Afterwards PyTorch is as it w
 """
 
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
@@ -14,6 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.utils.checkpoint
 
+from tilewave._locks import state_lock
 from tilewave._meter.native import Recorder, Tally
 from tilewave._untraced import never_compiled
 
@@ -155,9 +155,9 @@ class _Compiler:
 
 
 class _Watchers:
+    """A meter calls these methods with `state_lock` held."""
+
     def __init__(self) -> None:
-        # Reentrant, since the garbage collector may close an abandoned meter at any point.
-        self._lock = threading.RLock()
         self._meters = 0
         self._undo = ExitStack()
         self._graphs = _Graphs()
@@ -165,31 +165,33 @@ class _Watchers:
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        with self._lock:
-            if self._meters == 0:
-                _watch_recomputation(self._undo)
-                Recorder.watch_optimizers(True)
-                self._undo.callback(Recorder.watch_optimizers, False)
-                self._graphs.watch(self._undo)
-                if "torch._dynamo" not in sys.modules:
-                    sys.meta_path.insert(0, self)
-                    self._undo.callback(self._stop_finding)
-            self._meters += 1
+        if self._meters == 0:
+            _watch_recomputation(self._undo)
+            Recorder.watch_optimizers(True)
+            self._undo.callback(Recorder.watch_optimizers, False)
+            self._graphs.watch(self._undo)
+            if "torch._dynamo" not in sys.modules:
+                sys.meta_path.insert(0, self)
+                self._undo.callback(self._stop_finding)
+        self._meters += 1
         try:
             yield
         finally:
-            with self._lock:
-                self._meters -= 1
-                if self._meters == 0:
-                    self._undo.close()
-                    Recorder.reset_marks()
+            self._meters -= 1
+            if self._meters == 0:
+                self._undo.close()
+                Recorder.reset_marks()
 
     def find_spec(self, name: str, *_: object) -> None:
         """As a finder of modules it finds none, but learns that the compiler is being imported."""
-        if name.startswith("torch._dynamo."):
-            with self._lock:
+        # Python calls this under its import lock, for which a fork waits with ours held. If this
+        # call gives up, the next of the compiler's many modules makes up for it.
+        if name.startswith("torch._dynamo.") and state_lock.acquire(timeout=0.1):
+            try:
                 if self._meters > 0:
                     self._compiler.watch(self._undo)
+            finally:
+                state_lock.release()
 
     def _stop_finding(self) -> None:
         # A new list, since another thread's import may be going through the old one.
@@ -197,8 +199,7 @@ class _Watchers:
 
     def look(self) -> Sightings:
         """For an open meter, at the start of a step."""
-        with self._lock:
-            self._compiler.watch(self._undo)
+        self._compiler.watch(self._undo)
         return Sightings(
             self._compiler.nanoseconds(),
             self._compiler.calls,
