@@ -16,7 +16,10 @@ _is_in_use: Callable[[int], bool] = getattr(torch._C, "_cuda_hasPrimaryContext",
 
 
 class Instant:
-    """Now on the host, and the end of the queued work on each GPU that the process uses."""
+    """Now on the host, and the end of the queued work on each GPU that the process uses.
+
+    Making one is safe during any capture. Asking it needs `relaxed_capture_mode`.
+    """
 
     def __init__(self) -> None:
         self._events: dict[str, torch.cuda.Event] = {}
@@ -26,6 +29,8 @@ class Instant:
                     event = self._events[f"cuda:{index}"] = torch.cuda.Event(enable_timing=True)
                     event.record(torch.cuda.current_stream(index))
             _with_events.add(self)
+            if is_capturing():  # Another thread has just begun a capture on this one's stream.
+                self._events = {}
         self._host_seconds = time.perf_counter()
 
     @property
@@ -60,7 +65,7 @@ os.register_at_fork(after_in_child=_abandon_events)
 
 
 def is_capturing() -> bool:
-    """Whether a CUDA graph is being captured, during which no event may be asked."""
+    """Whether this thread's stream is being captured. An event recorded there cannot be asked."""
     return (
         torch.cuda.is_initialized()
         and _is_in_use(torch.cuda.current_device())

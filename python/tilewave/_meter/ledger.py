@@ -5,10 +5,12 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tilewave._meter.clock import Instant, is_capturing
+from tilewave._meter.capture import relaxed_capture_mode
+from tilewave._meter.clock import Instant
 from tilewave._meter.history import History
 from tilewave._meter.native import COUNTS, Row, Tally, as_rows, new_tally, total
 from tilewave._meter.rates import Rating, rated_devices
+from tilewave._meter.watchers import watchers
 
 # A training step evicts this code from the CPU's caches, which makes one stretch take several times
 # as long as one of a batch.
@@ -39,6 +41,9 @@ class Stretch(NamedTuple):
     step: int | None
     is_warm_up: bool
 
+    def is_finished(self) -> bool:
+        return self.end.has_passed() and self.start.has_passed() and self.tally.settle()
+
 
 class Ledger:
     def __init__(self, rating: Rating) -> None:
@@ -47,7 +52,7 @@ class Ledger:
         self.warm_up = Account()
         self.outside = Account()
         self.history = History()
-        self.last_step: dict[str, Any] | None = None
+        self._last_step: dict[str, Any] | None = None
         self.gpus: list[str] = []
         self.ran_compiled_code = False
         self.unknown_replays = 0
@@ -63,21 +68,17 @@ class Ledger:
 
     def add(self, stretch: Stretch) -> None:
         self._waiting.append(stretch)
-        if len(self._waiting) % _BATCH == 0:
-            self.catch_up()
+        if len(self._waiting) % _BATCH == 0 and not watchers.may_be_capturing():
+            self._catch_up()
 
-    def catch_up(self) -> None:
-        """Take the stretches that the GPU has finished."""
-        while self._waiting and not is_capturing():
-            oldest = self._waiting[0]
-            if not (
-                oldest.end.has_passed() and oldest.start.has_passed() and oldest.tally.settle()
-            ):
-                return
-            self._take(self._waiting.popleft())
+    def last_step(self) -> dict[str, Any] | None:
+        """The figures of the newest step that the GPU has finished."""
+        ledger = self.copy() if watchers.may_be_capturing() else self
+        ledger._catch_up()
+        return None if ledger._last_step is None else dict(ledger._last_step)
 
     def wait(self) -> None:
-        """Take them all."""
+        """Take every stretch. It needs `relaxed_capture_mode`."""
         while self._waiting:
             self._take(self._waiting.popleft())
 
@@ -85,6 +86,12 @@ class Ledger:
         """A new tally of every stretch, taken or not."""
         accounts = (self.steady, self.warm_up, self.outside)
         return new_tally(*(one.tally for one in accounts), *(one.tally for one in self._waiting))
+
+    def _catch_up(self) -> None:
+        """Take the stretches that the GPU has finished."""
+        with relaxed_capture_mode():
+            while self._waiting and self._waiting[0].is_finished():
+                self._take(self._waiting.popleft())
 
     def _take(self, stretch: Stretch) -> None:
         rows = as_rows(stretch.tally.brief_rows())
@@ -101,7 +108,7 @@ class Ledger:
 
         account.steps += 1
         rates = self.rating.rates(rows, devices, seconds, steps=1)
-        self.last_step = {
+        self._last_step = {
             "step": stretch.step,
             "warm_up": stretch.is_warm_up,
             "seconds": seconds,

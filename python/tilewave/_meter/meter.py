@@ -11,6 +11,7 @@ import torch
 
 from tilewave._locks import drawing_lock, state_lock
 from tilewave._meter import modules
+from tilewave._meter.capture import relaxed_capture_mode
 from tilewave._meter.clock import Instant
 from tilewave._meter.history import History
 from tilewave._meter.ledger import Account, Ledger, Stretch
@@ -58,7 +59,9 @@ class _Block:
     def peek(self) -> Tally:
         """A copy of the work since `start`."""
         self._peeked = self.cut()
-        self._peeked.settle()
+        if not watchers.may_be_capturing():
+            with relaxed_capture_mode():
+                self._peeked.settle()
         return new_tally(self._peeked)
 
 
@@ -153,14 +156,14 @@ class FlopMeter:
             work = self._ledger.all_work()
             if self._block is not None:
                 work.add(self._block.peek())
-        return total(as_rows(work.brief_rows()), count)
+        with relaxed_capture_mode():
+            return total(as_rows(work.brief_rows()), count)
 
     @untraced
     def last_step(self) -> dict[str, Any] | None:
         """The figures of the newest step that the GPU has finished, if any. It does not wait."""
         with state_lock:
-            self._ledger.catch_up()
-            return None if self._ledger.last_step is None else dict(self._ledger.last_step)
+            return self._ledger.last_step()
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data. It waits for the GPU to finish the work that it covers."""
@@ -201,12 +204,13 @@ class FlopMeter:
                 unfinished.tally = block.peek()
                 if self._steps == 0:
                     region = block.start, Instant()
-        ledger.wait()
-        if region is not None:
-            start, now = region
-            devices = rated_devices(unfinished.rows(), now.gpus)
-            unfinished.seconds = now.seconds_since(start, devices)
-        return summarise(ledger, names, rank, unfinished), ledger.history
+        with relaxed_capture_mode():
+            ledger.wait()
+            if region is not None:
+                start, now = region
+                devices = rated_devices(unfinished.rows(), now.gpus)
+                unfinished.seconds = now.seconds_since(start, devices)
+            return summarise(ledger, names, rank, unfinished), ledger.history
 
     def _open_block(self, method: str) -> _Block:
         if self._block is None:

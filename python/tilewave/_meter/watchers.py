@@ -14,6 +14,7 @@ import torch
 import torch.utils.checkpoint
 
 from tilewave._locks import state_lock
+from tilewave._meter.clock import is_capturing
 from tilewave._meter.native import Recorder, Tally
 from tilewave._untraced import never_compiled
 
@@ -79,6 +80,9 @@ class _Graphs:
         self._recorders: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
         self._tallies: WeakKeyDictionary[object, Tally] = WeakKeyDictionary()
 
+    def are_being_captured(self) -> bool:
+        return bool(self._recorders)
+
     def watch(self, undo: ExitStack) -> None:
         _wrap(undo, torch.cuda.CUDAGraph, "capture_begin", self._begin)
         _wrap(undo, torch.cuda.CUDAGraph, "capture_end", self._end)
@@ -89,17 +93,20 @@ class _Graphs:
     def _begin(
         self, original: Callable[..., None], graph: object, *args: Any, **kwargs: Any
     ) -> None:
-        original(graph, *args, **kwargs)
-        self.captures += 1
-        self._tallies.pop(graph, None)
-        self._recorders[graph] = Recorder(False, True)
+        with state_lock:  # So none begins while a meter acts on having found none.
+            original(graph, *args, **kwargs)
+            self.captures += 1
+            self._tallies.pop(graph, None)
+            self._recorders[graph] = Recorder(False, True)
 
     @never_compiled
     def _end(self, original: Callable[..., None], graph: object) -> None:
-        if (recorder := self._recorders.pop(graph, None)) is not None:
-            recorder.close()
-            self._tallies[graph] = recorder.cut()
-        original(graph)
+        try:
+            original(graph)
+        finally:
+            if (recorder := self._recorders.pop(graph, None)) is not None:
+                recorder.close()
+                self._tallies[graph] = recorder.cut()
 
     @never_compiled
     def _replay(self, original: Callable[..., None], graph: object) -> None:
@@ -196,6 +203,16 @@ class _Watchers:
     def _stop_finding(self) -> None:
         # A new list, since another thread's import may be going through the old one.
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+    def may_be_capturing(self) -> bool:
+        """Whether any thread may be capturing a CUDA graph. No tally may be settled then.
+
+        Settling frees the pinned copies of packed lengths, and PyTorch then records an event on
+        the stream that made them, which may be the captured one. A copy of a tally frees nothing.
+        """
+        return torch.cuda.is_initialized() and (  # type: ignore[no-untyped-call]
+            self._meters == 0 or self._graphs.are_being_captured() or is_capturing()
+        )
 
     def look(self) -> Sightings:
         """For an open meter, at the start of a step."""
