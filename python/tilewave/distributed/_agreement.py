@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tilewave.distributed._arguments import NAMES, Arguments, find_problem, splits_problem
 from tilewave.distributed._group import Group, name_ranks
+from tilewave.distributed._lengths import explaining_a_wait, remainder_problem
 
 
 def _from_front(dim: int, a: Tensor) -> int:
@@ -25,6 +26,12 @@ def _signature(arguments: Arguments, has_splits: bool) -> Hashable:
         (b.shape, b.dtype, b.device),
         None if bias is None else (bias.shape, bias.dtype, bias.device),
     )
+
+
+def _gathered_length(arguments: Arguments) -> int | None:
+    a, dim = arguments.a, arguments.dim
+    is_gather = arguments.collective == "all_gather" and -a.ndim <= dim < a.ndim
+    return a.shape[dim] if is_gather else None
 
 
 def _describe(arguments: Arguments) -> dict[str, str]:
@@ -59,12 +66,19 @@ def _invalid(reports: list[Any]) -> str | None:
     return "; ".join(f"on {ranks}, {problem}" for problem, ranks in problems.items()) or None
 
 
+def _remainder(reports: list[Any]) -> str | None:
+    lengths = [report["length"] for report in reports]
+    return None if None in lengths else remainder_problem(lengths, int(reports[0]["call"]["dim"]))
+
+
 def _different(reports: list[Any]) -> str | None:
     for name in reports[0]["call"]:
         values = _ranks_by_value([report["call"][name] for report in reports])
         if len(values) > 1:
             found = " and ".join(f"{value} on {ranks}" for value, ranks in values.items())
-            return f"{name} must be the same on every rank, but is {found}"
+            problem = f"{name} must be the same on every rank, but is {found}"
+            cause = _remainder(reports)
+            return problem if cause is None else f"{problem}. {cause}"
     return None
 
 
@@ -79,16 +93,23 @@ def _unmatched_splits(reports: list[Any]) -> str | None:
     return None
 
 
+def _exchange(group: Group, report: dict[str, Any]) -> list[Any]:
+    with explaining_a_wait(group, report["length"]):
+        return group.exchange(report)
+
+
 def _compare(group: Group, arguments: Arguments) -> str | None:
     if arguments.ranks != group.size:  # A graph that was traced with another group of this name.
         return f"traced for {arguments.ranks} ranks, but the group has {group.size}"
-    reports = group.exchange(
+    reports = _exchange(
+        group,
         {
+            "length": _gathered_length(arguments),
             "problem": find_problem(arguments),
             "call": _describe(arguments),
             "sent": arguments.input_split_sizes,
             "received": arguments.output_split_sizes,
-        }
+        },
     )
     problem = _invalid(reports) or _different(reports)
     # A fake group's other ranks are copies of this one, whose splits need not match its own.
@@ -102,6 +123,21 @@ def agree(group: Group, arguments: Arguments) -> None:
     if signature in group.agreed:
         problem = splits_problem(arguments) if has_splits else None
     elif (problem := _compare(group, arguments)) is None:
-        group.agreed.add(signature)
+        group.agreed[signature] = _gathered_length(arguments)
     if problem is not None:
         raise ValueError(f"{NAMES[arguments.collective]}: {problem}")
+
+
+def agree_on_shard(group: Group, shard: Tensor, dim: int) -> None:
+    """The same for a layer's input that PyTorch is about to gather along `dim`."""
+    if (signature := (shard.shape, dim)) in group.agreed:
+        return
+    call = {
+        "the operation": "a layer's gather",
+        "the input's shape": str(list(shard.shape)),
+        "dim": str(dim),
+    }
+    reports = _exchange(group, {"length": shard.shape[dim], "problem": None, "call": call})
+    if (problem := _invalid(reports) or _different(reports)) is not None:
+        raise ValueError(f"tilewave.distributed: {problem}")
+    group.agreed[signature] = shard.shape[dim]

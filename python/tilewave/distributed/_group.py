@@ -37,7 +37,9 @@ class Group:
         self.rank = process_group.rank()
         self.size = process_group.size()
         self.is_fake = dist.get_backend(process_group) == "fake"
-        self.agreed: set[Hashable] = set()
+        # The calls that the ranks have compared. A gather comes with the length of a rank's part.
+        self.agreed: dict[Hashable, int | None] = {}
+        self.has_scattered_unevenly = False
         self.overlaps: dict[Any, Any] = {}
 
     @property

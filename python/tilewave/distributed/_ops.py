@@ -17,12 +17,13 @@ from torch.autograd import forward_ad
 from tilewave._library import ops
 from tilewave._meter.formulas import register_flop_formula
 from tilewave.distributed import _paths
-from tilewave.distributed._agreement import agree
+from tilewave.distributed._agreement import agree, agree_on_shard
 from tilewave.distributed._arguments import NAMES, Arguments, find_problem
 from tilewave.distributed._call import Call, Collective, Result
 from tilewave.distributed._gradients import BACKWARD, Saved
 from tilewave.distributed._group import group_named
 from tilewave.distributed._inductor import declare_collective
+from tilewave.distributed._lengths import note_uneven_scatter, warn_of_uneven_scatter
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -212,3 +213,35 @@ _keeping = _define(
     _fake_that_keeps,
 )
 register_flop_formula(_keeping, partial(_flops, "all_gather"))
+
+
+@_outside_dynamo
+def _check_shard(shard: Tensor, dim: int, scattered: int | None, group: str) -> Tensor:
+    if scattered is None:
+        agree_on_shard(group_named(group), shard, dim)
+    else:
+        note_uneven_scatter(group_named(group), scattered, dim)
+    return shard
+
+
+def _fake_check_shard(shard: Tensor, dim: int, scattered: int | None, group: str) -> Tensor:
+    if isinstance(scattered, int):  # The trace may fail on the unequal lengths, and never run.
+        warn_of_uneven_scatter(group_named(group), scattered, dim)
+    return shard.new_empty(shard.shape)
+
+
+# It returns a copy, which keeps its place in a graph between the layers that make and use `shard`.
+_checking = _define(
+    "_check_shard",
+    "(Tensor shard, int dim, SymInt? scattered, str group) -> Tensor",
+    lambda *inputs: _check_shard(*inputs).clone(memory_format=torch.contiguous_format),
+    _fake_check_shard,
+)
+torch.library.register_autograd(_checking, lambda _, grad: (grad, None, None, None), lib=_library)
+register_flop_formula(_checking, lambda *_: 0)
+
+
+def check_shard(shard: Tensor, dim: int, scattered: int | None, group: str) -> Tensor:
+    """Pass on a shard that PyTorch will gather, or has cut from the uneven length `scattered`."""
+    check = _checking if torch.compiler.is_compiling() else _check_shard
+    return check(shard, dim, scattered, group)

@@ -7,6 +7,7 @@ that chooses at each call, from facts that are the same on every rank.
 # PyTorch's styles have few annotations.
 # mypy: allow-untyped-calls
 
+import operator
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from tilewave.distributed._functions import (
     matmul_all_reduce,
     matmul_reduce_scatter,
 )
+from tilewave.distributed._ops import check_shard
 
 
 def _checked(name: str, bands: int | None) -> int | None:
@@ -68,6 +70,66 @@ def _gathered_dim(layer: nn.Linear, x: Tensor, mesh: DeviceMesh) -> int | None:
     return dim
 
 
+def _length_dim(placement: Placement, x: DTensor, mesh: DeviceMesh) -> int | None:
+    """The dim of `x` that `placement` cuts, evenly or not, unless it holds a layer's features."""
+    if not isinstance(placement, Shard) or mesh.ndim != 1 or x.device_mesh != mesh:
+        return None
+    dim = placement.dim % x.ndim
+    return None if dim == x.ndim - 1 and x.is_floating_point() else dim
+
+
+def _contiguous(gathered: Tensor) -> Tensor:
+    """PyTorch pads uneven shards, and takes the slice that it then makes to be contiguous."""
+    return gathered.clone(memory_format=torch.contiguous_format)
+
+
+class _ContiguousGradient(torch.autograd.Function):
+    """For the input of an uneven scatter, whose gradient is gathered."""
+
+    @staticmethod
+    def forward(_ctx: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(_ctx: Any, grad: Tensor) -> Tensor:
+        return _contiguous(grad)
+
+
+def _unfused_input(
+    layouts: tuple[Placement],
+    desired: tuple[Placement],
+    layer: nn.Module,
+    inputs: tuple[Tensor, ...],
+    mesh: DeviceMesh,
+) -> Any:
+    """PyTorch's hook, made safe for a length that the ranks do not divide."""
+    x = inputs[0]
+    if not isinstance(x, DTensor):
+        x = DTensor.from_local(x, mesh, layouts, run_check=False)
+    dim = _length_dim(x.placements[0], x, mesh)
+    if dim is not None and x.shape[dim] % mesh.size() != 0:
+        operator.index(x.shape[dim])  # Fixes the length: PyTorch cannot trace this for a symbol.
+        return _contiguous(x.redistribute(placements=desired))
+    if dim is not None:  # The whole length may be a guess from this rank's alone.
+        shard = check_shard(x.to_local(), dim, None, mesh.get_group().group_name)
+        if torch.compiler.is_compiling():  # The gather must follow the check in the graph too.
+            x = DTensor.from_local(shard, mesh, x.placements, run_check=False)
+    return style.ColwiseParallel._prepare_input_fn(layouts, desired, layer, (x,), mesh)
+
+
+def _output(
+    layouts: tuple[Placement], is_local: bool, layer: nn.Module, out: DTensor, mesh: DeviceMesh
+) -> Any:
+    """PyTorch's hook, made safe likewise."""
+    dim = _length_dim(layouts[0], out, mesh)
+    if dim is None or out.shape[dim] % mesh.size() == 0:
+        return style.ColwiseParallel._prepare_output_fn(layouts, is_local, layer, out, mesh)
+    out = _ContiguousGradient.apply(out).redistribute(placements=layouts, async_op=True)
+    if not is_local:
+        return out
+    return check_shard(out.to_local(), dim, out.shape[dim], mesh.get_group().group_name)
+
+
 class _ReplicatedInput(torch.autograd.Function):
     """A column-wise layer's product, whose input's gradient overlaps its sum over the ranks."""
 
@@ -105,7 +167,7 @@ def _colwise_input(
         x = DTensor.from_local(x, mesh, layouts, run_check=False)
     if _gathered_dim(layer, x, mesh) is not None:
         return x
-    return style.ColwiseParallel._prepare_input_fn(layouts, (Replicate(),), layer, (x,), mesh)
+    return _unfused_input(layouts, (Replicate(),), layer, (x,), mesh)
 
 
 def _colwise_forward(layer: nn.Linear, mesh: DeviceMesh, bands: int | None, x: Tensor) -> Tensor:
@@ -144,8 +206,11 @@ class ColwiseParallel(style.ColwiseParallel):
 
     That is sequence parallelism: `input_layouts` shards any dim but the last. With a replicated
     local input, the backward pass runs `matmul_all_reduce`. Embeddings, uneven shards and other
-    placements behave as in PyTorch. `bands` is as for those functions.
+    placements take PyTorch's collectives. `bands` is as for those functions.
     """
+
+    _prepare_input_fn = staticmethod(_unfused_input)
+    _prepare_output_fn = staticmethod(_output)
 
     def __init__(self, *, bands: int | None = None, **layouts: Any) -> None:
         super().__init__(**layouts)
@@ -171,9 +236,12 @@ class RowwiseParallel(style.RowwiseParallel):
     """PyTorch's style, in which a linear layer's product overlaps the sum that follows it.
 
     A replicated output runs `matmul_all_reduce`, and one that is sharded in any dim but the last
-    `matmul_reduce_scatter`. Embeddings, uneven shards and other placements behave as in PyTorch.
-    `bands` is as for those functions.
+    `matmul_reduce_scatter`. Embeddings, uneven shards and other placements take PyTorch's
+    collectives. `bands` is as for those functions.
     """
+
+    _prepare_input_fn = staticmethod(_unfused_input)
+    _prepare_output_fn = staticmethod(_output)
 
     def __init__(self, *, bands: int | None = None, **layouts: Any) -> None:
         super().__init__(**layouts)
