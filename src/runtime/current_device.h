@@ -3,8 +3,8 @@
 
 namespace tilewave {
 
-// Binds the current device's context to this thread, which may not have made a CUDA call yet, and
-// returns its number of SMs. Throws std::runtime_error if the kernels cannot run on it.
+// Binds the current device's primary context if this thread has no context yet, and returns the
+// device's number of SMs. Throws std::runtime_error if the kernels cannot run on it.
 int bind_current_device();
 
 }  // namespace tilewave

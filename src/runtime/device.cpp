@@ -8,6 +8,7 @@
 
 #include "runtime/cuda_check.h"
 #include "runtime/current_device.h"
+#include "runtime/driver.h"
 
 namespace tilewave {
 namespace {
@@ -59,7 +60,11 @@ int bind_current_device() {
                              std::to_string(device.major) + "." + std::to_string(device.minor) +
                              ", but the kernels need 9.0 (H100, H200)");
   }
-  check_cuda(cudaSetDevice(index), "cudaSetDevice");
+  // cudaSetDevice binds the primary context, which must not displace the caller's green context.
+  static const auto get_context = driver_function<decltype(&cuCtxGetCurrent)>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  check_driver(get_context(&context), "cuCtxGetCurrent");
+  if (context == nullptr) check_cuda(cudaSetDevice(index), "cudaSetDevice");
   return device.sm_count;
 }
 
