@@ -14,6 +14,7 @@ endif()
 
 find_package(Threads REQUIRED)
 option(TILEWAVE_BOUNDED_WAITS "End a kernel that deadlocks with an error (slower)" OFF)
+option(TILEWAVE_RACECHECK "Have every lane arrive at barriers, for racecheck (slower)" OFF)
 
 target_sources(
   tilewave_core PRIVATE
@@ -22,6 +23,7 @@ target_sources(
   attention/backward_finish.cu
   attention/backward_narrow.cu
   attention/backward_prepare.cu
+  attention/backward_repair.cu
   attention/backward_wide.cu
   attention/choices.cpp
   attention/clear.cu
@@ -60,5 +62,6 @@ target_link_libraries(tilewave_core PUBLIC CUDA::cudart PRIVATE Threads::Threads
 set_target_properties(tilewave_core PROPERTIES CUDA_ARCHITECTURES 90a-real
                                                CUDA_RUNTIME_LIBRARY Shared)
 target_compile_options(tilewave_core PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills>)
-target_compile_definitions(tilewave_core
-                           PRIVATE $<$<BOOL:${TILEWAVE_BOUNDED_WAITS}>:TILEWAVE_BOUNDED_WAITS>)
+foreach(switch IN ITEMS TILEWAVE_BOUNDED_WAITS TILEWAVE_RACECHECK)
+  target_compile_definitions(tilewave_core PRIVATE $<$<BOOL:${${switch}}>:${switch}>)
+endforeach()

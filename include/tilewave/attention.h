@@ -66,14 +66,16 @@ struct AttentionOptions {
 
   // [batch, heads, q_len, kv_len], where any size may be 1 instead, with any non-negative strides
   // and no alignment beyond its element's. If it is kBool, true lets a query see a key. Otherwise
-  // it is kFloat32 or has q's dtype, and is added to the scaled scores. An entry of -32768 or less
-  // may hide its key outright, if its row also has one of -1024 or more. Applies beside `causal`
-  // and `window`, but not to packed sequences.
+  // it is kFloat32 or has q's dtype, and is added to the scaled scores. The usual ways to write
+  // "hidden" (-1e9 or less, and -65504, as the mask's dtype rounds them) may hide a key outright,
+  // if its row also has an entry of -1024 or more. Applies beside `causal` and `window`, but not to
+  // packed sequences.
   std::optional<TensorView> mask;
 
   Dropout dropout;
 
-  // The gradients are the same, bit for bit, on every run. The forward pass always is.
+  // The gradients are the same, bit for bit, on every run, as the forward pass always is. And no
+  // result of one entry of the batch depends on how many others there are.
   bool deterministic = false;
 
   // With any of the following, q_len and kv_len are at most 2^29.
@@ -89,6 +91,8 @@ struct AttentionOptions {
   // Null, or a float for each head, in device memory: one more logit in each of its rows, which is
   // neither scaled nor capped, and has no value.
   const float* sinks = nullptr;
+
+  std::optional<MaskSummary> mask_summary;  // In place of a boolean `mask`.
 };
 
 struct AttentionForward {
@@ -126,6 +130,10 @@ struct AttentionBackward {
 // Whether there are kernels for this head_dim or value_dim: a multiple of 8, from 8 to 256, or to
 // 128 in kFloat32.
 bool attention_supports_head_dim(std::int64_t head_dim, DType dtype);
+
+// From a kBool mask to its summary, and back.
+void summarise_mask(const TensorView& mask, const MaskSummary& summary, cudaStream_t stream);
+void expand_mask(const MaskSummary& summary, const TensorView& mask, cudaStream_t stream);
 
 // The workspace that a call needs. It depends on the options and on sizes, strides and dtypes,
 // never on addresses, and asks nothing of the device. Only the inputs and `grad_mask` need to be

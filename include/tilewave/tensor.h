@@ -17,6 +17,23 @@ struct TensorView {
   std::array<std::int64_t, 4> strides{};  // In elements.
 };
 
+// A boolean mask as the kernels read it, in about two bits for each entry. A call that is given a
+// mask makes its summary in the workspace. Making it once, with summarise_mask(), spares each pass
+// that work, and the mask itself need not be kept for the backward pass.
+struct MaskSummary {
+  static constexpr std::int64_t kBlockSide = 64;
+  static constexpr std::int64_t kWordsPerBlock = 257;
+
+  std::uint32_t* data = nullptr;  // Device memory: kWordsPerBlock for each block.
+  std::array<std::int64_t, 4> blocks{};
+
+  // For a mask of these sizes.
+  static constexpr std::array<std::int64_t, 4> blocks_of(const std::array<std::int64_t, 4>& sizes) {
+    const auto along = [](std::int64_t size) { return (size + kBlockSide - 1) / kBlockSide; };
+    return {sizes[0], sizes[1], along(sizes[2]), along(sizes[3])};
+  }
+};
+
 // Scratch device memory for one call, aligned to 16 bytes. It may hold anything on entry, and
 // nothing else may use it until the call's work on its stream is done.
 struct Workspace {

@@ -109,6 +109,22 @@ MaskShape checked_mask_shape(const TensorView& mask, const Shape& shape, DType d
   return own;
 }
 
+// A mask of one block along the queries or the keys has the same summary, broadcast or not.
+MaskShape checked_mask_shape(const MaskSummary& summary, const Shape& shape) {
+  const Sizes scores{shape.batch, shape.heads, shape.q_len, shape.kv_len};
+  const Sizes whole = MaskSummary::blocks_of(scores);
+  TensorView mask{.dtype = DType::kBool, .sizes = scores, .strides = {1, 1, 1, 1}};
+  for (int dim = 0; dim < 4; ++dim) {
+    if (summary.blocks.at(dim) == 1) {
+      mask.sizes.at(dim) = 1;
+    } else if (summary.blocks.at(dim) != whole.at(dim)) {
+      refuse("mask_summary has blocks ", text(summary.blocks),
+             ", but each count must be 1 or that of the scores, ", text(whole));
+    }
+  }
+  return checked_mask_shape(mask, shape, DType::kBool);
+}
+
 int checked_side(const char* name, std::optional<std::int64_t> size) {
   if (size && *size < 0) refuse("window.", name, " (", *size, ") must not be negative");
   return size && *size < Reach::kEndless ? static_cast<int>(*size) : Reach::kEndless;
@@ -148,7 +164,7 @@ void set_extras(Request& request, const AttentionOptions& options) {
   request.softcap = options.softcap != 0;
   request.sinks = options.sinks != nullptr;
   if (options.packed) {
-    if (options.mask) refuse("packed sequences take no mask");
+    if (request.mask) refuse("packed sequences take no mask");
     request.pieces = checked_pieces(*options.packed, request.shape);
   }
   set_reach(request, options);
@@ -172,6 +188,11 @@ Request checked_inputs(const Call& call) {
                   .dropout = probability > 0,
                   .deterministic = options.deterministic};
   if (options.mask) request.mask = checked_mask_shape(*options.mask, request.shape, request.dtype);
+  if (options.mask_summary) {
+    if (options.mask) refuse("mask_summary takes the place of mask, but both were given");
+    request.mask = checked_mask_shape(*options.mask_summary, request.shape);
+    request.has_summary = true;
+  }
   set_extras(request, options);
   return request;
 }
@@ -208,6 +229,28 @@ Request checked_request(const AttentionBackward& call) {
     request.grad_mask_keys = static_cast<int>(call.grad_mask->sizes[3]);
   }
   return request;
+}
+
+void check_summary_of(const TensorView& mask, const MaskSummary& summary) {
+  if (mask.dtype != DType::kBool) {
+    refuse("mask is ", dtype_name(mask.dtype), ", but only a boolean mask has a summary");
+  }
+  check_sizes("mask", mask);
+  const Sizes blocks = MaskSummary::blocks_of(mask.sizes);
+  if (summary.blocks != blocks) {
+    refuse("summary has blocks ", text(summary.blocks), ", but must have ", text(blocks));
+  }
+  if (is_empty(mask)) return;
+  std::int64_t count = 1;
+  for (int dim = 0; dim < 4; ++dim) {
+    count *= blocks.at(dim);
+    if (count > kMaxCount || (mask.sizes.at(dim) > 1 && mask.strides.at(dim) < 0)) {
+      refuse("mask has sizes ", text(mask.sizes), " and strides ", text(mask.strides),
+             ", but may have at most 2^30 blocks of 64 x 64, and no negative stride");
+    }
+  }
+  if (mask.data == nullptr) refuse("mask is null, but is not empty");
+  check_memory(summary);
 }
 
 float checked_scale(const AttentionOptions& options, int head_dim) {

@@ -15,6 +15,10 @@ Request checked_request(const AttentionBackward& call);
 // These look at the rest, for a call that has passed those.
 void check_memory(const AttentionForward& call);
 void check_memory(const AttentionBackward& call);
+void check_memory(const MaskSummary& summary);
+
+// All the checks of summarise_mask() and expand_mask().
+void check_summary_of(const TensorView& mask, const MaskSummary& summary);
 
 float checked_scale(const AttentionOptions& options, int head_dim);
 

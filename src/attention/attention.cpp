@@ -43,6 +43,7 @@ void launch_backward(const Launch& job, const AttentionBackward& call, const Bac
     launch_backward_narrow(job, call, plan);
   }
   launch_backward_finish(job, call, plan);
+  launch_backward_repair(job, call, plan);
   launch_sink_gradient(job, call, {.values = job.at<float>(plan.delta)});
 }
 
@@ -54,6 +55,18 @@ using namespace attention;
 bool attention_supports_head_dim(std::int64_t head_dim, DType dtype) {
   const int widest = dtype == DType::kFloat32 ? 128 : 256;
   return dtype != DType::kBool && head_dim >= 8 && head_dim <= widest && head_dim % 8 == 0;
+}
+
+void summarise_mask(const TensorView& mask, const MaskSummary& summary, cudaStream_t stream) {
+  check_summary_of(mask, summary);
+  bind_current_device();
+  launch_mask_summary(mask, summary, stream);
+}
+
+void expand_mask(const MaskSummary& summary, const TensorView& mask, cudaStream_t stream) {
+  check_summary_of(mask, summary);
+  bind_current_device();
+  launch_mask_expansion(mask, summary, stream);
 }
 
 std::size_t workspace_bytes(const AttentionForward& call) {

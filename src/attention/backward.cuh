@@ -84,6 +84,7 @@ struct Params {
   Sums q_sums, k_sums, v_sums;
   unsigned* tickets;
   int* turns;  // Null unless key tiles add to the sums of grad_q in order.
+  float* overflows;
   Shape shape;
   Schedule schedule;
   Stagger stagger;
@@ -199,6 +200,15 @@ __device__ __forceinline__ Step receive_step(Shared<C, Scratch>& shared, Stage<C
 template <class C>
 __device__ __forceinline__ bool takes_turns(const Params<C>& params) {
   return C::kRelays || (C::kTakesTurns && params.turns != nullptr);
+}
+
+// A dS that overflowed float16 has left no finite entry in its key's row of grad_k. `sample` is a
+// sum of entries, one or more from each of the thread's keys.
+template <class C>
+__device__ __forceinline__ void note_overflow(const Params<C>& params, float sample) {
+  if constexpr (std::is_same_v<typename C::T, __half>) {
+    atomic_add_if(!isfinite(sample), params.overflows, 1.0F);
+  }
 }
 
 // Whether the product for grad_q that is owed from the item before cannot wait for this one's first

@@ -71,6 +71,12 @@ class Courier {
     return shared_.scratch.staging + (4 * half_.warpgroup);
   }
 
+  // TMA may then read and write the turn's part of the sums.
+  __device__ __forceinline__ void wait_for(Turn turn, int earlier, int seen) const {
+    turn.wait(params_.turns, earlier, seen);
+    if (earlier > 0) fence_global_proxies();
+  }
+
   // Waits for the product that is owed, sends it, and returns once its staging is free.
   __device__ __forceinline__ Turn collect() {
     const bool has_turn = takes_turns(params_) && owed_.strips > 0;
@@ -84,7 +90,7 @@ class Courier {
       params_.q_sums.discard(spent_.first_strip, spent_.strips, half_.first_column());
       spent_ = {};
     }
-    if (has_turn) turn.wait(params_.turns, owed_.turn, seen);
+    if (has_turn) wait_for(turn, owed_.turn, seen);
     params_.q_sums.send(owed_.first_strip, owed_.strips, half_.first_column(), staging(),
                         /*replaces=*/C::kRelays && owed_.turn == 0);
     return turn;
@@ -97,7 +103,6 @@ class Courier {
     fence_global_proxies();
     Barrier& filled = shared_.receipt_pipe.claim(receipt_);
     shared_.receipts[receipt_.index][half_.warpgroup] = {had, is_last};
-    __syncwarp();
     filled.arrive_as_warp();
     receipt_.advance();
   }
@@ -105,7 +110,7 @@ class Courier {
   // Gives the staging back with the sums in it.
   __device__ __forceinline__ void fetch(const Parcel& from) {
     const Turn turn = Turn::at(from.first_strip, half_.warpgroup);
-    turn.wait(params_.turns, from.turn, turn.look(params_.turns));
+    wait_for(turn, from.turn, turn.look(params_.turns));
     params_.q_sums.fetch(from.first_strip, from.strips, half_.first_column(), staging(),
                          handover().drained[0]);
     spent_ = from;
@@ -129,7 +134,6 @@ __device__ __forceinline__ void pass_turns(const Params<C>& params,
     shared.receipt_pipe.wait(stage);
     const Receipt first = shared.receipts[stage.index][0];
     const Receipt second = shared.receipts[stage.index][1];
-    __syncwarp();
     shared.receipt_pipe.release(stage);
     if (first.turn.exists() || second.turn.exists()) wait_for_writes();
     first.turn.pass(params.turns);

@@ -96,11 +96,9 @@ class LateGradQ {
   // Where deliver() came before the last of the dS.
   __device__ __forceinline__ void hand_over() {
     if constexpr (C::kHasCouriers) {
-      __syncwarp();
       shared_.handover[warp_ / 4].filled[0].arrive_as_warp();
     } else {
       publish_shared_writes();
-      __syncwarp();
       shared_.ds_written.arrive_as_warp();
     }
   }

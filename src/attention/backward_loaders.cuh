@@ -108,7 +108,6 @@ __device__ __forceinline__ void load(const Params<C>& params, Shared<C, Scratch>
       lse.store(shared.lse_log2[index]);
       if constexpr (!C::kHasAllKeys) delta.store(shared.delta[index]);
       if (elect_one()) shared.step[index] = step;
-      __syncwarp();
       shared.q_pipe.filled[index].arrive_as_warp();
       if constexpr (C::kVStages == 1) load_v();
     });
@@ -150,7 +149,6 @@ __device__ __forceinline__ void find_delta(const Params<C>& params, Shared<C, Sc
 
       Barrier& filled = shared.q_pipe.claim(stage.q);
       shared.delta[stage.q.index][stored_position(row)] = delta;
-      __syncwarp();
       filled.arrive_as_warp();
       stage.q.advance();
       stage.grad_out.advance();

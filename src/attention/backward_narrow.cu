@@ -93,6 +93,7 @@ class Narrow {
       keys.row += key_of(slab);
       auto& grad_k = grad_k_[slab];
       auto& grad_v = grad_v_[slab];
+      note_overflow(params_, grad_k[0] + grad_k[2]);
       if (params_.owns_keys) {
         if constexpr (C::kDropout) scale_rows(grad_v, grad_v_factor, grad_v_factor);
         within(params_.grad_v, item.span.k).store(keys, 0, pack<T>(grad_v));

@@ -7,8 +7,8 @@
 #include "attention/dispatch.cuh"
 #include "attention/kernels.h"
 #include "attention/row_shifts.cuh"
-#include "attention/row_totals.cuh"
 #include "attention/rows.cuh"
+#include "attention/score_squares.cuh"
 #include "attention/tuning.h"
 #include "sm90/launch.cuh"
 
@@ -26,7 +26,7 @@ struct Params {
   const float* lse;
   float* delta;
   RowShifts<T> shifts;
-  RowTotals<T> totals;
+  ScoreSquares<T> squares;
   int strips;
   float4* zeros;
   std::int64_t zero_count;
@@ -93,7 +93,7 @@ template <class T>
 __device__ __forceinline__ void write_shifts(const Params<T>& params, TileOrigin strip) {
   // Another forward pass may have summed the same scores in another order.
   constexpr float kSlack = 0x1p-18F;
-  const OnlineSoftmax softmax = params.totals.of(strip);
+  const OnlineSoftmax softmax = params.squares.totals_of(strip);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const RowTotal total = softmax.total(half);
@@ -163,16 +163,8 @@ void launch_backward_prepare(const Launch& job, const AttentionBackward& call,
                      .grad_out = Rows<T>::of(call.grad_out),
                      .lse = call.lse,
                      .delta = job.at<float>(plan.delta),
-                     .shifts = {Rows<T>::of(call.grad_q)},
-                     .totals = {.q = Rows<T>::of(call.q),
-                                .k = Rows<T>::of(call.k),
-                                .mask = DenseMask::of(job, plan.mask),
-                                .shape = job.request.shape,
-                                .scale = job.logit_scale(),
-                                .softcap = Softcap::of(job),
-                                .whole = job.request.whole(),
-                                .spans = job.at<Span>(plan.packing.spans),
-                                .pieces = job.request.pieces},
+                     .shifts = RowShifts<T>::of(job, call, plan),
+                     .squares = ScoreSquares<T>::of(job, call, plan),
                      .strips = strips,
                      .zeros = reinterpret_cast<float4*>(job.workspace),
                      .zero_count = zero_count,

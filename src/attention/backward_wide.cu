@@ -100,6 +100,10 @@ class Wide {
 
   __device__ __forceinline__ void store(const HeldItem<C>& item, float grad_v_factor) {
     if constexpr (C::kTakesTurns) pass_turn();
+    float sample = 0;
+#pragma unroll
+    for (int i = 0; i < grad_k_[0].kSize; i += 4) sample += grad_k_[0][i] + grad_k_[0][i + 1];
+    note_overflow(params_, sample);
     store_part(params_.grad_v, params_.v_sums, item, 0, grad_v_[0], grad_v_factor);
     store_part(params_.grad_v, params_.v_sums, item, 1, grad_v_[1], grad_v_factor);
     store_part(params_.grad_k, params_.k_sums, item, 0, grad_k_[0], params_.scale);

@@ -65,9 +65,11 @@ int forward_tuning(const Shape& shape, Features features, Extras extras) {
   return best;
 }
 
-// With few heads, two tiles to each keep more SMs busy.
-bool is_whole_faster(const Shape& shape, const BackwardTuning& tuning) {
-  const bool has_many_heads = 2.0 * shape.batch * shape.heads > kSms;
+// With few heads, two tiles to each keep more SMs busy. That changes the rounding, which in a
+// deterministic call must not depend on the batch.
+bool is_whole_faster(const Request& request, const BackwardTuning& tuning) {
+  const Shape& shape = request.shape;
+  const bool has_many_heads = request.deterministic || 2.0 * shape.batch * shape.heads > kSms;
   return shape.kv_len <= (has_many_heads ? tuning.tile_keys : tuning.tile_keys / 2);
 }
 
@@ -106,7 +108,7 @@ int backward_row(const Request& request) {
   if (kBackwardTunings.at(leanest).features == Features::kPlain && extras == Extras::kNone) {
     for (int row = leanest + 1; kBackwardTunings.at(row).grad_q != GradQ::kSummed; ++row) {
       const BackwardTuning& tuning = kBackwardTunings.at(row);
-      if (tuning.grad_q == GradQ::kWhole && is_whole_faster(shape, tuning)) return row;
+      if (tuning.grad_q == GradQ::kWhole && is_whole_faster(request, tuning)) return row;
       if (tuning.grad_q != GradQ::kRelayed) continue;
       if (request.deterministic || is_relay_faster(shape, tuning)) return row;
     }

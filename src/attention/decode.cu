@@ -189,7 +189,7 @@ __device__ __forceinline__ void compute(const Params<T>& params, Shared<C>& shar
     if (block != Block::kKept) {
       const Place place{.rows = {tokens[0], tokens[1]},
                         .first_column = Place::of<Down::kQueries>(corner).first_column};
-      params.mask.template apply_entries<T>(scores, block, corner.batch, corner.head, place);
+      params.mask.template apply_to_rows<T>(scores, block, corner.batch, corner.head, place);
     }
     if (params.plan.keys.is_cut(first_key / kKeys)) {
 #pragma unroll

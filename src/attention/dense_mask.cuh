@@ -25,21 +25,41 @@ __device__ __forceinline__ float term_of(Entry entry) {
 }
 
 struct DenseMask {
-  const void* entries;  // Null if the call has no mask. Every block is then kept.
+  const void* entries;  // Those of a boolean mask are read only to make its summary.
   ScoreStrides strides;
   DType dtype;
   bool in_pairs;  // Each two neighbouring keys' entries are an aligned 32-bit word.
   int q_len;
   int kv_len;
   BlockIndex index;
-  Block* blocks;
+  Block* blocks;  // Null if the call has no mask. Every block is then kept.
   // For each kBits block, the KeepWord of each thread of a warpgroup. Null unless the plan has it.
   std::uint32_t* words_by_query;
   std::uint32_t* words_by_key;
 
+  // A caller's summary holds all the words by query, then all those by key, and then the classes.
+  static DenseMask of(const MaskSummary& summary, const MaskShape& shape, int q_len, int kv_len) {
+    static_assert(MaskSummary::kBlockSide == kBlockSide &&
+                  MaskSummary::kWordsPerBlock > 2 * sm90::kWarpgroupThreads);
+    const std::int64_t words = shape.blocks() * sm90::kWarpgroupThreads;
+    return {.entries = nullptr,
+            .strides = {},
+            .dtype = DType::kBool,
+            .in_pairs = false,
+            .q_len = q_len,
+            .kv_len = kv_len,
+            .index = BlockIndex::of(shape),
+            .blocks = reinterpret_cast<Block*>(summary.data + (2 * words)),
+            .words_by_query = summary.data,
+            .words_by_key = summary.data + words};
+  }
+
   static DenseMask of(const Launch& launch, const MaskPlan& plan) {
     const auto& view = launch.options.mask;
     const auto& shape = launch.request.mask;
+    if (const auto& summary = launch.options.mask_summary; summary && shape) {
+      return of(*summary, *shape, launch.request.shape.q_len, launch.request.shape.kv_len);
+    }
     if (!view || !shape) return {};
     const auto strides = ScoreStrides::of(*view);
     const auto address_bits =
@@ -61,7 +81,7 @@ struct DenseMask {
   template <int kQueries, int kKeys>
   __device__ __forceinline__ TileBlocks blocks_at(const Corner& tile) const {
     static_assert(kQueries % kBlockSide == 0 && kKeys % kBlockSide == 0);
-    if (entries == nullptr) return {TileBlocks::kAllKept};
+    if (blocks == nullptr) return {TileBlocks::kAllKept};
     const Block* first = blocks + index(tile.batch, tile.head, tile.query, tile.key);
     TileBlocks found{};
 #pragma unroll
@@ -162,22 +182,39 @@ struct DenseMask {
     }
   }
 
-  // Applies a block of any class to scaled scores without the summary's bits, for rows that may be
-  // any of the block's queries.
+  // Applies a block of any class to scaled scores, for rows that may be any of the block's queries.
   template <class T, int kColumns>
-  __device__ __forceinline__ void apply_entries(sm90::Accumulator<kColumns>& tile, Block block,
+  __device__ __forceinline__ void apply_to_rows(sm90::Accumulator<kColumns>& tile, Block block,
                                                 int batch, int head, const Place& place) const {
     const auto apply = [&](int i, float term) {
-      const bool hides = block != Block::kValues && term <= kHidingEntry;
-      tile[i] = hides ? -INFINITY : __fadd_rn(tile[i], term);
+      tile[i] = block != Block::kValues && term != 0 ? -INFINITY : __fadd_rn(tile[i], term);
     };
     if (dtype == DType::kBool) {
-      read<Down::kQueries, std::uint8_t, kColumns>(batch, head, place, apply);
+      word_of_rows(block, batch, head, place).hide_others(tile, -INFINITY);
     } else if (dtype == DType::kFloat32) {
       read<Down::kQueries, float, kColumns>(batch, head, place, apply);
     } else {
       read<Down::kQueries, T, kColumns>(batch, head, place, apply);
     }
+  }
+
+ private:
+  // As word(), but each of the thread's two rows comes from the word of the thread that holds it.
+  __device__ __forceinline__ KeepWord word_of_rows(Block block, int batch, int head,
+                                                   const Place& place) const {
+    if (block != Block::kBits) return {block == Block::kHidden ? 0 : ~0U};
+    constexpr std::uint32_t kUpperRow = 0x5555'5555;
+    const std::int64_t first = index(batch, head, place.rows[0], place.first_column);
+    std::uint32_t bits = 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = place.rows[half];
+      const int thread = (2 * (row & 48)) + (4 * (row & 7)) + (place.first_column % 8 / 2);
+      const std::uint32_t word =
+          __ldcg(words_by_query + (first * sm90::kWarpgroupThreads) + thread);
+      bits |= ((word >> ((row >> 3) & 1)) & kUpperRow) << half;
+    }
+    return {bits >> ((place.first_column & 48) / 4)};
   }
 };
 

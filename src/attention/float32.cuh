@@ -58,13 +58,14 @@ struct RowFloats {
     return head(origin) + stored_position(origin.row);
   }
 
-  // For a warp's 16 rows, or for 64 columns. Past the last row, either holds anything.
-  __device__ __forceinline__ RowValues rows(sm90::TileOrigin origin) const {
-    const int upper = smaller(origin.row, 16 * (groups - 1)) + (sm90::lane_index() / 4);
+  // For a warp's 16 rows, or for 64 columns, of a sequence that ends at the padded row `end`. Its
+  // last group of 16 is written in full, and stands in for the groups after it.
+  __device__ __forceinline__ RowValues rows(sm90::TileOrigin origin, int end) const {
+    const int upper = smaller(origin.row, (end - 1) & ~15) + (sm90::lane_index() / 4);
     return {{head(origin)[stored_position(upper)], head(origin)[stored_position(upper + 8)]}};
   }
-  __device__ __forceinline__ ColumnValues columns(sm90::TileOrigin origin) const {
-    return ColumnValues::read(head(origin) + origin.row, groups - 1 - (origin.row / 16));
+  __device__ __forceinline__ ColumnValues columns(sm90::TileOrigin origin, int end) const {
+    return ColumnValues::read(head(origin) + origin.row, (end - 1 - origin.row) >> 4);
   }
 };
 

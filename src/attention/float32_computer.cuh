@@ -25,12 +25,10 @@ class Computer {
         shared_(shared),
         warpgroup_(warp / 4),
         own_(item.origin(params, 16 * warp)),
-        own_first_units_(params.own.first_units.rows(padded(own_, item.own()))) {
+        own_first_units_(own_values(params.own.first_units)) {
     if (params.dropout.is_on()) dropout_ = DropoutPattern(params.dropout);
-    if constexpr (C::kNeedsDp)
-      own_second_units_ = params.own.second_units.rows(padded(own_, item.own()));
-    if constexpr (C::kResult == Result::kGradQ)
-      own_delta_ = params.delta.rows(padded(own_, item.own()));
+    if constexpr (C::kNeedsDp) own_second_units_ = own_values(params.own.second_units);
+    if constexpr (C::kResult == Result::kGradQ) own_delta_ = own_values(params.delta);
   }
 
   __device__ __forceinline__ void run() {
@@ -45,6 +43,22 @@ class Computer {
   }
 
  private:
+  __device__ __forceinline__ int own_end() const {
+    return end_of(item_.own(), C::kOwnsQueries ? params_.shape.q_len : params_.shape.kv_len);
+  }
+  __device__ __forceinline__ int streamed_end() const {
+    return end_of(item_.streamed(), C::kOwnsQueries ? params_.shape.kv_len : params_.shape.q_len);
+  }
+
+  __device__ __forceinline__ RowValues own_values(const RowFloats& floats) const {
+    return floats.rows(padded(own_, item_.own()), own_end() + item_.own().padding);
+  }
+  __device__ __forceinline__ ColumnValues streamed_values(const RowFloats& floats,
+                                                          TileOrigin streamed) const {
+    return floats.columns(padded(streamed, item_.streamed()),
+                          streamed_end() + item_.streamed().padding);
+  }
+
   __device__ __forceinline__ void step() {
     Tile weights;
     Tile dp;
@@ -55,7 +69,6 @@ class Computer {
 
     const Step sent = shared_.step[earlier.index];
     const TileOrigin streamed{own_.batch, uniform(sent.head), uniform(sent.row)};
-    const TileOrigin in_workspace = padded(streamed, item_.streamed());
     const TileBlocks blocks{uniform(sent.blocks.bits)};
     const bool is_cut = uniform(sent.is_cut) != 0;
     const Corner corner = corner_of<C>(own_, streamed);
@@ -66,9 +79,9 @@ class Computer {
     if (params_.dropout.is_on())
       kept = dropout_.word<C::kDown>(params_.dropout,
                                      corner.moved_by_queries(item_.work.span.q.padding));
-    const ColumnValues second_units = params_.streamed.second_units.columns(in_workspace);
+    const ColumnValues second_units = streamed_values(params_.streamed.second_units, streamed);
     if constexpr (C::kNeedsDp) {
-      const auto delta = delta_of(in_workspace);
+      const auto delta = delta_of(streamed);
       wait_for_products<1>(dp);
       shared_.pipe.release(earlier);
       if (params_.dropout.is_on()) kept.hide_others(dp, 0);
@@ -79,7 +92,7 @@ class Computer {
       }
     }
 
-    const ColumnValues first_units = params_.streamed.first_units.columns(in_workspace);
+    const ColumnValues first_units = streamed_values(params_.streamed.first_units, streamed);
     wait_for_products<0>(weights);
     if constexpr (!C::kNeedsDp) shared_.pipe.release(earlier);
     named_barrier_wait<2 * kWarpgroupThreads>(1 + warpgroup_);
@@ -94,7 +107,7 @@ class Computer {
     mask.hide(weights, -INFINITY);
     if (is_cut)
       hide_unseen<C::kDown>(weights, sight(params_.shape, item_.work.span), corner, -INFINITY);
-    weigh(weights, in_workspace);
+    weigh(weights, streamed);
 
     if constexpr (C::kNeedsDp) {
 #pragma unroll
@@ -127,7 +140,7 @@ class Computer {
     if constexpr (C::kOwnsQueries) {
       return own_delta_;
     } else {
-      return params_.delta.columns(streamed);
+      return streamed_values(params_.delta, streamed);
     }
   }
 
@@ -135,8 +148,8 @@ class Computer {
     if constexpr (C::kOwnsQueries) {
       softmax_.weigh</*kAlwaysSubtract=*/true>(logits);
     } else {
-      const ColumnValues largest = params_.largest.columns(streamed);
-      const ColumnValues inverse_sum = params_.inverse_sum.columns(streamed);
+      const ColumnValues largest = streamed_values(params_.largest, streamed);
+      const ColumnValues inverse_sum = streamed_values(params_.inverse_sum, streamed);
 #pragma unroll
       for (int i = 0; i < logits.kSize; ++i) {
         logits[i] = fast_exp2((logits[i] - largest[i]) * kLog2e) * inverse_sum[i];
@@ -149,9 +162,7 @@ class Computer {
                                               int first_row) {
 #pragma unroll
     for (int i = 0; i < weights.kSize; ++i) weights[i] *= units[i];
-    const int rows =
-        end_of(item_.streamed(), C::kOwnsQueries ? params_.shape.kv_len : params_.shape.q_len) -
-        first_row;
+    const int rows = streamed_end() - first_row;
     if (rows < kStreamedRows) {
       cut_row<Hide::kFromCut>(weights, 0, rows, 0);
       cut_row<Hide::kFromCut>(weights, 1, rows, 0);
@@ -202,7 +213,7 @@ class Computer {
       for (int half = 0; half < 2; ++half) {
         const RowTotal total = softmax_.total(half);
         const TileOrigin row{own_.batch, own_.head, own_.row + fragment_row(lane_index(), half)};
-        const int end = end_of(item_.own(), params_.shape.q_len);
+        const int end = own_end();
         const bool exists = row.row < end;
         RowEnd ending = total.end();
         if constexpr (C::kExtras) {
@@ -221,8 +232,9 @@ class Computer {
           store_if(C::kExtras && exists && params_.sink_terms != nullptr,
                    params_.sink_terms + index,
                    ending.sink_share == 0 ? 0 : ending.sink_share * own_delta_.halves[half]);
-          store_if(exists, params_.largest.at(padded(row, item_.own())), total.largest);
-          store_if(exists, params_.inverse_sum.at(padded(row, item_.own())), ending.factor);
+          const bool has_group = own_.row < end;  // The next passes read whole groups of 16.
+          store_if(has_group, params_.largest.at(padded(row, item_.own())), total.largest);
+          store_if(has_group, params_.inverse_sum.at(padded(row, item_.own())), ending.factor);
         }
         factors[half] *= ending.factor;
       }

@@ -51,6 +51,10 @@ void launch_mask_gradient_start(const Launch& job, const AttentionBackward& call
 void launch_mask_gradient_end(const Launch& job, const AttentionBackward& call,
                               const MaskGradientPlan& plan);
 
+// Between a boolean mask and a summary that the caller keeps.
+void launch_mask_summary(const TensorView& mask, const MaskSummary& summary, cudaStream_t stream);
+void launch_mask_expansion(const TensorView& mask, const MaskSummary& summary, cudaStream_t stream);
+
 // This does nothing unless the sequences are packed. It also clears `tickets`, if that is given.
 void launch_packing(const Launch& job, const PackingPlan& plan, unsigned* tickets = nullptr);
 
@@ -60,11 +64,12 @@ void launch_forward(const Launch& job, const AttentionForward& call, const Float
 void launch_decode_merge(const Launch& job, const AttentionForward& call, const DecodePlan& plan);
 
 // The 16-bit backward pass is three launches. The middle one has a kernel for head dims up to 128
-// and one for wider heads. The last does nothing unless there are zeroed sums.
+// and one for wider heads. The last does nothing unless there are zeroed sums. In float16 a fourth
+// repairs what has overflowed.
 using BackwardLaunch = void(const Launch& job, const AttentionBackward& call,
                             const BackwardPlan& plan);
 BackwardLaunch launch_backward_prepare, launch_backward_narrow, launch_backward_wide,
-    launch_backward_finish;
+    launch_backward_finish, launch_backward_repair;
 void launch_backward(const Launch& job, const AttentionBackward& call, const Float32Plan& plan);
 
 // Each row's delta, in the order of `lse`.

@@ -9,10 +9,9 @@ namespace tilewave::attention {
 
 inline constexpr int kBlockSide = 64;
 
-// Frameworks hide a key by adding the dtype's lowest number. Such an entry counts as minus infinity
-// if its row also has an anchor, which outweighs it unless their scores differ by 30,000. In a row
-// with no anchor it is a number like any other.
-inline constexpr float kHidingEntry = -32768;
+// A finite entry that people write for "hidden" (see hides() in mask_summary.cu) counts as minus
+// infinity if its row also has an anchor, which is an entry of at least this. In a row with no
+// anchor it is a number like any other.
 inline constexpr float kAnchorEntry = -1024;
 
 enum class Block : std::uint8_t {

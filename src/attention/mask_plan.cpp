@@ -3,7 +3,9 @@
 namespace tilewave::attention {
 
 MaskPlan plan_mask(const Request& request, Orientations orientations, Divider& workspace) {
-  if (!request.mask) return {};
+  if (!request.mask || request.has_summary) return {};
+  // For DenseMask::apply_to_rows(), which any pass may call.
+  orientations.by_query |= !request.mask->additive;
   const std::int64_t blocks = request.mask->blocks();
   const std::int64_t words = blocks * (kBlockSide * kBlockSide / 32);
   return {.blocks = workspace.take<Block>(blocks),

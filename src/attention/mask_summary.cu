@@ -1,9 +1,10 @@
 // Summarises a dense mask by block, reading it once at its own shape. Bound by memory bandwidth.
 //
-// The first kernel takes entries of kHidingEntry or less to hide their keys, except in blocks of
-// values. The second, for additive masks, takes that back for the finite ones in each band that has
-// a row with no anchor.
+// The first kernel takes the entries of hides() to hide their keys, except in blocks of values. The
+// second, for additive masks, takes that back for the finite ones in each band that has a row with
+// no anchor. A third turns the summary of a boolean mask back into the mask.
 #include <cstdint>
+#include <type_traits>
 
 #include "attention/dense_mask.cuh"
 #include "attention/dispatch.cuh"
@@ -22,6 +23,15 @@ struct Params {
   BlockAnchors* anchors;  // Null for a boolean mask.
   bool has_band;          // An anchor might then be hidden, so none counts.
 };
+
+// The ways in which people write "hidden": -1e9 or less, which includes minus infinity and the
+// lowest float32 and bfloat16, and the lowest float16, which is also what PyTorch makes of false
+// for cuDNN. Both count as the mask's dtype rounds them.
+template <class Entry>
+__device__ __forceinline__ bool hides(float term) {
+  constexpr bool kIsRounded = std::is_same_v<Entry, __nv_bfloat16>;
+  return term <= (kIsRounded ? -998'244'352.0F : -1e9F) || term == (kIsRounded ? -65536 : -65504);
+}
 
 struct Findings {
   bool kept = false;
@@ -60,11 +70,11 @@ __device__ __forceinline__ Findings inspect(const Params& params, const Corner& 
       for (int i = 0; i < 32; ++i) {
         const float term = term_of(entries[i / 2][i % 2]);
         found.kept |= term == 0;
-        found.hiding |= term <= kHidingEntry;
+        const bool is_hiding = hides<Entry>(term);
+        found.hiding |= is_hiding;
         if constexpr (sizeof(Entry) > 1) {
-          found.hiding_but_finite |= term <= kHidingEntry && term != -INFINITY;
-          const bool is_plain = term == 0 || term <= kHidingEntry;
-          found.other |= !is_plain;
+          found.hiding_but_finite |= is_hiding && term != -INFINITY;
+          found.other |= term != 0 && !is_hiding;
           anchored |= term >= kAnchorEntry ? 1U << (i / 2) : 0;
         }
       }
@@ -100,6 +110,15 @@ __device__ __forceinline__ void write_words(const DenseMask& mask, std::uint32_t
   }
 }
 
+__device__ __forceinline__ Corner corner_of(const MaskShape& shape, int block) {
+  const int band = block / shape.key_blocks();
+  const int head = band / shape.query_blocks();
+  return {.batch = head / shape.heads,
+          .head = head % shape.heads,
+          .query = band % shape.query_blocks() * kBlockSide,
+          .key = block % shape.key_blocks() * kBlockSide};
+}
+
 // A warp takes a block.
 template <class Entry>
 __global__ void __launch_bounds__(32 * kWarps) attention_mask_blocks_kernel(Params params) {
@@ -107,13 +126,7 @@ __global__ void __launch_bounds__(32 * kWarps) attention_mask_blocks_kernel(Para
   const MaskShape& shape = params.shape;
   const int index = (static_cast<int>(blockIdx.x) * kWarps) + warp_index();
   if (index >= shape.blocks()) return;
-  const int band = index / shape.key_blocks();
-  const int head = band / shape.query_blocks();
-  const Corner corner{.batch = head / shape.heads,
-                      .head = head % shape.heads,
-                      .query = band % shape.query_blocks() * kBlockSide,
-                      .key = index % shape.key_blocks() * kBlockSide};
-
+  const Corner corner = corner_of(shape, index);
   const Findings found = inspect<Entry>(params, corner);
   Block block = found.kept ? Block::kKept : Block::kHidden;
   if (found.other || (found.hiding_but_finite && params.has_band)) {
@@ -148,26 +161,68 @@ __global__ void __launch_bounds__(32 * kWarps) attention_mask_anchors_kernel(Par
   }
 }
 
+// A warp takes a block, and writes the mask's entries.
+__global__ void __launch_bounds__(32 * kWarps) attention_mask_expand_kernel(Params params) {
+  wait_for_previous_kernel();
+  const DenseMask& mask = params.mask;
+  const int index = (static_cast<int>(blockIdx.x) * kWarps) + warp_index();
+  if (index >= params.shape.blocks()) return;
+  auto* const entries = static_cast<bool*>(const_cast<void*>(mask.entries));
+  Corner corner = corner_of(params.shape, index);
+  for (int warp = 0; warp < 4; ++warp, corner.query += 16) {
+    const KeepWord word = mask.word<Down::kQueries>(mask.blocks[index], corner);
+    const Place place = Place::of<Down::kQueries>(corner);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const Corner score{corner.batch, corner.head, place.row(i), place.column(i)};
+      if (score.query < mask.q_len && score.key < mask.kv_len) {
+        *mask.strides.at(entries, score) = word.keeps(i);
+      }
+    }
+  }
+}
+
+Grid grid_of(std::int64_t warps) {
+  return {.blocks = static_cast<int>(ceil_div(warps, kWarps)), .threads = 32 * kWarps};
+}
+
+void launch_with_summary(void (*kernel)(Params), const TensorView& mask, const MaskSummary& summary,
+                         cudaStream_t stream) {
+  const auto size = [&](int dim) { return static_cast<int>(mask.sizes.at(dim)); };
+  const MaskShape shape{size(0), size(1), size(2), size(3), /*additive=*/false};
+  if (shape.blocks() == 0) return;
+  DenseMask dense = DenseMask::of(summary, shape, shape.queries, shape.keys);
+  dense.entries = mask.data;
+  dense.strides = ScoreStrides::of(mask);
+  launch(kernel, grid_of(shape.blocks()), stream, Params{dense, shape, nullptr, false});
+}
+
 }  // namespace
 
 void launch_mask_summary(const Launch& job, const MaskPlan& plan) {
-  if (!job.request.mask) return;
+  if (!job.request.mask || job.request.has_summary) return;
   const Params params{.mask = DenseMask::of(job, plan),
                       .shape = *job.request.mask,
                       .anchors = job.at<BlockAnchors>(plan.anchors),
                       .has_band = job.request.shape.causal || !job.request.reach.is_endless()};
-  const auto grid = [](std::int64_t warps) {
-    return Grid{.blocks = static_cast<int>(ceil_div(warps, kWarps)), .threads = 32 * kWarps};
-  };
   const auto summarise = [&]<class Entry>() {
-    launch(attention_mask_blocks_kernel<Entry>, grid(params.shape.blocks()), job.stream, params);
+    launch(attention_mask_blocks_kernel<Entry>, grid_of(params.shape.blocks()), job.stream, params);
   };
   if (params.shape.additive) {
     with_any_float_type(params.mask.dtype, summarise);
-    launch(attention_mask_anchors_kernel, grid(params.shape.bands()), job.stream, params);
+    launch(attention_mask_anchors_kernel, grid_of(params.shape.bands()), job.stream, params);
   } else {
     summarise.operator()<std::uint8_t>();
   }
+}
+
+void launch_mask_summary(const TensorView& mask, const MaskSummary& summary, cudaStream_t stream) {
+  launch_with_summary(attention_mask_blocks_kernel<std::uint8_t>, mask, summary, stream);
+}
+
+void launch_mask_expansion(const TensorView& mask, const MaskSummary& summary,
+                           cudaStream_t stream) {
+  launch_with_summary(attention_mask_expand_kernel, mask, summary, stream);
 }
 
 }  // namespace tilewave::attention

@@ -1,4 +1,5 @@
 // The checks of arguments.h that look at addresses and strides.
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -78,6 +79,7 @@ Sizes check_common_memory(const Call& call) {
   check_input("k", call.k, call.k.sizes, call.q.dtype);
   check_input("v", call.v, call.v.sizes, call.q.dtype);
   if (call.options.mask) check_elements("mask", *call.options.mask);
+  if (call.options.mask_summary) check_memory(*call.options.mask_summary);
   check_array("device_seed", call.options.dropout.device_seed);
   check_array("device_offset", call.options.dropout.device_offset);
   check_array("sinks", call.options.sinks);
@@ -89,6 +91,13 @@ Sizes check_common_memory(const Call& call) {
 }
 
 }  // namespace
+
+void check_memory(const MaskSummary& summary) {
+  if (summary.data == nullptr && std::ranges::count(summary.blocks, 0) == 0) {
+    refuse("the mask's summary is null, but is not empty");
+  }
+  check_array("the mask's summary", summary.data);
+}
 
 void check_memory(const AttentionForward& call) {
   check_result("out", call.out, check_common_memory(call), call.q.dtype);

@@ -40,8 +40,16 @@ bool is_decoding(const Request& request) {
   return key_tiles_of(request.whole(), 0, q_len, 1).size() >= 8 * q_len;
 }
 
+// How the keys are split decides the rounding. So a deterministic call goes by its lengths alone:
+// enough splits for a small batch, yet long ones, so that their results stay smaller than k and v.
+int tiles_per_split_of(const Request& request, int tiles, int items, int blocks_per_sm) {
+  if (request.deterministic) return std::max({ceil_div(tiles, 32), request.shape.q_len, 8});
+  // Memory is saturated a little before every SM has a block.
+  const int wanted_splits = items >= kSms * 7 / 8 ? 1 : kSms * blocks_per_sm / items;
+  return std::max(ceil_div(tiles, wanted_splits), 4);
+}
+
 DecodePlan plan_decode(const Request& request) {
-  constexpr int kFewestTilesPerSplit = 4;
   const Shape& shape = request.shape;
   const auto tuning = std::ranges::find_if(
       kDecodeTunings, [&](const auto& row) { return row.head_dim >= shape.widest_dim(); });
@@ -51,11 +59,9 @@ DecodePlan plan_decode(const Request& request) {
   const int row_tiles = ceil_div(packed_heads * shape.q_len, DecodePlan::kRows);
   const int items = shape.batch * (shape.heads / packed_heads) * row_tiles;
 
-  // Memory is saturated a little before every SM has a block.
-  const int wanted_splits = items >= kSms * 7 / 8 ? 1 : kSms * tuning->blocks_per_sm / items;
   const Tiles keys = key_tiles_of(request.whole(), 0, shape.q_len, DecodePlan::kKeys);
   const int tiles = keys.size();
-  const int tiles_per_split = std::max(ceil_div(tiles, wanted_splits), kFewestTilesPerSplit);
+  const int tiles_per_split = tiles_per_split_of(request, tiles, items, tuning->blocks_per_sm);
   const int splits = ceil_div(tiles, tiles_per_split);
   const std::int64_t partial_rows =
       splits > 1 ? splits * rows_of(shape, shape.heads, shape.q_len) : 0;
@@ -86,6 +92,7 @@ BackwardPlan plan_tiled_backward(const Request& request) {
   const std::int64_t strips = padded_rows_of(request, shape.heads, shape.q_len) / 16;
   const int summed_kv_heads = walked < shape.group() ? shape.kv_heads : 0;
   const bool wide = is_wide(tuning.head_dim);
+  const bool may_overflow = request.dtype == DType::kFloat16;
   const Schedule schedule = ordered ? ordered_schedule(request, tuning, walked)
                                     : schedule_by_key(request, tuning.tile_keys, walked);
 
@@ -106,9 +113,11 @@ BackwardPlan plan_tiled_backward(const Request& request) {
           .v_sums = sums(summed_kv_heads, shape.kv_len, shape.value_dim),
           .counter = workspace.take<unsigned>(1),
           .turns = workspace.take<int>(ordered || relays ? 2 * strips : 0),
+          .overflows = workspace.take<float>(may_overflow ? 1 : 0),
           .zeroed_bytes = workspace.bytes(),
           .relayed_sums = sums(relays && ordered ? shape.heads : 0, shape.q_len, shape.head_dim),
           .delta = workspace.take<float>(queries),
+          .shifts = workspace.take<std::array<float, 2>>(may_overflow ? queries : 0),
           .mask = plan_mask(request, {.by_query = wide, .by_key = !wide}, workspace),
           .mask_gradient = plan_mask_gradient(request, workspace),
           .packing = plan_packing(request, workspace, {}, 0, schedule, tuning.tile_keys,

@@ -70,10 +70,12 @@ struct BackwardPlan {
   // These come first, take `zeroed_bytes` and start as zeros. With `turns`, key tiles add to the
   // sums of grad_q in order: each warpgroup has a counter for each strip of queries.
   Region q_sums, k_sums, v_sums, counter, turns;
+  Region overflows;  // In float16: a float that counts them, for backward_repair.cu.
   std::size_t zeroed_bytes;
 
   Region relayed_sums;  // In place of `q_sums`.
   Region delta;
+  Region shifts;  // In float16: see row_shifts.cuh.
   MaskPlan mask;
   MaskGradientPlan mask_gradient;
   PackingPlan packing;

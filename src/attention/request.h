@@ -24,6 +24,7 @@ struct Request {
   bool softcap = false;
   bool sinks = false;
   bool grad_lse = false;
+  bool has_summary = false;  // The caller brings the mask as its summary.
 
   constexpr bool is_packed() const { return pieces > 0; }
   constexpr bool needs_spans() const { return is_packed() || !reach.is_endless(); }

@@ -27,11 +27,17 @@ struct Turn {
     return sm90::read_count_if(sm90::lane_index() == 0, counters + index);
   }
 
-  // Returns once `earlier` others have added theirs. What follows must go to L2, as atomics and
-  // TMA do: this does not acquire, which would only empty L1, and costs 5% of the pass.
+  // A converged warp returns once `earlier` others have added theirs, and may then add to the sums.
+  // Before TMA does, the lane that issues it needs fence_global_proxies() too. The poll is relaxed
+  // and one fence follows it, since acquiring in every read costs 5% of the pass.
   __device__ __forceinline__ void wait(const int* counters, int earlier, int seen) const {
-    if (sm90::uniform(seen) == earlier) return;
-    sm90::spin_until([&] { return sm90::uniform(sm90::read_count(counters + index)) == earlier; });
+    if (earlier == 0) return;
+    if (sm90::uniform(seen) != earlier) {
+      sm90::spin_until(
+          [&] { return sm90::uniform(sm90::read_count(counters + index)) == earlier; });
+    }
+    sm90::acquire_writes();
+    __syncwarp();  // Only lane 0's read counted, and this passes on what it has acquired.
   }
 
   // After wait_for_writes(). Even where TMA has called its writes done, a count can overtake them.

@@ -55,7 +55,6 @@ struct Outbox {
     write();
     if (threadIdx.x % sm90::kWarpgroupThreads == 0) piece = next;
     sm90::publish_shared_writes();
-    __syncwarp();
     filled.arrive_as_warp();
     turn.advance();
   }
@@ -108,7 +107,6 @@ __device__ __forceinline__ void store_pieces(const Output& out, const TileOrder&
       }
       sm90::wait_for_bulk_reads();
     }
-    __syncwarp();
     outbox.pipe.release(turn);
 
     if (leads && piece.ends_tile && piece.band < out.signals.bands) {

@@ -88,12 +88,17 @@ __device__ __forceinline__ void wait_for_writes() {
   asm volatile("fence.acq_rel.gpu;" ::: "memory");
 }
 
+// Follows a read of a counter. This thread then sees all that came before the count was raised.
+__device__ __forceinline__ void acquire_writes() {
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+}
+
 // Orders this thread's ordinary accesses to global memory with those of TMA.
 __device__ __forceinline__ void fence_global_proxies() {
   cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
 }
 
-// Orders nothing but the accesses that depend on the value, which the GPU never issues ahead of it.
+// This orders nothing without acquire_writes().
 __device__ __forceinline__ int read_count(const int* counter) {
   int count = 0;
   asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");

@@ -35,12 +35,19 @@ __device__ __forceinline__ void publish_barriers_to_cluster() {
 // A converged warp arrives once on this barrier in each block.
 template <int kBlocks>
 __device__ __forceinline__ void arrive_in_every_block(Barrier& barrier) {
-  const int lane = lane_index();
-  asm volatile(
-      "{ .reg .pred p; setp.lt.s32 p, %1, %2; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
-          "r"(address_in_block(&barrier, lane % kBlocks)),
-      "r"(lane), "n"(kBlocks)
-      : "memory");
+  const auto arrive_if = [&](int lanes, int block) {
+    asm volatile(
+        "{ .reg .pred p; setp.lt.s32 p, %1, %2; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
+        :
+        : "r"(address_in_block(&barrier, block)), "r"(lane_index()), "r"(lanes)
+        : "memory");
+  };
+  __syncwarp();
+  if constexpr (kArrivalsPerWarp > 1) {
+    for (int block = 0; block < kBlocks; ++block) arrive_if(kArrivalsPerWarp, block);
+  } else {
+    arrive_if(kBlocks, lane_index() % kBlocks);
+  }
 }
 
 // One thread writes another block's `slot`, as four of the bytes that its `filled` expects.

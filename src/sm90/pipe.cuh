@@ -21,24 +21,42 @@ __device__ __forceinline__ void spin_until(Condition condition) {
 #endif
 }
 
+// Barriers count warps. One lane arrives for its warp after a __syncwarp(), which orders the other
+// lanes' reads and writes before that arrival. compute-sanitizer's racecheck does not follow this
+// chain, and reports those accesses as races. In a build for it, every lane arrives.
+#ifdef TILEWAVE_RACECHECK
+inline constexpr int kArrivalsPerWarp = 32;
+#else
+inline constexpr int kArrivalsPerWarp = 1;
+#endif
+
 struct Barrier {
   std::uint64_t state;
 
-  __device__ __forceinline__ void init(int arrivals) { cuda::ptx::mbarrier_init(&state, arrivals); }
-  __device__ __forceinline__ void arrive() { cuda::ptx::mbarrier_arrive(&state); }
-
-  // One arrival for a converged warp. A branch here would cost the callers' loops their uniform
-  // registers.
-  __device__ __forceinline__ void arrive_as_warp(bool wanted = true) {
-    asm volatile(
-        "{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; setp.ne.and.b32 p, %1, 0, p;"
-        "@p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(shared_address(&state)),
-        "r"(static_cast<int>(wanted))
-        : "memory");
+  __device__ __forceinline__ void init(int warps) {
+    cuda::ptx::mbarrier_init(&state, warps * kArrivalsPerWarp);
   }
 
-  // Arrives, and keeps the phase open until TMA has also delivered this many bytes.
+  // One thread arrives for its warp, whose other lanes have nothing to hand over.
+  __device__ __forceinline__ void arrive() { cuda::ptx::mbarrier_arrive(&state, kArrivalsPerWarp); }
+
+  // A converged warp arrives. A branch here would cost the callers' loops their uniform registers.
+  __device__ __forceinline__ void arrive_as_warp(bool wanted = true) {
+    __syncwarp();
+    if constexpr (kArrivalsPerWarp > 1) {
+      if (wanted) cuda::ptx::mbarrier_arrive(&state);
+    } else {
+      asm volatile(
+          "{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; setp.ne.and.b32 p, %1, 0, p;"
+          "@p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(shared_address(&state)),
+          "r"(static_cast<int>(wanted))
+          : "memory");
+    }
+  }
+
+  // As arrive(), but keeps the phase open until TMA has also delivered this many bytes.
   __device__ __forceinline__ void arrive_expecting(std::uint32_t bytes) {
+    if constexpr (kArrivalsPerWarp > 1) cuda::ptx::mbarrier_arrive(&state, kArrivalsPerWarp - 1);
     cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
                                          cuda::ptx::space_shared, &state, bytes);
   }

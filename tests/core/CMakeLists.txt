@@ -12,6 +12,7 @@ add_executable(
   inputs.cpp
   kernels_test.cpp
   mask_blocks_test.cpp
+  mask_summary_test.cpp
   packing_test.cpp
   philox_test.cpp
   plan_test.cpp

@@ -12,6 +12,7 @@
 
 #include "cases.h"
 #include "device_call.h"
+#include "elements.h"
 #include "inputs.h"
 #include "reference.h"
 #include "tilewave/device.h"
@@ -120,6 +121,26 @@ TEST_F(Gpu, WorkspaceNeedsNoMoreThanSixteenBytesOfAlignment) {
     SCOPED_TRACE(problem);
     const Inputs inputs = random_inputs(problem, 8);
     const DeviceCall call(problem, inputs, /*workspace_offset=*/16);
+    call.launch(nullptr);
+    expect_close(call.take_results(), solve(problem, inputs), problem);
+  }
+}
+
+TEST_F(Gpu, OverflowsOfFloat16AreRepaired) {
+  for (Problem problem : {
+           Problem{.heads = 2, .q_len = 150, .kv_len = 150, .causal = true, .dropout = 0.25},
+           Problem{
+               .q_len = 70, .kv_len = 20, .head_dim = 256, .value_dim = 256, .mask = MaskKind{}},
+           Problem{.q_len = 90, .kv_len = 90, .packed = Starts{{3, 10, 10, 85}}, .softcap = 2},
+       }) {
+    problem.dtype = DType::kFloat16;
+    SCOPED_TRACE(problem);
+    Inputs inputs = random_inputs(problem, 9);
+    for (double& value : inputs.q.values) value = rounded(problem.dtype, value / 64);
+    for (double& value : inputs.k.values) value = rounded(problem.dtype, value / 64);
+    for (double& value : inputs.v.values) value *= 512;
+    for (double& value : inputs.grad_out.values) value *= 512;
+    const DeviceCall call(problem, inputs);
     call.launch(nullptr);
     expect_close(call.take_results(), solve(problem, inputs), problem);
   }

@@ -43,6 +43,7 @@ void add_summary(Parts& parts, const Request& request, const MaskPlan& plan, Ori
   const std::size_t blocks = blocks_of(request);
   const std::size_t bit_bytes = blocks * kBlockSide * kBlockSide / 8;
   const bool additive = request.mask && request.mask->additive;
+  wanted.by_query |= !additive;
   parts.insert(
       parts.end(),
       {{"blocks", plan.blocks, blocks},
@@ -112,17 +113,21 @@ TEST(Workspace, BackwardHoldsItsPartsWithTheZeroedOnesFirst) {
     const BackwardTuning& tuning = kBackwardTunings.at(plan.tuning);
     const std::size_t q_bytes = queries * padded(shape.head_dim) * sizeof(float);
     const bool relays = tuning.grad_q == GradQ::kRelayed && shape.kv_len > tuning.tile_keys;
+    const std::size_t if_float16 = request.dtype == DType::kFloat16 ? 1 : 0;
     Parts parts{{"q_sums", plan.q_sums, tuning.grad_q == GradQ::kSummed ? q_bytes : 0},
                 {"k_sums", plan.k_sums, keys * padded(shape.head_dim) * sizeof(float)},
                 {"v_sums", plan.v_sums, keys * padded(shape.value_dim) * sizeof(float)},
                 {"counter", plan.counter, sizeof(unsigned)},
-                {"turns", plan.turns, turns * sizeof(int)}};
+                {"turns", plan.turns, turns * sizeof(int)},
+                {"overflows", plan.overflows, if_float16 * sizeof(float)}};
     expect_aligned_apart_and_inside(parts, plan.zeroed_bytes);
     EXPECT_EQ(plan.zeroed_bytes % 16, 0U);
 
     const bool wide = is_wide(shape.widest_dim());
     parts.push_back({"relayed_sums", plan.relayed_sums, relays ? q_bytes : 0, kCacheLineBytes});
-    parts.push_back({"delta", plan.delta, heads_of(shape) * shape.q_len * sizeof(float)});
+    const std::size_t row_bytes = heads_of(shape) * shape.q_len * sizeof(float);
+    parts.push_back({"delta", plan.delta, row_bytes});
+    parts.push_back({"shifts", plan.shifts, if_float16 * 2 * row_bytes});
     add_summary(parts, request, plan.mask, {.by_query = wide, .by_key = !wide});
     add_packing(parts, request, plan.packing, 0, plan.schedule.tiles);
     add_sums(parts, request, plan.mask_gradient);

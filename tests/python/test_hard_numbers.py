@@ -222,6 +222,24 @@ def test_large_finite_mask_entries(dtype, head_dim):
             check(f"{kept} and {hidden}", *tensors, attn_mask=mask)
 
 
+@every_kernel
+@pytest.mark.parametrize(("q_len", "kv_len"), [(1, 2), (70, 200), (1, 200)])
+def test_a_score_outweighs_any_entry_that_is_not_written_to_hide(dtype, head_dim, q_len, kv_len):
+    q, k, v, grad_out = (t.zero_() for t in make_case(dtype, head_dim, q_len, kv_len).tensors())
+    q[..., 0], k[:, :, kv_len // 2 :, 0], v[:, :, kv_len // 2 :], grad_out[:] = 256, 256, 1, 1
+    entries = [(dtype, -32768), (dtype, -60000), (torch.float32, -65536), (torch.float32, -9e8)]
+    for mask_dtype, entry in entries:
+        mask = torch.zeros(q_len, kv_len, device="cuda", dtype=mask_dtype)
+        mask[:, kv_len // 2 :] = entry
+        # The later keys' scores are 65,536 times the scale.
+        options = {"attn_mask": mask, "scale": 1 if entry > -65536 else 2**15, "enable_gqa": True}
+        out, *_, grad_v = forward_and_backward(
+            tilewave.scaled_dot_product_attention, q, k, v, grad_out, **options
+        )
+        torch.testing.assert_close(out, torch.ones_like(out), msg=f"{mask_dtype} {entry}")
+        assert not grad_v[:, :, : kv_len // 2].any()
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("length", [40, 333])
 def test_float32_mask_with_16_bit_inputs(attention, dtype, length):
