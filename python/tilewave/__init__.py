@@ -4,6 +4,9 @@ from importlib import import_module as _import_module
 from importlib.metadata import version as _version
 
 from tilewave import _startup  # noqa: F401
+
+# isort: split
+from tilewave import _compiler, _flop_counter, _transforms  # noqa: F401
 from tilewave._attend import attention
 from tilewave._attention import scaled_dot_product_attention
 from tilewave._gemm import gemm

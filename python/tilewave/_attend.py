@@ -71,7 +71,7 @@ def attention(
     """Attention with packed sequences, a sliding window, a soft cap and sinks.
 
     The kernels take float16, bfloat16 and float32 on a Hopper GPU, at head dims up to 256 (128 in
-    float32). Any other call runs on PyTorch's unfused operators, and `stats()` counts it.
+    float32). Any other call runs on PyTorch's kernels, and `stats()` counts it.
 
     Args:
         q: [batch, heads, q_len, head_dim], or if packed, [tokens, heads, head_dim].

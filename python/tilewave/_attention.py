@@ -26,7 +26,7 @@ def _fits_lower_right(query: Tensor, key: Tensor, value: Tensor, bias: Any, grou
 
 
 def _is_served(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> bool:
-    """Whether the kernels take these. If not, `attention()` is unfused, and PyTorch may not be."""
+    """Whether the kernels take these. If not, PyTorch's function has its own way with the bias."""
     answer: Tensor = ops._one_if_served.default(query, key, value, scale)
     return answer.numel() == 1
 

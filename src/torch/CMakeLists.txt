@@ -6,11 +6,20 @@ set(attention_sources
   attend_checks.cpp
   autocast.cpp
   autograd.cpp
+  compiler.cpp
   composite.cpp
   copies.cpp
+  differentiate.cpp
+  fallback/fallback.cpp
+  fallback/fused.cpp
+  fallback/operators.cpp
+  fallback/query_blocks.cpp
+  fallback/sequences.cpp
+  fallback/unfused.cpp
   flash_ops.cpp
   fold.cpp
   fused_ops.cpp
+  kept_mask.cpp
   ops.cpp
   overrides.cpp
   pins.cpp
@@ -19,7 +28,7 @@ set(attention_sources
   stats.cpp
   support.cpp
   switch.cpp
-  unfused.cpp
+  transforms.cpp
   validity.cpp)
 set(meter_sources
   meter/attention_formulas.cpp

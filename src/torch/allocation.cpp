@@ -52,4 +52,22 @@ at::Tensor empty_dropout_state(const at::Tensor& q) {
   return at::empty({2}, q.options().dtype(at::kLong));
 }
 
+Gradients empty_gradients(const Operands& operands, bool mask_needs_grad) {
+  const std::optional<at::Tensor>& mask = operands.mask;
+  const std::optional<at::Tensor>& sinks = operands.extras.sinks;
+  return {.q = empty_in_order_of(operands.q),
+          .k = empty_in_order_of(operands.k),
+          .v = empty_in_order_of(operands.v),
+          .mask = mask && mask_needs_grad ? at::empty_symint(mask->sym_sizes(), mask->options())
+                                          : at::Tensor(),
+          .sinks = sinks ? at::empty_symint(sinks->sym_sizes(), sinks->options()) : at::Tensor()};
+}
+
+Gradients with_placeholders(Gradients grads) {
+  for (at::Tensor* optional : {&grads.mask, &grads.sinks}) {
+    if (!optional->defined()) *optional = at::empty({0}, grads.q.options());
+  }
+  return grads;
+}
+
 }  // namespace tilewave::binding

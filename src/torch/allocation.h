@@ -3,6 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "launch.h"
+
 namespace tilewave::binding {
 
 // An uninitialised dense tensor with the sizes of the 4-D `like`, but `columns` for the last. Its
@@ -19,5 +21,11 @@ at::Tensor empty_lse(const at::Tensor& q);
 
 // An uninitialised tensor for dropout's seed and offset, on the device of `q`.
 at::Tensor empty_dropout_state(const at::Tensor& q);
+
+// Uninitialised gradients. `mask` and `sinks` are undefined unless they are wanted.
+Gradients empty_gradients(const Operands& operands, bool mask_needs_grad);
+
+// With an empty tensor for each that is undefined, as the operators return them.
+Gradients with_placeholders(Gradients grads);
 
 }  // namespace tilewave::binding

@@ -1,5 +1,5 @@
 // The operator behind tilewave.attention(). It sends a call to tilewave::attention, or hands it to
-// PyTorch's unfused operators.
+// PyTorch's operators.
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
@@ -10,11 +10,12 @@
 
 #include "attend_checks.h"
 #include "call.h"
+#include "compiler.h"
+#include "fallback/fallback.h"
 #include "fold.h"
 #include "ops.h"
 #include "staging.h"
 #include "stats.h"
-#include "unfused.h"
 #include "views.h"
 
 namespace tilewave::binding {
@@ -83,11 +84,17 @@ Saved attend_batch(const Operands& operands) {
     reason = why_no_derivative(*sinks);
   if (!reason) return serve_operands(operands, call);
   count_direct_hand_back(operands.q, *reason);
-  return unfused_attention(operands);
+  Extras extras = operands.extras;
+  for (auto* tensor : {&extras.sinks, &extras.q_starts, &extras.kv_starts}) {
+    if (*tensor) *tensor = savable(**tensor);
+  }
+  const auto& [q, k, v, mask, dropout_p, causal, scale, given] = operands;
+  return fallback_attention({q, k, v, kernel_mask(call), dropout_p, causal, scale, extras});
 }
 
 Saved attend(const Operands& operands) {
   refuse_if(why_ranks_are_invalid(operands));
+  note_own_trace();
   const auto& [q, k, v, mask, dropout_p, causal, scale, extras] = operands;
   if (!extras.q_starts) return attend_batch(operands);
   Saved saved =

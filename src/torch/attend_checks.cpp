@@ -1,5 +1,7 @@
 #include "attend_checks.h"
 
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
 #include <cmath>
 #include <cstddef>
 #include <limits>
@@ -7,6 +9,7 @@
 
 #include "argument_rules.h"
 #include "call.h"
+#include "meter/streams.h"
 
 namespace tilewave::binding {
 namespace {
@@ -130,6 +133,19 @@ std::optional<std::string> why_operands_are_invalid(const Operands& operands) {
   if (!problem && mask) problem = why_mask_is_invalid(*mask, operands);
   if (!problem && extras.sinks) problem = why_sinks_are_invalid(*extras.sinks, q);
   return problem;
+}
+
+bool is_readable(const at::Tensor& starts) {
+  if (is_traced(starts) || starts.is_meta()) return false;
+  if (!is_transformed(starts)) return !meter::is_capturing(starts.device());
+  // A wrapper does not show what is inside it: maybe a fake tensor, or lengths that vmap varies.
+  if (c10::impl::dispatch_mode_enabled()) return false;
+  try {
+    starts.select(0, 0).item();
+    return true;
+  } catch (const c10::Error&) {
+    return false;
+  }
 }
 
 std::vector<std::int64_t> checked_starts(const char* name, const at::Tensor& starts,

@@ -25,6 +25,9 @@ inline bool is_transformed(const at::Tensor& tensor) {
                            c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::Functionalize}));
 }
 
+// Whether the host can read the entries of `starts`, if need be after a wait.
+bool is_readable(const at::Tensor& starts);
+
 // The entries of `starts`, for which it waits if they are on a device. Throws unless they rise from
 // 0 or more to `tokens` or less.
 std::vector<std::int64_t> checked_starts(const char* name, const at::Tensor& starts,

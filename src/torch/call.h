@@ -24,6 +24,12 @@ struct Call {
     return attn_mask && attn_mask->defined() ? &*attn_mask : nullptr;
   }
 
+  // The same options for other tensors, which it borrows too.
+  Call with(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+            const std::optional<at::Tensor>& other_mask) const {
+    return {q, k, v, other_mask, dropout_p, is_causal, scale, enable_gqa};
+  }
+
   template <typename Predicate>
   bool any_tensor(Predicate holds) const {
     return holds(query) || holds(key) || holds(value) || (mask() != nullptr && holds(*mask()));

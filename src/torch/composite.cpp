@@ -5,26 +5,58 @@
 #include <ATen/ops/scaled_dot_product_attention_native.h>
 #include <torch/library.h>
 
+#include <array>
+
 #include "call.h"
+#include "compiler.h"
 #include "fold.h"
 #include "meter/attention_scope.h"
 #include "overrides.h"
 #include "pins.h"
 #include "stats.h"
+#include "stock_mask.h"
 #include "switch.h"
+#include "transforms.h"
 
 namespace tilewave::binding {
 namespace {
+
+constexpr std::array kCompositeKeys{c10::DispatchKey::CompositeImplicitAutograd,
+                                    c10::DispatchKey::FuncTorchBatchedDecomposition};
+
+// PyTorch's function, for a call that a trace or a transform keeps from the kernels. Its kernels on
+// CUDA need the help of additive_mask(). And under vmap their rule takes the mask to be mapped
+// along with the query, and to have its batch.
+template <typename Function>
+at::Tensor pass_with_stock_mask(const Call& call, Function& function) {
+  if (call.mask() == nullptr || !call.query.is_cuda() || why_invalid(call) ||
+      call.any_tensor([](const at::Tensor& t) { return t.is_nested(); })) {
+    return call.pass_to(function);
+  }
+  at::Tensor q = call.query;
+  at::Tensor mask = additive_mask(*call.mask(), q);
+  if (is_under("Vmap") && has_kernel_shapes(call)) {
+    q = q.add(mask.new_zeros({}));
+    mask = mask.add(q.new_zeros_symint({q.sym_size(0), 1, 1, 1}))
+               .add(call.key.new_zeros({}))
+               .add(call.value.new_zeros({}));
+  }
+  return call.with(q, call.key, call.value, mask).pass_to(function);
+}
+
+at::Tensor call_direct_function(const Call& call);
 
 at::Tensor route_direct_call(const Call& call) {
   if (const auto problem = why_invalid(call)) {
     C10_THROW_ERROR(ValueError, "scaled_dot_product_attention: " + *problem);
   }
+  note_own_trace();
+  if (is_mapped(call)) return attend_mapped(call, call_direct_function);
   const std::optional<std::string> reason = why_not_own_op(call);
   if (!reason) return serve(call);
   count_direct_hand_back(call.query, *reason);
   const HandBackScope scope;
-  return call.pass_to(at::scaled_dot_product_attention);
+  return pass_with_stock_mask(call, at::scaled_dot_product_attention);
 }
 
 // Such a call leaves no work to hand back. Asking puts no guard on symbolic sizes.
@@ -41,7 +73,7 @@ at::Tensor route_traced_call(const Call& call) {
       !why_not_served(call)) {
     lifted.emplace();
   }
-  at::Tensor out = call.pass_to(at::native::scaled_dot_product_attention);
+  at::Tensor out = pass_with_stock_mask(call, at::native::scaled_dot_product_attention);
   if (!is_empty(call) && goes_unfused(call)) {
     count_handed_back(Pass::kForward, why_not_served(call).value_or("unfused in a trace"),
                       /*on_cuda=*/true);
@@ -49,9 +81,20 @@ at::Tensor route_traced_call(const Call& call) {
   return out;
 }
 
+// Whether a graph that was traced under disable() could give this call a wrong result.
+bool is_changed_by_switch(const Call& call) {
+  return call.dropout_p != 0 || (call.mask() != nullptr && call.query.is_cuda() &&
+                                 (call.mask()->scalar_type() == at::kBool || is_under("Vmap")));
+}
+
 at::Tensor route_pytorch_call(const Call& call) {
   auto& stock = at::native::scaled_dot_product_attention;
+  if (is_changed_by_switch(call)) note_switched_trace();
   if (!is_enabled() || only_math_is_allowed()) return call.pass_to(stock);
+  if (call.query.is_cuda() && is_mapped(call) && !why_invalid(call)) {
+    return attend_mapped(
+        call, [](const Call& whole) { return whole.pass_to(at::scaled_dot_product_attention); });
+  }
   if (call.any_tensor(at::isTensorSubclassLike)) return route_traced_call(call);
   // Invalid arguments get PyTorch's own error, even in strict mode.
   if (!why_invalid(call)) {
@@ -79,6 +122,14 @@ at::Tensor entry(const at::Tensor& query, const at::Tensor& key, const at::Tenso
   return kRoute(call);
 }
 
+at::Tensor call_direct_function(const Call& call) {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("tilewave::scaled_dot_product_attention", "")
+                             .typed<decltype(entry<route_direct_call>)>();
+  return op.call(call.query, call.key, call.value, call.attn_mask, call.dropout_p, call.is_causal,
+                 call.scale, call.enable_gqa);
+}
+
 // For a direct call that Python passes to PyTorch. If the overrides are on, they decide instead,
 // but a jagged tensor reaches them only on CUDA.
 void count_subclass_call(const std::string& reason, bool on_cuda) {
@@ -89,11 +140,12 @@ void count_subclass_call(const std::string& reason, bool on_cuda) {
 
 }  // namespace
 
-// At this key the override runs after autocast, in grad mode and in inference mode alike, and
-// export still decomposes the operator.
+// At the first key the override runs after autocast, in grad mode and in inference mode alike, and
+// export still decomposes the operator. The second is vmap's.
 void override_composite(torch::Library& aten) {
-  aten.impl("scaled_dot_product_attention", c10::DispatchKey::CompositeImplicitAutograd,
-            TORCH_FN(entry<route_pytorch_call>));
+  for (const c10::DispatchKey key : kCompositeKeys) {
+    aten.impl("scaled_dot_product_attention", key, TORCH_FN(entry<route_pytorch_call>));
+  }
 }
 
 TORCH_LIBRARY_FRAGMENT(tilewave, library) {
@@ -101,8 +153,7 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
       "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, "
       "float dropout_p, bool is_causal, float? scale, bool enable_gqa) -> Tensor",
       {at::Tag::pt2_compliant_tag, at::Tag::nondeterministic_seeded});
-  for (const c10::DispatchKey key : {c10::DispatchKey::CompositeImplicitAutograd,
-                                     c10::DispatchKey::FuncTorchBatchedDecomposition}) {
+  for (const c10::DispatchKey key : kCompositeKeys) {
     library.impl("scaled_dot_product_attention", key, TORCH_FN(entry<route_direct_call>));
   }
   library.def("_count_subclass_call", &count_subclass_call);

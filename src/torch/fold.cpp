@@ -9,6 +9,8 @@
 #include <numeric>
 #include <utility>
 
+#include "kept_mask.h"
+#include "pins.h"
 #include "staging.h"
 #include "stats.h"
 #include "views.h"
@@ -96,12 +98,13 @@ class Fold {
     return is_view(tensor) ? folded : counted(folded);
   }
 
-  // A view of the result for the folded `q`, with the leading dimensions of `q`.
+  // The result for the folded `q`, with the leading dimensions of `q`. That of our kernels is a
+  // view.
   at::Tensor unfold(const at::Tensor& out, const at::Tensor& q) const {
     Shape sizes;
     for (const std::int64_t dim : order_) sizes.push_back(q.sym_size(dim));
     sizes.back() = out.sym_size(-1);
-    return out.view_symint(sizes).movedim(unpermuted(order_.size()), order_);
+    return out.reshape_symint(sizes).movedim(unpermuted(order_.size()), order_);
   }
 
  private:
@@ -146,7 +149,33 @@ Fold best_fold(const Shape& leading, at::TensorList inputs, const std::optional<
   return best ? *best : fold_around(mask.value_or(at::Tensor()));
 }
 
-at::Tensor fold_and_serve(const Call& call) {
+at::Tensor serve_in_four_dims(const Call& call) {
+  return stage_and_attend({call.query, call.key, call.value, kernel_mask(call), call.dropout_p,
+                           call.is_causal, call.scale})
+      .out;
+}
+
+// The kernels' backward pass reads `out` and an additive mask. Unfused, PyTorch's reads neither.
+bool must_keep_own_copies(const Call& call) {
+  if (!at::GradMode::is_enabled() ||
+      !call.any_tensor([](const at::Tensor& t) { return t.requires_grad(); })) {
+    return false;
+  }
+  if (!has_kernel_shapes(call)) return true;
+  // Asking PyTorch takes host time, which the usual call is spared, and puts guards on a trace.
+  const at::Tensor& q = call.query;
+  const bool is_usual =
+      is_traced(q) ||
+      (q.scalar_type() != at::kFloat && call.mask() == nullptr && q.size(3) == call.value.size(3) &&
+       (call.enable_gqa || q.size(1) == call.key.size(1)) &&
+       (!call.is_causal || q.size(2) == call.key.size(2)) &&
+       !call.any_tensor([](const at::Tensor& t) { return t.stride(3) != 1; }));
+  return !is_usual && goes_unfused(call);
+}
+
+}  // namespace
+
+at::Tensor fold_and_attend(const Call& call, at::Tensor (*attend)(const Call&)) {
   Shape leading = leading_sizes(call);
   const std::size_t own_rank = leading.size() + 2;
   while (leading.size() < 2) leading.insert(leading.begin(), 1);
@@ -169,15 +198,13 @@ at::Tensor fold_and_serve(const Call& call) {
   const Fold fold = best_fold(leading, {q, k, v}, mask);
   if (mask) mask = fold(fold.expand_mask(*mask, leading));
 
-  at::Tensor out = fold.unfold(stage_and_attend({fold(q), fold(k), fold(v), mask, call.dropout_p,
-                                                 call.is_causal, call.scale})
-                                   .out,
+  const bool is_grouped = kv_leading.back() != leading.back();
+  at::Tensor out = fold.unfold(attend({fold(q), fold(k), fold(v), mask, call.dropout_p,
+                                       call.is_causal, call.scale, is_grouped}),
                                q);
   while (std::cmp_greater(out.dim(), own_rank)) out = out.squeeze(0);
   return out;
 }
-
-}  // namespace
 
 bool has_kernel_shapes(const Call& call) {
   if (call.query.dim() != 4 || call.key.dim() != 4 || call.value.dim() != 4) return false;
@@ -194,10 +221,16 @@ std::optional<at::Tensor> kernel_mask(const Call& call) {
 }
 
 at::Tensor serve(const Call& call) {
-  if (!has_kernel_shapes(call)) return fold_and_serve(call);
-  return stage_and_attend({call.query, call.key, call.value, kernel_mask(call), call.dropout_p,
-                           call.is_causal, call.scale})
-      .out;
+  if (!must_keep_own_copies(call)) {
+    return has_kernel_shapes(call) ? serve_in_four_dims(call)
+                                   : fold_and_attend(call, serve_in_four_dims);
+  }
+  std::optional<at::Tensor> mask = call.attn_mask;
+  if (call.mask() != nullptr && mask->is_floating_point() && !mask->is_inference()) {
+    mask = mask->requires_grad() ? mask->clone() : own_copy(*mask);
+  }
+  return fold_and_attend(call.with(call.query, call.key, call.value, mask), serve_in_four_dims)
+      .clone();
 }
 
 }  // namespace tilewave::binding

@@ -15,8 +15,11 @@ bool has_kernel_shapes(const Call& call);
 // The mask of such a call, as a 4-D tensor on the query's device.
 std::optional<at::Tensor> kernel_mask(const Call& call);
 
-// Runs a call that the kernels take on tilewave::attention. Its operands are views wherever strides
-// allow, and autograd sums their gradients over what was broadcast.
+// Runs a valid call as one with the kernels' shapes. Its operands are views wherever strides allow,
+// and autograd sums their gradients over what was broadcast.
+at::Tensor fold_and_attend(const Call& call, at::Tensor (*attend)(const Call&));
+
+// Runs a call that the kernels take on tilewave::attention.
 at::Tensor serve(const Call& call);
 
 }  // namespace tilewave::binding

@@ -6,6 +6,7 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -15,6 +16,7 @@
 #include "copies.h"
 #include "core_errors.h"
 #include "dropout.h"
+#include "kept_mask.h"
 #include "stats.h"
 #include "tilewave/attention.h"
 #include "views.h"
@@ -36,9 +38,14 @@ class Launch {
     AttentionOptions options;
     options.causal = operands.causal;
     options.scale = static_cast<float>(scale_of(operands));
-    if (operands.mask) options.mask = view_on_device("mask", *operands.mask);
+    if (const auto& mask = operands.mask; mask && is_summary(*mask)) {
+      options.mask_summary = summary(*mask);
+    } else if (mask) {
+      options.mask = view_on_device("mask", *mask);
+    }
 
     const Extras& extras = operands.extras;
+    options.deterministic = extras.deterministic || at::globalContext().deterministicAlgorithms();
     options.window = {.left = extras.left, .right = extras.right};
     options.bottom_right = extras.bottom_right;
     options.softcap = static_cast<float>(extras.softcap);
@@ -52,6 +59,14 @@ class Launch {
                                            extras.kv_starts.value_or(*extras.q_starts), {entries})};
     }
     return options;
+  }
+
+  MaskSummary summary(const at::Tensor& tensor) {
+    TORCH_CHECK_VALUE(tensor.dim() == 5, "attention: mask is int32, but is no summary");
+    const std::array blocks{tensor.size(0), tensor.size(1), tensor.size(2), tensor.size(3)};
+    const auto* words = array<std::int32_t>(
+        "mask", tensor, {blocks[0], blocks[1], blocks[2], blocks[3], MaskSummary::kWordsPerBlock});
+    return {reinterpret_cast<std::uint32_t*>(const_cast<std::int32_t*>(words)), blocks};
   }
 
   TensorView input(const char* name, const at::Tensor& tensor) {
@@ -162,8 +177,6 @@ void launch_backward(const Operands& operands, const Saved& saved, const Upstrea
                          .grad_mask = launch.mask_gradient(results.mask)};
   if (results.sinks.defined()) call.grad_sinks = results.sinks.mutable_data_ptr<float>();
   if (upstream.lse.defined()) call.grad_lse = row_values("grad_lse", upstream.lse);
-  call.options.deterministic =
-      operands.extras.deterministic || at::globalContext().deterministicAlgorithms();
   if (operands.dropout_p != 0) {
     call.options.dropout =
         repeat_dropout(operands.dropout_p, saved.dropout_state, operands.q.device());
@@ -171,6 +184,17 @@ void launch_backward(const Operands& operands, const Saved& saved, const Upstrea
   call_core(
       [&] { attention_backward(call, launch.workspace(workspace_bytes(call)), launch.stream()); });
   launch.finish(Pass::kBackward);
+}
+
+void launch_summary(const at::Tensor& mask, const at::Tensor& summary) {
+  Launch launch(mask);
+  call_core(
+      [&] { summarise_mask(view_of("mask", mask), launch.summary(summary), launch.stream()); });
+}
+
+void launch_expansion(const at::Tensor& summary, const at::Tensor& mask) {
+  Launch launch(mask);
+  call_core([&] { expand_mask(launch.summary(summary), view_of("mask", mask), launch.stream()); });
 }
 
 }  // namespace tilewave::binding

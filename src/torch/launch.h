@@ -59,6 +59,10 @@ struct Gradients {
   at::Tensor q, k, v, mask, sinks;
 };
 
+inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
+
 // The factor on q k^T.
 inline double scale_of(const Operands& operands) {
   // With no columns every score is 0, whatever the factor.
@@ -70,5 +74,9 @@ inline double scale_of(const Operands& operands) {
 void launch_forward(const Operands& operands, const Saved& results);
 void launch_backward(const Operands& operands, const Saved& saved, const Upstream& upstream,
                      const Gradients& results);
+
+// From a boolean mask to its summary (see kept_mask.h), and back. These count nothing.
+void launch_summary(const at::Tensor& mask, const at::Tensor& summary);
+void launch_expansion(const at::Tensor& summary, const at::Tensor& mask);
 
 }  // namespace tilewave::binding

@@ -38,6 +38,14 @@ void launch_backward(const Operands& /*operands*/, const Saved& /*saved*/,
   refuse_launch("attention");
 }
 
+void launch_summary(const at::Tensor& /*mask*/, const at::Tensor& /*summary*/) {
+  refuse_launch("attention");
+}
+
+void launch_expansion(const at::Tensor& /*summary*/, const at::Tensor& /*mask*/) {
+  refuse_launch("attention");
+}
+
 at::Tensor launch_gemm(const at::Tensor& /*a*/, const at::Tensor& /*b*/,
                        const std::optional<at::Tensor>& /*bias*/, int /*free_sms*/) {
   refuse_launch("gemm");

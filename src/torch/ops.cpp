@@ -28,20 +28,9 @@ Saved run_forward(const Operands& operands) {
 template <Kernel kKernel>
 Gradients run_backward(const Operands& operands, const Saved& saved, const Upstream& upstream,
                        bool mask_needs_grad) {
-  const std::optional<at::Tensor>& mask = operands.mask;
-  const std::optional<at::Tensor>& sinks = operands.extras.sinks;
-  Gradients grads{
-      .q = empty_in_order_of(operands.q),
-      .k = empty_in_order_of(operands.k),
-      .v = empty_in_order_of(operands.v),
-      .mask = mask && mask_needs_grad ? at::empty_symint(mask->sym_sizes(), mask->options())
-                                      : at::Tensor(),
-      .sinks = sinks ? at::empty_symint(sinks->sym_sizes(), sinks->options()) : at::Tensor()};
+  const Gradients grads = empty_gradients(operands, mask_needs_grad);
   if constexpr (kKernel == Kernel::kReal) launch_backward(operands, saved, upstream, grads);
-  for (at::Tensor* optional : {&grads.mask, &grads.sinks}) {
-    if (!optional->defined()) *optional = at::empty({0}, operands.q.options());
-  }
-  return grads;
+  return with_placeholders(grads);
 }
 
 template <typename Signature>
@@ -65,16 +54,29 @@ Saved attention_op(const Operands& operands) {
   return {std::move(out), std::move(lse), dropout_state.value_or(at::Tensor())};
 }
 
-Gradients attention_backward_op(const Operands& operands, const Saved& saved,
-                                const Upstream& upstream, bool mask_needs_grad) {
-  static const auto op =
-      find_op<decltype(Kernels::backward<attention_backward_op>)>("tilewave::attention_backward");
+Saved fallback_op(const Operands& operands, const at::Tensor& seed) {
+  static const auto op = find_op<decltype(Kernels::fallback<fallback_op>)>("tilewave::_fallback");
+  auto [out, lse] = std::apply(
+      [&](const auto&... extras) {
+        return op.call(operands.q, operands.k, operands.v, operands.mask, operands.dropout_p,
+                       operands.causal, operands.scale, if_defined(seed), extras...);
+      },
+      operands.extras.members());
+  return {std::move(out), std::move(lse), seed};
+}
+
+Gradients backward_op(Engine engine, const Operands& operands, const Saved& saved,
+                      const Upstream& upstream, bool mask_needs_grad) {
+  using Signature = decltype(Kernels::backward<run_backward<Kernel::kReal>>);
+  static const auto of_kernels = find_op<Signature>("tilewave::attention_backward");
+  static const auto of_fallback = find_op<Signature>("tilewave::_fallback_backward");
+  const auto& op = engine == Engine::kKernels ? of_kernels : of_fallback;
   auto [grad_q, grad_k, grad_v, grad_mask, grad_sinks] = std::apply(
       [&](const auto&... extras) {
-        return op.call(upstream.out, operands.q, operands.k, operands.v, operands.mask, saved.out,
-                       saved.lse, if_defined(saved.dropout_state), operands.dropout_p,
-                       operands.causal, operands.scale, mask_needs_grad, if_defined(upstream.lse),
-                       extras...);
+        return op.call(upstream.out, operands.q, operands.k, operands.v, operands.mask,
+                       if_defined(saved.out), if_defined(saved.lse),
+                       if_defined(saved.dropout_state), operands.dropout_p, operands.causal,
+                       operands.scale, mask_needs_grad, if_defined(upstream.lse), extras...);
       },
       operands.extras.members());
   return {std::move(grad_q), std::move(grad_k), std::move(grad_v), std::move(grad_mask),
@@ -90,15 +92,25 @@ TORCH_LIBRARY(tilewave, library) {
           .c_str(),
       {at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides, at::Tag::nondeterministic_seeded});
   library.def(
-      c10::str("attention_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor? mask, "
-               "Tensor out, Tensor lse, Tensor? dropout_state, float dropout_p, bool causal, "
-               "float? scale, bool mask_needs_grad, Tensor? grad_lse=None, ",
-               kExtrasSchema,
-               ") -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_mask, "
-               "Tensor grad_sinks)")
+      c10::str(
+          "_fallback(Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout_p, bool causal, "
+          "float? scale, Tensor? seed, ",
+          kExtrasSchema, ") -> (Tensor out, Tensor lse)")
           .c_str(),
-      {at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides,
-       at::Tag::nondeterministic_bitwise});
+      {at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides});
+  for (const char* name : {"attention_backward", "_fallback_backward"}) {
+    library.def(
+        c10::str(name,
+                 "(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? out, "
+                 "Tensor? lse, Tensor? dropout_state, float dropout_p, bool causal, float? scale, "
+                 "bool mask_needs_grad, Tensor? grad_lse=None, ",
+                 kExtrasSchema,
+                 ") -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_mask, "
+                 "Tensor grad_sinks)")
+            .c_str(),
+        {at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides,
+         at::Tag::nondeterministic_bitwise});
+  }
 }
 
 TORCH_LIBRARY_IMPL(tilewave, CUDA, library) {

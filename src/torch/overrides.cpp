@@ -3,7 +3,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/Exception.h>
 
-#include <mutex>
 #include <string>
 
 namespace tilewave::binding {
@@ -34,11 +33,9 @@ void install_overrides() {
   quietly(override_flash_ops, aten);
 }
 
-}  // namespace
-
+// That override alone, through which the meter and the compiler's guards see calls with or without
+// enable(). It does nothing if another library has overridden the operator already.
 void install_composite_override() {
-  static std::mutex mutex;
-  const std::scoped_lock lock(mutex);
   // A kernel that another one hides is listed as inactive, and nothing else tells of it.
   const std::string kernels = c10::Dispatcher::singleton()
                                   .findSchemaOrThrow("aten::scaled_dot_product_attention", "")
@@ -48,6 +45,11 @@ void install_composite_override() {
   }
 }
 
-TORCH_LIBRARY_FRAGMENT(tilewave, library) { library.def("_install_overrides", &install_overrides); }
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(tilewave, library) {
+  library.def("_install_overrides", &install_overrides);
+  library.def("_install_composite_override", &install_composite_override);
+}
 
 }  // namespace tilewave::binding

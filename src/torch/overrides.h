@@ -9,10 +9,6 @@ namespace tilewave::binding {
 // aten::scaled_dot_product_attention, which eager code calls.
 void override_composite(torch::Library& aten);
 
-// That override alone, through which the meter sees calls with or without enable(). It does
-// nothing if the operator is overridden already, by us or by anyone else.
-void install_composite_override();
-
 // The cuDNN, flash and efficient operators, which a traced graph calls, and most inner ones.
 void override_fused_ops(torch::Library& aten);
 

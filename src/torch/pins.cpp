@@ -4,13 +4,13 @@
 
 #include <mutex>
 
+#include "state_lock.h"
 #include "torch_cuda.h"
 
 namespace tilewave::binding {
 namespace {
 
 struct Lifts {
-  std::mutex mutex;  // Never held over a call of PyTorch's, which may wait for Python's lock.
   int alive = 0;
   bool efficient = false, math = false;  // As they were pinned.
 };
@@ -30,7 +30,7 @@ bool only_math_is_allowed() {
 
 bool pin_leaves_no_kernel(const Call& call) {
   {
-    const std::scoped_lock lock(lifts().mutex);
+    const std::scoped_lock lock(state_mutex);
     if (at::globalContext().userEnabledMathSDP()) return lifts().alive > 0;
   }
   return fused_backends_refuse(call);
@@ -39,7 +39,7 @@ bool pin_leaves_no_kernel(const Call& call) {
 LiftedPin::LiftedPin() {
   Lifts& all = lifts();
   at::Context& context = at::globalContext();
-  const std::scoped_lock lock(all.mutex);
+  const std::scoped_lock lock(state_mutex);
   if (all.alive++ == 0) {
     all.efficient = context.userEnabledMemEfficientSDP();
     all.math = context.userEnabledMathSDP();
@@ -50,7 +50,7 @@ LiftedPin::LiftedPin() {
 
 LiftedPin::~LiftedPin() {
   Lifts& all = lifts();
-  const std::scoped_lock lock(all.mutex);
+  const std::scoped_lock lock(state_mutex);
   if (--all.alive > 0) return;
   at::globalContext().setSDPUseMemEfficient(all.efficient);
   at::globalContext().setSDPUseMath(all.math);

@@ -4,14 +4,14 @@
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
-#include <torch/csrc/autograd/autograd.h>
 
 #include <cmath>
-#include <cstddef>
 
+#include "differentiate.h"
+#include "fallback/query_blocks.h"
+#include "kept_mask.h"
 #include "ops.h"
 #include "stats.h"
-#include "unfused.h"
 
 namespace tilewave::binding {
 namespace {
@@ -31,7 +31,8 @@ at::Tensor kept_weights(const Operands& operands, const Saved& saved) {
                       .lse = at::full_like(saved.lse, std::log(static_cast<double>(k.size(2)))),
                       .dropout_state = saved.dropout_state};
   const Operands probe{q, k, v, bias, operands.dropout_p, /*causal=*/false, operands.scale};
-  return attention_backward_op(probe, uniform, {at::ones_like(saved.out)}, /*mask_needs_grad=*/true)
+  return backward_op(Engine::kKernels, probe, uniform, {at::ones_like(saved.out)},
+                     /*mask_needs_grad=*/true)
       .mask.gt(0);
 }
 
@@ -41,37 +42,13 @@ at::Tensor as_variable(const at::Tensor& tensor) {
   return tensor.requires_grad() ? tensor.alias() : tensor.detach().requires_grad_();
 }
 
-using Tensors = std::vector<at::Tensor>;
-
-// Autograd's grad(), but any of the tensors may be undefined, as is then its gradient.
-Tensors differentiate(const Tensors& outputs, const Tensors& weights, const Tensors& inputs,
-                      bool create_graph) {
-  Tensors used_outputs, used_weights, used_inputs;
-  for (std::size_t index = 0; index < outputs.size(); ++index) {
-    const at::Tensor& output = outputs[index];
-    if (!weights[index].defined() || !output.defined() || !output.requires_grad()) continue;
-    used_outputs.push_back(output);
-    used_weights.push_back(weights[index]);
-  }
-  Tensors grads(inputs.size());
-  if (used_outputs.empty()) return grads;
-  for (const at::Tensor& input : inputs) {
-    if (input.defined()) used_inputs.push_back(input);
-  }
-  const Tensors found = torch::autograd::grad(used_outputs, used_inputs, used_weights,
-                                              /*retain_graph=*/true, create_graph,
-                                              /*allow_unused=*/true);
-  for (std::size_t index = 0, next = 0; index < inputs.size(); ++index) {
-    if (inputs[index].defined()) grads[index] = found[next++];
-  }
-  return grads;
-}
-
 }  // namespace
 
-std::vector<at::Tensor> second_derivative(const Operands& operands, const Saved& saved,
-                                          const Upstream& upstream, const Gradients& of_gradients) {
-  count_handed_back(Pass::kBackward, "second derivative", upstream.out.is_cuda());
+std::vector<at::Tensor> second_derivative(Engine engine, const Operands& operands,
+                                          const Saved& saved, const Upstream& upstream,
+                                          const Gradients& of_gradients) {
+  const bool was_served = engine == Engine::kKernels;
+  if (was_served) count_handed_back(Pass::kBackward, "second derivative", upstream.out.is_cuda());
   const bool create_graph = at::GradMode::is_enabled();
   const at::AutoGradMode with_grad(true);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -80,13 +57,16 @@ std::vector<at::Tensor> second_derivative(const Operands& operands, const Saved&
   Tensors inputs{as_variable(operands.q), as_variable(operands.k), as_variable(operands.v),
                  as_variable(of_gradients.mask.defined() ? operands.mask.value_or(none) : none),
                  as_variable(operands.extras.sinks.value_or(none))};
-  const std::optional<at::Tensor> mask = inputs[3].defined() ? inputs[3] : operands.mask;
+  std::optional<at::Tensor> mask = inputs[3].defined() ? inputs[3] : operands.mask;
+  if (mask && is_summary(*mask))
+    mask = mask_of_summary(*mask, operands.q.size(2), operands.k.size(2));
   Operands variables{inputs[0],          inputs[1],       inputs[2],      mask,
                      operands.dropout_p, operands.causal, operands.scale, operands.extras};
   variables.extras.sinks = if_defined(inputs[4]);
   variables.extras.differentiable_lse = upstream.lse.defined();
-  const Saved results =
-      unfused_attention(variables, operands.dropout_p != 0 ? kept_weights(operands, saved) : none);
+  const Saved results = differentiable_attention(variables, was_served && operands.dropout_p != 0
+                                                                ? kept_weights(operands, saved)
+                                                                : saved.dropout_state);
 
   const Tensors weights{as_variable(upstream.out), as_variable(upstream.lse)};
   const Tensors grads =

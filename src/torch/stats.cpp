@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "call.h"
+#include "state_lock.h"
 
 namespace tilewave::binding {
 namespace {
@@ -31,7 +32,7 @@ struct Counters {
   Counter copies = 0;
   std::array<Counter, static_cast<std::size_t>(Path::kPlain) + 1> paths{};
 
-  std::mutex mutex;  // Keeps the next two in step.
+  // The state lock keeps these two in step.
   PassCounters handed_back;
   std::map<std::string, std::int64_t> reasons;
 };
@@ -55,7 +56,7 @@ Counts read(PassCounters& passes, bool reset) {
 // Served calls, handed-back calls, reasons, copies and paths.
 std::tuple<Counts, Counts, Counts, std::int64_t, std::vector<std::int64_t>> read_stats(bool reset) {
   Counters& all = counters();
-  const std::scoped_lock lock(all.mutex);
+  const std::scoped_lock lock(state_mutex);
   Counts reasons;
   for (const auto& [reason, count] : all.reasons) reasons.insert(reason, count);
   if (reset) all.reasons.clear();
@@ -91,7 +92,7 @@ void refuse_if_strict(Pass pass, const std::string& reason) {
 void count_handed_back(Pass pass, const std::string& reason, bool on_cuda) {
   if (on_cuda) refuse_if_strict(pass, reason);
   Counters& all = counters();
-  const std::scoped_lock lock(all.mutex);
+  const std::scoped_lock lock(state_mutex);
   all.handed_back.add(pass);
   ++all.reasons[reason];
 }

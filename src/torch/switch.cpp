@@ -18,6 +18,7 @@
 #include <utility>
 
 #include "moment.h"
+#include "state_lock.h"
 
 namespace tilewave::binding {
 namespace {
@@ -33,7 +34,7 @@ std::optional<Moment> running_node() {
 class History {
  public:
   bool at(Moment node) const {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(state_mutex);
     const auto thread = threads_.find(node.thread);
     if (thread == threads_.end()) return false;
     const Changes& changes = thread->second;
@@ -42,7 +43,7 @@ class History {
   }
 
   void record(Moment from, bool setting) {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(state_mutex);
     Changes& changes = threads_[from.thread];
     changes.insert_or_assign(from.sequence_nr, setting);
     if (changes.size() > kKept) changes.erase(changes.begin());
@@ -50,7 +51,7 @@ class History {
 
   // Nodes outlive their thread: nn.DataParallel starts new ones for every forward.
   void retire(std::uint64_t thread) {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(state_mutex);
     if (!threads_.contains(thread)) return;
     retired_.push_back(thread);
     if (retired_.size() > kKept) {
@@ -67,7 +68,6 @@ class History {
   // backward, and still only a few megabytes.
   static constexpr std::size_t kKept = 32768;
 
-  mutable std::mutex mutex_;
   std::unordered_map<std::uint64_t, Changes> threads_;
   std::deque<std::uint64_t> retired_;
 };
@@ -185,6 +185,9 @@ HandBackScope::HandBackScope() : was_active_(std::exchange(handing_back, true)) 
 
 HandBackScope::~HandBackScope() { handing_back = was_active_; }
 
-TORCH_LIBRARY_FRAGMENT(tilewave, library) { library.def("_set_enabled", &set_enabled); }
+TORCH_LIBRARY_FRAGMENT(tilewave, library) {
+  library.def("_set_enabled", &set_enabled);
+  library.def("_is_enabled", &is_enabled);
+}
 
 }  // namespace tilewave::binding

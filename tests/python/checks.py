@@ -12,6 +12,9 @@ from tally import Tally
 
 every_dtype = pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
 every_kernel = pytest.mark.parametrize(("dtype", "head_dim"), KERNELS, ids=str)
+either_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 
 
 @contextmanager

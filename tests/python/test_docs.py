@@ -19,7 +19,7 @@ from ranks import GLOO_2, NCCL_2
 from tilewave.cli import build_parser
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 STATED_OUTPUT = re.compile(r"\s*print\(.*\)  # (.*)")

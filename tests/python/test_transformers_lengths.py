@@ -140,12 +140,12 @@ def test_the_fallback_names_the_lengths_as_given(device):
     assert raised.value.__suppress_context__
 
 
-@every_device
-@pytest.mark.usefixtures("unread", "lenient", "fresh_compiler")
+@pytest.mark.gpu
+@pytest.mark.usefixtures("lenient", "fresh_compiler")
 @pytest.mark.parametrize("dim", [64, 512])
-def test_compiled_code_gives_nan_and_its_next_call_says_why(dim, device):
-    compiled, x = torch.compile(attend, fullgraph=True, backend="aot_eager"), heads(device, dim)
-    right, wrong = starts(RIGHT, device), starts(WRONG["short"][0], device)
+def test_compiled_code_gives_nan_and_its_next_call_says_why(dim):
+    compiled, x = torch.compile(attend, fullgraph=True, backend="aot_eager"), heads("cuda", dim)
+    right, wrong = starts(RIGHT, "cuda"), starts(WRONG["short"][0], "cuda")
     out = compiled(x, cu_seq_lens_q=right)
     assert_close_in_float32({"out": out}, {"out": attend(x, cu_seq_lens_q=right)})
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 import tilewave
-from tilewave._attention import _is_served
 from tilewave._transformers import lengths
 from tilewave._transformers.band import Band
 from tilewave._transformers.lengths import PREFIX
@@ -166,12 +165,9 @@ def _attend_packed(
     try:
         out: Tensor = tilewave.attention(q, k, v, **options)
     except ValueError:
-        # The unfused fallback reads the lengths, and would blame the -1 that the check left there.
+        # The fallback reads the lengths, and would blame the -1 that the check left there.
         lengths.raise_if_any_were_wrong()
         raise
-    # In a trace it cannot read them, and would give zeros.
-    if torch.compiler.is_compiling() and not _is_served(*inputs, options["scale"]):
-        out = lengths.nan_if_wrong(out, starts_q, starts_k)
     return torch.unflatten(out, 0, (batch, q_len))
 
 

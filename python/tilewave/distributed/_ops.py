@@ -14,6 +14,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.autograd import forward_ad
 
+from tilewave._flop_counter import count_in_flop_counter
 from tilewave._library import ops
 from tilewave._meter.formulas import register_flop_formula
 from tilewave.distributed import _paths
@@ -176,6 +177,11 @@ def _flops(collective: Collective, a: Tensor, b: Tensor, *others: Any) -> int:
     return 2 * a.numel() * b.shape[-1] * (arguments.ranks if collective == "all_gather" else 1)
 
 
+def _count(op: Any, collective: Collective) -> None:
+    register_flop_formula(op, partial(_flops, collective))
+    count_in_flop_counter({op: partial(_flops, collective)})
+
+
 def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, kernel, "CompositeExplicitAutograd")
@@ -194,7 +200,7 @@ def _define_fused(collective: Collective) -> Callable[..., Tensor]:
     op: Callable[..., Tensor] = _define(
         name, schema, partial(_kernel, collective), partial(_fake, collective)
     )
-    register_flop_formula(op, partial(_flops, collective))
+    _count(op, collective)
     _library.impl(name, partial(_autograd, op, collective), "Autograd")
     for device_type, key in (("cpu", DispatchKey.AutocastCPU), ("cuda", DispatchKey.AutocastCUDA)):
         _library.impl(name, partial(_autocast, op, device_type, DispatchKeySet(key)), key.name)
@@ -212,7 +218,7 @@ _keeping = _define(
     _kernel_that_keeps,
     _fake_that_keeps,
 )
-register_flop_formula(_keeping, partial(_flops, "all_gather"))
+_count(_keeping, "all_gather")
 
 
 @_outside_dynamo

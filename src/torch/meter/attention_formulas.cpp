@@ -130,6 +130,8 @@ constexpr Convention kInnerEfficient{.tokens_first = true};
 constexpr auto kAttentionFormulas = std::to_array<NamedFormula>({
     {"tilewave::attention", kAttentionForward<kOurs>},
     {"tilewave::attention_backward", kAttentionBackward<kOurs>},
+    {"tilewave::_fallback", kAttentionForward<kOurs>},
+    {"tilewave::_fallback_backward", kAttentionBackward<kOurs>},
     {"aten::_scaled_dot_product_cudnn_attention", kAttentionForward<>},
     {"aten::_scaled_dot_product_cudnn_attention_backward", kAttentionBackward<>},
     {"aten::_scaled_dot_product_efficient_attention", kAttentionForward<>},

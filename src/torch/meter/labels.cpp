@@ -9,7 +9,7 @@ Labels& Labels::instance() {
 }
 
 void Labels::trim() {
-  const std::scoped_lock lock(state_mutex());
+  const std::scoped_lock lock(state_mutex);
   instance().keep_newest(kKeptOverSteps);
 }
 

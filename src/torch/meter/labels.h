@@ -10,8 +10,8 @@
 #include <unordered_map>
 
 #include "meter/entry.h"
-#include "meter/state_lock.h"
 #include "moment.h"
+#include "state_lock.h"
 
 namespace tilewave::binding::meter {
 
@@ -37,7 +37,7 @@ class Labels {
   // Calls `use` with the node's label, and whether it has just been made.
   template <typename Use>
   static void write(Moment node, Use use) {
-    const std::scoped_lock lock(state_mutex());
+    const std::scoped_lock lock(state_mutex);
     Labels& all = instance();
     const auto [place, is_new] = all.labels_.try_emplace(node);
     use(place->second, is_new);
@@ -49,7 +49,7 @@ class Labels {
   // Calls `use` with the node's label, if it has one.
   template <typename Use>
   static void visit(Moment node, Use use) {
-    const std::scoped_lock lock(state_mutex());
+    const std::scoped_lock lock(state_mutex);
     auto& labels = instance().labels_;
     if (const auto place = labels.find(node); place != labels.end()) use(place->second);
   }

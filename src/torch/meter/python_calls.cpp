@@ -1,24 +1,10 @@
 #include "meter/python_calls.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
-#include <utility>
+#include "python_ops.h"
 
 namespace tilewave::binding::meter {
-namespace {
-
-// Straight to the kernel, so that no dispatch mode or profiler sees the call.
-c10::IValue call_python(const c10::OperatorHandle& op, Stack stack) {
-  op.callBoxedForDispatchKey(c10::DispatchKey::CPU, stack);
-  return std::move(stack.front());
-}
-
-c10::OperatorHandle python_op(const char* name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
-}
-
-}  // namespace
 
 std::int64_t running_module() {
   static const c10::OperatorHandle op = python_op("tilewave::_running_module");

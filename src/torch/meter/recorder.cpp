@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "meter/metering.h"
-#include "meter/state_lock.h"
 #include "meter/streams.h"
 #include "meter/wrappers.h"
+#include "state_lock.h"
 
 namespace tilewave::binding::meter {
 namespace {
@@ -35,7 +35,7 @@ bool is_readable(const at::Tensor& tensor) {
 
 Recorder::Recorder(bool names_modules, bool for_capture)
     : names_modules_(names_modules), for_capture_(for_capture) {
-  std::unique_lock lock(state_mutex());
+  std::unique_lock lock(state_mutex);
   recorders().push_back(this);
   naming_recorders += names_modules_ ? 1 : 0;
   capturing_recorders += for_capture_ ? 1 : 0;
@@ -45,7 +45,7 @@ Recorder::Recorder(bool names_modules, bool for_capture)
 }
 
 void Recorder::close() {
-  std::unique_lock lock(state_mutex());
+  std::unique_lock lock(state_mutex);
   if (std::erase(recorders(), this) == 0) return;
   naming_recorders -= names_modules_ ? 1 : 0;
   capturing_recorders -= for_capture_ ? 1 : 0;
@@ -55,7 +55,7 @@ void Recorder::close() {
 }
 
 c10::intrusive_ptr<Tally> Recorder::cut() {
-  const std::scoped_lock lock(state_mutex());
+  const std::scoped_lock lock(state_mutex);
   return std::exchange(tally_, c10::make_intrusive<Tally>());
 }
 
@@ -72,7 +72,7 @@ void Recorder::record(const Entry& entry) {
     }
   }
 
-  const std::scoped_lock lock(state_mutex());
+  const std::scoped_lock lock(state_mutex);
   for (Recorder* recorder : recorders()) {
     if (recorder->for_capture_ != is_captured) continue;
     Tally& tally = *recorder->tally_;
@@ -87,7 +87,7 @@ void Recorder::record(const Entry& entry) {
 }
 
 void Recorder::replay(const Tally& graph) {
-  const std::scoped_lock lock(state_mutex());
+  const std::scoped_lock lock(state_mutex);
   for (Recorder* recorder : recorders()) {
     if (!recorder->for_capture_) recorder->tally_->add(graph);
   }

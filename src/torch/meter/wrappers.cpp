@@ -18,7 +18,6 @@
 #include "meter/coverage.h"
 #include "meter/formulas.h"
 #include "meter/metering.h"
-#include "overrides.h"
 
 namespace tilewave::binding::meter {
 namespace {
@@ -151,7 +150,6 @@ struct Listener final : c10::OpRegistrationListener {
 }  // namespace
 
 void install_wrappers() {
-  install_composite_override();
   // A new listener hears of all existing operators. It is never removed.
   [[maybe_unused]] static const auto* const listening = new c10::RegistrationHandleRAII(
       c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Listener>()));

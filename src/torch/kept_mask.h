@@ -1,0 +1,22 @@
+// What a backward pass keeps of a boolean mask. The caller may refill the mask itself once the
+// forward pass is queued, as with PyTorch, which keeps an additive copy.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace tilewave::binding {
+
+// The core's MaskSummary travels as int32 [batch, heads, query blocks, key blocks, words].
+inline bool is_summary(const at::Tensor& mask) { return mask.scalar_type() == at::kInt; }
+
+// A copy of a 4-D mask at its own size.
+at::Tensor own_copy(const at::Tensor& mask);
+
+// For the kernels: a boolean mask's summary, which both passes then share, or a copy if that is
+// smaller.
+at::Tensor kept_mask(const at::Tensor& mask);
+
+// A boolean mask for these lengths.
+at::Tensor mask_of_summary(const at::Tensor& summary, std::int64_t q_len, std::int64_t kv_len);
+
+}  // namespace tilewave::binding
