@@ -9,7 +9,6 @@ calls these functions while it is being traced. They use private names of the co
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import wraps
 from importlib.metadata import version
 from typing import Any
@@ -47,11 +46,20 @@ def _note_own_trace() -> None:
         partitioners.choose_saved_values_set = _saving_random_numbers(
             partitioners.choose_saved_values_set
         )
-    tag = torch.compiler.config.cache_key_tag
-    if (translator := _translator()) is not None and not tag.endswith(_CACHE_TAG):
-        undo = ExitStack()
-        undo.enter_context(torch.compiler.config.patch(cache_key_tag=tag + _CACHE_TAG))  # type: ignore[attr-defined]
-        translator.output.add_cleanup_hook(undo.close)
+    translator = _translator()
+    if translator is not None and not hasattr(translator.output.compiler_fn, "is_tagged"):
+        translator.output.compiler_fn = _with_cache_tag(translator.output.compiler_fn)
+
+
+def _with_cache_tag(backend: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(backend)
+    def compile_tagged(*args: Any, **kwargs: Any) -> Any:
+        tag = torch.compiler.config.cache_key_tag + _CACHE_TAG
+        with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+            return backend(*args, **kwargs)
+
+    compile_tagged.is_tagged = True  # type: ignore[attr-defined]
+    return compile_tagged
 
 
 def _note_switched_trace() -> None:

@@ -70,9 +70,13 @@ __device__ __forceinline__ Squares::Square ds_at(const Params& params, const Spa
     const float weight = fast_exp2(fmaf(logits[i] - shift.shift, kLog2e, -shift.sum_log2));
     const float centred =
         fmaf(ds[i], params.dropout.kept_scale, -params.delta[squares.q.flat_index(row)]);
-    ds[i] = query < span.q.end && logits[i] != -INFINITY ? weight * centred : 0;
+    ds[i] = weight * centred;
+    if (query >= span.q.end) logits[i] = -INFINITY;
   }
   if (squares.softcap.is_on) Softcap::differentiate(ds, scores);
+  // Last, since the rows of other sequences may hold NaN.
+#pragma unroll
+  for (int i = 0; i < ds.kSize; ++i) ds[i] = logits[i] != -INFINITY ? ds[i] : 0;
   return ds;
 }
 

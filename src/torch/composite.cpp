@@ -141,11 +141,13 @@ void count_subclass_call(const std::string& reason, bool on_cuda) {
 }  // namespace
 
 // At the first key the override runs after autocast, in grad mode and in inference mode alike, and
-// export still decomposes the operator. The second is vmap's.
+// export still decomposes the operator. The others are vmap's.
 void override_composite(torch::Library& aten) {
-  for (const c10::DispatchKey key : kCompositeKeys) {
+  const auto override_at = [&](c10::DispatchKey key) {
     aten.impl("scaled_dot_product_attention", key, TORCH_FN(entry<route_pytorch_call>));
-  }
+  };
+  for (const c10::DispatchKey key : kCompositeKeys) override_at(key);
+  override_at(c10::DispatchKey::FuncTorchVmapMode);
 }
 
 TORCH_LIBRARY_FRAGMENT(tilewave, library) {

@@ -162,6 +162,7 @@ bool must_keep_own_copies(const Call& call) {
     return false;
   }
   if (!has_kernel_shapes(call)) return true;
+  if (call.mask() != nullptr && call.mask()->dim() < 2) return false;  // PyTorch raises.
   // Asking PyTorch takes host time, which the usual call is spared, and puts guards on a trace.
   const at::Tensor& q = call.query;
   const bool is_usual =

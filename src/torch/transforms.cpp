@@ -55,7 +55,8 @@ at::Tensor attend_mapped(const Call& call, at::Tensor (*attend)(const Call&)) {
   }
 
   Shape sizes(leading_sizes(call).size() + 3, -1);
-  const c10::impl::ExcludeDispatchKeyGuard below_vmap(c10::DispatchKey::FuncTorchBatched);
+  const c10::impl::ExcludeDispatchKeyGuard below_vmap(c10::DispatchKeySet(
+      {c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchVmapMode}));
   const auto unwrapped = [&](const at::Tensor& given) {
     const auto* mapped = mapped_at(level, given);
     at::Tensor tensor =

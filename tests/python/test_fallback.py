@@ -14,6 +14,7 @@ import tilewave
 from option_cases import OptionCase, random_dense_case, random_packed_case
 from option_checks import differing
 from option_reference import assert_accurate
+from waits import no_waits
 
 pytestmark = pytest.mark.usefixtures("lenient", "fresh_compiler")
 
@@ -240,11 +241,9 @@ def test_compiled_call_does_not_wait_for_packed_lengths(options):
         OptionCase(head_dim=272, q_len=(50, 30), lse=None, **options).call().run, compiled()
     )
     run()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        assert run()["out"].isfinite().all()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    with no_waits("cuda"):
+        out = run()["out"]
+    assert out.isfinite().all()
 
 
 @either_device

@@ -21,17 +21,21 @@ def work():
     plain = tilewave.scaled_dot_product_attention(x, x, x)
     return out, plain, *torch.autograd.grad(out, q, x), tilewave.gemm(x.view(-1, 64), x[0, 0].T)
 
-def in_green_context(results):
+def in_green_context(results, has_own_stream=True):
     torch.cuda.synchronize()
     context = GreenContext.create(16, 0)
     context.set_context()
-    found = [work() for _ in range(10)]
+    # To PyTorch all contexts' default streams are one, so no other thread may use that.
+    torch.autograd.set_multithreading_enabled(has_own_stream)
+    with torch.cuda.stream(context.Stream() if has_own_stream else None):
+        found = [work() for _ in range(10)]
+        torch.cuda.synchronize()
     context.pop_context()
     torch.cuda.synchronize()
     results.append((context, found))
 
 results = []
-in_green_context(results)
+in_green_context(results, has_own_stream=False)
 expected = work()
 threads = [threading.Thread(target=in_green_context, args=(results,)) for _ in range(2)]
 for thread in threads:

@@ -78,6 +78,17 @@ def test_only_a_graph_that_the_switch_changes_is_compiled_for_each_setting(dropo
     assert torch.compiler.config.cache_key_tag == ""
 
 
+def test_the_caches_on_disk_keep_the_settings_apart():
+    x = torch.randn(1, 1, 4, 8)
+    counters.clear()
+    with fresh_cache():
+        for setting, hits in ((tilewave.disable, 0), (tilewave.enable, 0), (tilewave.enable, 1)):
+            torch.compiler.reset()
+            with setting():
+                torch.compile(lambda: pytorch_attention(x, x, x, None, 0.5))()
+            assert counters["aot_autograd"]["autograd_cache_hit"] == hits
+
+
 def row_with_no_key(dtype, head_dim=64):
     q, k = torch.zeros(2, 1, 1, 2, head_dim, device="cuda", dtype=dtype)
     v = torch.tensor([[2], [4]], device="cuda", dtype=dtype).expand_as(q).clone().requires_grad_()

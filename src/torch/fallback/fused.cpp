@@ -153,10 +153,12 @@ std::optional<at::Tensor> fused_attention(const Operands& operands) {
     stock.v = repeat_groups(stock.v, q.sym_size(1));
     if (!stock.is_fused()) return std::nullopt;
   }
-  const at::Tensor out = with_second_derivative(
+  at::Tensor out = with_second_derivative(
       {stock.q, stock.k, stock.v, stock.mask, dropout_p, stock.causal, stock.scale},
       stock.call().pass_to(at::native::scaled_dot_product_attention));
-  return in_order_of(q, out.slice_symint(3, 0, v.sym_size(3)).to(q.scalar_type()));
+  // The backward pass of a slice makes a copy, even of a whole tensor.
+  if (out.sym_size(3) != v.sym_size(3)) out = out.slice_symint(3, 0, v.sym_size(3));
+  return in_order_of(q, out.to(q.scalar_type()));
 }
 
 }  // namespace tilewave::binding
