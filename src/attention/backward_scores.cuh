@@ -120,11 +120,8 @@ class Scores {
       const TileOrigin row{
           corner_.batch, corner_.head,
           smaller(corner_.query + offset, end_of(span_.q, params_.shape.q_len) - 1)};
-      const float* lse = params_.lse + params_.shifts.rows.flat_index(row);
-      const bool is_needed = params_.shifts.needed(*lse);
-      // Other rows have no shift to read, and a branch here would not be uniform.
-      const float parked = *opaque(is_needed ? &params_.shifts[row].shift : lse);
-      return is_needed ? parked : 0;
+      const float lse = params_.lse[params_.shifts.rows.flat_index(row)];
+      return load_if(params_.shifts.needed(lse), &params_.shifts[row].shift);
     };
     const Place place = Place::of<kDown>({});
 #pragma unroll

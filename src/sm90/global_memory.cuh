@@ -130,6 +130,15 @@ __device__ __forceinline__ void store_if(bool wanted, float* target, float first
                : "memory");
 }
 
+// Gives 0 if the load is not wanted.
+__device__ __forceinline__ float load_if(bool wanted, const float* source) {
+  float value = 0;
+  asm("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.f32 %0, [%2]; }"
+      : "+f"(value)
+      : "r"(static_cast<int>(wanted)), "l"(source));
+  return value;
+}
+
 // Hides how a pointer was computed, so that constant offsets from it stay immediate operands.
 template <class T>
 __device__ __forceinline__ T* opaque(T* pointer) {
