@@ -18,29 +18,29 @@ option(TILEWAVE_RACECHECK "Have every lane arrive at barriers, for racecheck (sl
 
 target_sources(
   tilewave_core PRIVATE
-  attention/arguments.cpp
   attention/attention.cpp
-  attention/backward_finish.cu
-  attention/backward_narrow.cu
-  attention/backward_prepare.cu
-  attention/backward_repair.cu
-  attention/backward_wide.cu
-  attention/choices.cpp
-  attention/clear.cu
-  attention/decode.cu
-  attention/decode_merge.cu
-  attention/float32_passes.cu
-  attention/float32_split.cu
-  attention/forward.cu
-  attention/head_split.cpp
-  attention/mask_gradient.cu
-  attention/mask_plan.cpp
-  attention/mask_summary.cu
-  attention/memory_checks.cpp
-  attention/packing.cu
-  attention/plan.cpp
-  attention/sink_gradient.cu
-  attention/work_order.cpp
+  attention/backward/narrow.cu
+  attention/backward/postprocess.cu
+  attention/backward/preprocess.cu
+  attention/backward/repair.cu
+  attention/backward/wide.cu
+  attention/check/arguments.cpp
+  attention/check/memory.cpp
+  attention/common/clear.cu
+  attention/common/packing.cu
+  attention/common/sink_gradient.cu
+  attention/decode/kernel.cu
+  attention/decode/merge.cu
+  attention/float32/passes.cu
+  attention/float32/split.cu
+  attention/forward/kernel.cu
+  attention/mask/gradient.cu
+  attention/mask/summary.cu
+  attention/plan/choices.cpp
+  attention/plan/head_split.cpp
+  attention/plan/mask_plan.cpp
+  attention/plan/plan.cpp
+  attention/plan/work_order.cpp
   gemm/arguments.cpp
   gemm/gemm.cpp
   gemm/kernel.cu

@@ -17,7 +17,7 @@ def load() -> None:
 
 
 def _enable() -> None:
-    from tilewave._summary import print_at_exit
+    from tilewave._commands.summary import print_at_exit
     from tilewave._switch import enable
 
     enable()

@@ -7,11 +7,11 @@ from tilewave import _startup  # noqa: F401
 
 # isort: split
 from tilewave import _compiler, _flop_counter, _transforms  # noqa: F401
-from tilewave._attend import attention
-from tilewave._attention import scaled_dot_product_attention
-from tilewave._gemm import gemm
 from tilewave._meter.formulas import register_flop_formula
 from tilewave._meter.meter import FlopMeter
+from tilewave._ops.attention import attention
+from tilewave._ops.gemm import gemm
+from tilewave._ops.scaled_dot_product_attention import scaled_dot_product_attention
 from tilewave._stats import stats
 from tilewave._switch import disable, enable
 from tilewave._transformers.registration import register_when_imported as _register_when_imported

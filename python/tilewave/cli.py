@@ -7,8 +7,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from tilewave import __version__, _doctor, _run
-from tilewave._terminal import CommandError
+from tilewave import __version__
+from tilewave._commands import doctor, run
+from tilewave._commands.terminal import CommandError
 from tilewave.bench.attention import command as bench_attention
 from tilewave.bench.meter import command as bench_meter
 from tilewave.bench.products import gemm as bench_gemm
@@ -36,13 +37,13 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", required=True)
-    _run.add_arguments(commands.add_parser("run", help="run a Python script with tilewave enabled"))
+    run.add_arguments(commands.add_parser("run", help="run a Python script with tilewave enabled"))
     demo.add_arguments(
         commands.add_parser(
             "demo", help="train a small Llama on PyTorch's attention and on tilewave's"
         )
     )
-    _doctor.add_arguments(
+    doctor.add_arguments(
         commands.add_parser("doctor", help="check the installation, the GPU and the kernels")
     )
     benchmarks = commands.add_parser("bench", help="time tilewave beside its peers").add_subparsers(

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 import tilewave
-from tilewave._scalars import check_scalars, unboxed
+from tilewave._ops.scalars import check_scalars, unboxed
 
 __all__ = [
     "flash_attn_func",

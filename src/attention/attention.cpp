@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <variant>
 
-#include "attention/arguments.h"
+#include "attention/check/arguments.h"
 #include "attention/kernels.h"
-#include "attention/plan.h"
+#include "attention/plan/plan.h"
 #include "runtime/current_device.h"
 
 namespace tilewave {

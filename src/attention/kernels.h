@@ -5,8 +5,8 @@
 
 #include <cstddef>
 
-#include "attention/plan.h"
-#include "attention/request.h"
+#include "attention/plan/plan.h"
+#include "attention/plan/request.h"
 #include "tilewave/attention.h"
 
 namespace tilewave::attention {

@@ -1,64 +1,64 @@
 # The PyTorch binding: one shared library that registers operators and uses no Python API.
 
 set(attention_sources
-  allocation.cpp
-  attend.cpp
-  attend_checks.cpp
-  autocast.cpp
-  autograd.cpp
-  compiler.cpp
-  composite.cpp
-  copies.cpp
-  differentiate.cpp
-  fallback/fallback.cpp
-  fallback/fused.cpp
-  fallback/operators.cpp
-  fallback/query_blocks.cpp
-  fallback/sequences.cpp
-  fallback/unfused.cpp
-  flash_ops.cpp
-  fold.cpp
-  fused_ops.cpp
-  kept_mask.cpp
-  ops.cpp
-  overrides.cpp
-  pins.cpp
-  second_derivative.cpp
-  staging.cpp
-  stats.cpp
-  support.cpp
-  switch.cpp
-  transforms.cpp
-  validity.cpp)
+  attention/allocation.cpp
+  attention/attend.cpp
+  attention/autocast.cpp
+  attention/autograd.cpp
+  attention/check/attend_checks.cpp
+  attention/check/support.cpp
+  attention/check/validity.cpp
+  attention/compiler.cpp
+  attention/fallback/fallback.cpp
+  attention/fallback/fused.cpp
+  attention/fallback/operators.cpp
+  attention/fallback/query_blocks.cpp
+  attention/fallback/sequences.cpp
+  attention/fallback/unfused.cpp
+  attention/fold.cpp
+  attention/kept_mask.cpp
+  attention/ops.cpp
+  attention/sdpa.cpp
+  attention/second_derivative.cpp
+  attention/staging.cpp
+  attention/transforms.cpp
+  common/copies.cpp
+  common/differentiate.cpp
+  common/stats.cpp
+  override/backend_restriction.cpp
+  override/flash_ops.cpp
+  override/fused_ops.cpp
+  override/overrides.cpp
+  override/switch.cpp)
 set(meter_sources
-  meter/attention_formulas.cpp
   meter/attention_scope.cpp
   meter/attribution.cpp
   meter/bindings.cpp
   meter/bypass.cpp
-  meter/convolution_formulas.cpp
   meter/counter.cpp
   meter/coverage.cpp
-  meter/device_values.cpp
-  meter/formulas.cpp
+  meter/formulas/attention.cpp
+  meter/formulas/convolution.cpp
+  meter/formulas/device_values.cpp
+  meter/formulas/formulas.cpp
+  meter/formulas/products.cpp
+  meter/formulas/recurrent.cpp
   meter/labels.cpp
   meter/optimizers.cpp
-  meter/product_formulas.cpp
   meter/python_calls.cpp
   meter/recorder.cpp
-  meter/recurrent_formulas.cpp
   meter/streams.cpp
   meter/tally.cpp
   meter/wrappers.cpp)
-set(product_sources products/gemm_op.cpp)
+set(product_sources gemm/gemm_op.cpp)
 set(torch_libraries c10 torch_cpu)
 if(TILEWAVE_HAS_KERNELS)
-  list(APPEND attention_sources dropout.cpp kernel_limits.cpp launch.cpp torch_cuda.cpp)
+  list(APPEND attention_sources attention/dropout.cpp attention/check/kernel_limits.cpp attention/launch.cpp override/torch_cuda.cpp)
   list(APPEND product_sources
-    products/gemm_launch.cpp
-    products/matrices.cpp
-    products/overlap_ops.cpp
-    products/plan_ops.cpp)
+    gemm/gemm_launch.cpp
+    gemm/matrices.cpp
+    gemm/overlap_ops.cpp
+    gemm/plan_ops.cpp)
   list(APPEND torch_libraries c10_cuda torch_cuda)
   set(built_for "${TILEWAVE_TORCH_VERSION} ${TILEWAVE_TORCH_CUDA}")
 else()

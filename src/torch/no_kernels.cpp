@@ -7,10 +7,10 @@
 
 #include <cstdint>
 
-#include "kernel_limits.h"
-#include "launch.h"
-#include "products/gemm_launch.h"
-#include "torch_cuda.h"
+#include "attention/check/kernel_limits.h"
+#include "attention/launch.h"
+#include "gemm/gemm_launch.h"
+#include "override/torch_cuda.h"
 
 namespace tilewave::binding {
 namespace {

@@ -1,33 +1,34 @@
 add_executable(
   tilewave_tests
-  arguments_test.cpp
-  bands_test.cpp
-  cases.cpp
-  cases_test.cpp
-  device_call.cpp
-  extras_cases.cpp
+  attention/arguments_test.cpp
+  attention/cases.cpp
+  attention/cases_test.cpp
+  attention/device_call.cpp
+  attention/extras_cases.cpp
+  attention/inputs.cpp
+  attention/kernels_test.cpp
+  attention/mask_summary_test.cpp
+  attention/philox_test.cpp
+  attention/problem.cpp
+  attention/reference.cpp
   flops_test.cpp
-  gemm_arguments_test.cpp
-  gemm_order_test.cpp
-  inputs.cpp
-  kernels_test.cpp
-  mask_blocks_test.cpp
-  mask_summary_test.cpp
-  packing_test.cpp
-  philox_test.cpp
-  plan_test.cpp
-  planner_test.cpp
-  problem.cpp
-  products_test.cpp
-  reference.cpp
-  requests.cpp
-  shape_test.cpp
-  span_test.cpp
+  gemm/arguments_test.cpp
+  gemm/bands_test.cpp
+  gemm/order_test.cpp
+  gemm/planner_test.cpp
+  gemm/products_test.cpp
+  plan/mask_blocks_test.cpp
+  plan/packing_test.cpp
+  plan/plan_test.cpp
+  plan/requests.cpp
+  plan/shape_test.cpp
+  plan/span_test.cpp
+  plan/tuning_test.cpp
+  plan/workspace_test.cpp
   tensor_test.cpp
-  tile_layout_test.cpp
-  tuning_test.cpp
-  workspace_test.cpp)
-target_include_directories(tilewave_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  tile_layout_test.cpp)
+target_include_directories(tilewave_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}
+                           ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(tilewave_tests PRIVATE tilewave::core GTest::gtest_main ${CMAKE_DL_LIBS})
 find_library(TILEWAVE_NCCL NAMES libnccl.so.2 HINTS "${TILEWAVE_TORCH_DIR}/../nvidia/nccl/lib")
 target_compile_definitions(tilewave_tests PRIVATE TILEWAVE_NCCL_LIBRARY="${TILEWAVE_NCCL}")

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "random.h"
+#include "support/random.h"
 
 namespace tilewave {
 namespace {

@@ -1,6 +1,7 @@
 """For every test: strict mode, a clean state, and a visible skip where there is no Hopper GPU."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,9 @@ from tilewave import _device
 from tilewave._library import build
 
 os.environ.setdefault("TILEWAVE_STRICT", "1")
+# For the tests that run as scripts.
+_paths = os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("support"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
 # Workers that each took every core would spend their time waiting for one another's threads.
 if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "0")):

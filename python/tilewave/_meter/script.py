@@ -7,7 +7,7 @@ from weakref import WeakSet, ref
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tilewave._at_exit import ExitReport, is_the_users_script
+from tilewave._commands.at_exit import ExitReport, is_the_users_script
 from tilewave._meter.meter import FlopMeter
 from tilewave._untraced import untraced
 

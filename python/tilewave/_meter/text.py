@@ -9,10 +9,10 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 
+from tilewave._commands.terminal import figures_table
 from tilewave._meter.native import COUNTS
 from tilewave._meter.summary import OUTSIDE_THE_MODEL, Json
 from tilewave._meter.units import duration, plural, printable, scaled
-from tilewave._terminal import figures_table
 
 _WIDTH = 100
 _MOST_MODULES = 12

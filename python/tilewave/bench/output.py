@@ -11,7 +11,7 @@ from typing import Any
 
 from rich.console import Console
 
-from tilewave._terminal import CommandError, plain_console
+from tilewave._commands.terminal import CommandError, plain_console
 
 FORMAT_VERSION = 1
 

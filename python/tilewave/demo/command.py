@@ -10,7 +10,7 @@ import torch
 
 import tilewave
 from tilewave import _device
-from tilewave._terminal import (
+from tilewave._commands.terminal import (
     CommandError,
     check_meter_settings,
     plain_console,

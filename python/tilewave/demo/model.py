@@ -5,7 +5,7 @@
 
 import torch
 
-from tilewave._terminal import import_transformers
+from tilewave._commands.terminal import import_transformers
 from tilewave.demo.recipe import Recipe
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.table import Table
 
-from tilewave._terminal import figures_table
+from tilewave._commands.terminal import figures_table
 from tilewave.demo.training import Step, mean_step_seconds
 
 _DIRECTIONS = ("forward", "backward")

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from tilewave._terminal import CommandError
+from tilewave._commands.terminal import CommandError
 
 MIN_BYTES = 1000
 MAX_BYTES = 16 * 2**20  # Ten times what the demo trains on; the rest of a file is left unread.

@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewave
-from tilewave._blocks import count_attention_calls
+from tilewave._commands.blocks import count_attention_calls
 from tilewave.demo.model import build_llama
 from tilewave.demo.recipe import Recipe
 

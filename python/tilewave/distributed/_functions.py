@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from tilewave._scalars import check_scalars, unboxed
+from tilewave._ops.scalars import check_scalars, unboxed
 from tilewave.distributed import _ops
 from tilewave.distributed._arguments import bands_problem
 

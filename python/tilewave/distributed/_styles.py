@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_module
 from torch.distributed.tensor.parallel import style
 
-from tilewave._scalars import unboxed
+from tilewave._ops.scalars import unboxed
 from tilewave.distributed._arguments import bands_problem
 from tilewave.distributed._functions import (
     all_gather_matmul,

@@ -6,10 +6,10 @@
 #include <cstdint>
 #include <optional>
 
-#include "call.h"
+#include "attention/call.h"
+#include "common/node_id.h"
 #include "meter/entry.h"
 #include "meter/metering.h"
-#include "moment.h"
 
 namespace tilewave::binding::meter {
 

@@ -11,8 +11,8 @@
 #include <optional>
 #include <string>
 
-#include "arguments.h"
-#include "meter/formulas.h"
+#include "common/boxed_arguments.h"
+#include "meter/formulas/formulas.h"
 
 namespace tilewave::binding::meter {
 

@@ -9,9 +9,9 @@
 #include <optional>
 #include <unordered_map>
 
+#include "common/node_id.h"
+#include "common/state_lock.h"
 #include "meter/entry.h"
-#include "moment.h"
-#include "state_lock.h"
 
 namespace tilewave::binding::meter {
 

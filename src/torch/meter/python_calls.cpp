@@ -2,7 +2,7 @@
 
 #include <torch/library.h>
 
-#include "python_ops.h"
+#include "common/python_ops.h"
 
 namespace tilewave::binding::meter {
 

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "arguments.h"
+#include "common/boxed_arguments.h"
 #include "tilewave/flops.h"
 
 namespace tilewave::binding::meter {

@@ -7,10 +7,10 @@
 #include <utility>
 #include <vector>
 
+#include "common/state_lock.h"
 #include "meter/metering.h"
 #include "meter/streams.h"
 #include "meter/wrappers.h"
-#include "state_lock.h"
 
 namespace tilewave::binding::meter {
 namespace {

@@ -10,8 +10,8 @@
 #include <memory>
 #include <unordered_map>
 
-#include "meter/device_values.h"
 #include "meter/entry.h"
+#include "meter/formulas/device_values.h"
 
 namespace tilewave::binding::meter {
 

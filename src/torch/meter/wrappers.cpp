@@ -16,7 +16,7 @@
 #include "meter/bypass.h"
 #include "meter/counter.h"
 #include "meter/coverage.h"
-#include "meter/formulas.h"
+#include "meter/formulas/formulas.h"
 #include "meter/metering.h"
 
 namespace tilewave::binding::meter {

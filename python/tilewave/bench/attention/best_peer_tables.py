@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from tilewave._terminal import figures_table
+from tilewave._commands.terminal import figures_table
 from tilewave.bench.attention.report import PARTS, sweep_panels, total_tflops
 from tilewave.bench.contenders import TILEWAVE
 from tilewave.bench.output import Json

@@ -10,7 +10,7 @@ from rich.progress import Progress
 
 import tilewave
 from tilewave import _device
-from tilewave._terminal import CommandError, progress_bar
+from tilewave._commands.terminal import CommandError, progress_bar
 from tilewave.bench import output
 from tilewave.bench.attention import flags, options, sweep
 from tilewave.bench.attention.flags import is_feature, select_workloads

@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from tilewave._terminal import CommandError, whole_number
+from tilewave._commands.terminal import CommandError, whole_number
 from tilewave.bench import output
 from tilewave.bench.workloads import Workload, feature_workloads, standard_workloads
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.table import Table
 
-from tilewave._terminal import figures_table
+from tilewave._commands.terminal import figures_table
 from tilewave.bench.attention import best_peer_tables
 from tilewave.bench.attention.report import PARTS, labelled_results
 from tilewave.bench.contenders import TILEWAVE, TILEWAVE_DETERMINISTIC

@@ -7,7 +7,12 @@ import torch
 from rich.console import Console
 
 import tilewave
-from tilewave._terminal import check_meter_settings, figures_table, progress_bar, whole_number
+from tilewave._commands.terminal import (
+    check_meter_settings,
+    figures_table,
+    progress_bar,
+    whole_number,
+)
 from tilewave.bench import output
 from tilewave.bench.gpu import Gpu
 from tilewave.bench.meter import probes

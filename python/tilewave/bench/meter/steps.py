@@ -13,7 +13,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewave
-from tilewave._terminal import import_transformers
+from tilewave._commands.terminal import import_transformers
 
 PLAIN = "no meter"
 _STEPS_PER_TURN = 3

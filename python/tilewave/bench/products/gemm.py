@@ -11,8 +11,8 @@ import torch
 from rich.console import Console
 
 import tilewave
+from tilewave._commands.terminal import CommandError, figures_table, progress_bar
 from tilewave._library import ops
-from tilewave._terminal import CommandError, figures_table, progress_bar
 from tilewave.bench import output
 from tilewave.bench.failures import Failure
 from tilewave.bench.gpu import REST_SECONDS, Gpu, summarize

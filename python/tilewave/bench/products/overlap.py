@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore
 
-from tilewave._terminal import CommandError, progress_bar
+from tilewave._commands.terminal import CommandError, progress_bar
 from tilewave.bench import output
 from tilewave.bench.gpu import Gpu
 from tilewave.bench.products import overlap_report, shapes

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tilewave import distributed
-from tilewave._terminal import CommandError
+from tilewave._commands.terminal import CommandError
 from tilewave.bench.products import exhaustive, shapes
 from tilewave.bench.products.shapes import Sizes
 from tilewave.distributed import _calibration, _paths, _plain

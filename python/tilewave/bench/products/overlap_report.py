@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.console import Console
 
-from tilewave._terminal import figures_table
+from tilewave._commands.terminal import figures_table
 from tilewave.bench import output
 from tilewave.bench.products.shapes import Sizes
 from tilewave.distributed._model import Plan

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tilewave._commands.terminal import CommandError
 from tilewave._device import why_no_kernels
-from tilewave._terminal import CommandError
 from tilewave.bench.workloads import read_section
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from rich.console import Console
 
+from tilewave._commands.terminal import CommandError, figures_table
 from tilewave._meter.units import printable
-from tilewave._terminal import CommandError, figures_table
 from tilewave.bench.output import FORMAT_VERSION, Json
 from tilewave.bench.train.jobs import Job
 from tilewave.bench.train.report import BENCHMARK

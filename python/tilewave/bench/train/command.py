@@ -11,7 +11,12 @@ from rich.console import Console
 
 import tilewave
 from tilewave import _device
-from tilewave._terminal import CommandError, check_meter_settings, import_transformers, progress_bar
+from tilewave._commands.terminal import (
+    CommandError,
+    check_meter_settings,
+    import_transformers,
+    progress_bar,
+)
 from tilewave.bench import output
 from tilewave.bench.contenders import TILEWAVE
 from tilewave.bench.failures import Failure, first_line

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tilewave._terminal import CommandError, import_transformers
+from tilewave._commands.terminal import CommandError, import_transformers
 from tilewave.bench.train.jobs import Job
 
 _LLAMA = {

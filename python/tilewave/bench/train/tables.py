@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.table import Table
 
-from tilewave._terminal import figures_table
+from tilewave._commands.terminal import figures_table
 from tilewave.bench.contenders import PYTORCH_DEFAULT, TILEWAVE
 from tilewave.bench.output import Json
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tilewave._blocks import blocks_of, count_attention_calls
+from tilewave._commands.blocks import blocks_of, count_attention_calls
 from tilewave.bench.train.batches import Batch
 from tilewave.bench.train.gradients import Sample, sample_gradients
 from tilewave.bench.train.jobs import Job

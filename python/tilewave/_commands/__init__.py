@@ -1,0 +1,1 @@
+"""`tilewave run` and `tilewave doctor`, and what all the commands share."""

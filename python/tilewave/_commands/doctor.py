@@ -1,0 +1,231 @@
+"""`tilewave doctor`: what this machine has, whether tilewave works on it, and what to do if not."""
+
+import argparse
+import ctypes
+import platform
+import sys
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import tilewave
+from tilewave import _device, _library
+from tilewave._commands.run import check_entry_point
+from tilewave._commands.terminal import CommandError, check_meter_settings, plain_console
+from tilewave._library import ops
+from tilewave.bench.attention.throughput import make_problem
+from tilewave.bench.contenders import TILEWAVE_ENABLED
+from tilewave.bench.failures import first_line
+from tilewave.bench.products import shapes
+from tilewave.bench.workloads import Workload
+
+_OPTIONAL = {"transformers": "demo, bench", "peft": "bench train", "matplotlib": "plots"}
+_ATTENTION = Workload(
+    name="doctor", batch=2, heads=4, kv_heads=2, q_len=333, kv_len=333, head_dim=128, causal=True
+)
+_PRODUCT = shapes.Sizes(m=264, n=520, k=136)
+_REBUILD = "Build and install tilewave again, and report this output if that does not help."
+_NO_CUDA = "not checked, for lack of a torch with CUDA"
+_NO_KERNELS = "not checked, for lack of the kernels"
+_UNTIL_THEN = "Until then PyTorch's kernels run, and the meter works."
+
+
+class Finding(NamedTuple):
+    """One line of the report. With `advice`, it is a problem."""
+
+    text: str
+    advice: str | None = None
+
+
+class Driver(NamedTuple):
+    """NVIDIA's driver, and the newest CUDA that it runs."""
+
+    version: str
+    cuda: tuple[int, int]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Make `parser` that of `tilewave doctor`."""
+    parser.description = (
+        "Print the GPU and the versions that matter, run each kernel once against a reference, "
+        "and say what to do about each problem. The exit status is 1 if there is one."
+    )
+    parser.set_defaults(run=run)
+
+
+def run(_arguments: argparse.Namespace) -> int:
+    """Each line is printed as it is known, so that a check which hangs can be told."""
+    checks: dict[str, Callable[[], Finding]] = {
+        "Python": lambda: Finding(f"{platform.python_version()} ({sys.executable})"),
+        "tilewave": _package,
+        "Kernels": _kernels,
+        "torch": _torch,
+        "Driver": _driver,
+        "GPU": _gpu,
+        "NCCL": _nccl,
+        "Optional": _optional,
+        "Autoload": _autoload,
+        "Meter": _meter,
+        "Attention": lambda: _on_hopper(_attention),
+        "GEMM": lambda: _on_hopper(_gemm),
+    }
+    console, problems = plain_console(), []
+    for label, check in checks.items():
+        text, advice = _outcome(check)
+        console.print(f"{label:<10} {text}", style="red" if advice else None, soft_wrap=True)
+        if advice:
+            console.print(f"{'':<10} To do: {advice}", style="bold", soft_wrap=True)
+            problems.append(label)
+    if problems:
+        raise CommandError(f"the doctor found a problem with: {', '.join(problems)}")
+    console.print("\nNo problems found.")
+    return 0
+
+
+def _outcome(check: Callable[[], Finding]) -> Finding:
+    try:
+        return check()
+    except Exception as error:  # Whatever one check meets, the others still have something to say.
+        text = f"failed: {first_line(error)}"
+        if "out of memory" in text:
+            return Finding(text, "Free the GPU: nvidia-smi lists the processes that use it.")
+        return Finding(text, _REBUILD)
+
+
+def _package() -> Finding:
+    """Its library has loaded, or the command would have ended with the reason."""
+    folder = Path(tilewave.__file__).parent
+    return Finding(f"{tilewave.__version__}, built for {_library.build.target()} ({folder})")
+
+
+def _kernels() -> Finding:
+    if lack := _library.build.lack():
+        return Finding(lack, f"{_library.build.advice()} {_UNTIL_THEN}")
+    return Finding("built for compute capability 9.0")
+
+
+def _torch() -> Finding:
+    cuda = torch.version.cuda
+    return Finding(f"{torch.__version__}, {f'for CUDA {cuda}' if cuda else 'without CUDA'}")
+
+
+def find_driver() -> Driver | None:
+    """From the driver's management library, which answers even where CUDA cannot start."""
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return None
+    if nvml.nvmlInit_v2() != 0:
+        return None
+    version, cuda = ctypes.create_string_buffer(80), ctypes.c_int()
+    failed = nvml.nvmlSystemGetDriverVersion(version, len(version))
+    failed |= nvml.nvmlSystemGetCudaDriverVersion(ctypes.byref(cuda))
+    nvml.nvmlShutdown()
+    if failed:
+        return None
+    return Driver(version.value.decode(), (cuda.value // 1000, cuda.value % 1000 // 10))
+
+
+def _driver() -> Finding:
+    if torch.version.cuda is None:
+        return Finding(_NO_CUDA)
+    driver, works = find_driver(), torch.cuda.is_available()
+    needed = int(torch.version.cuda.partition(".")[0])
+    install = f"Install an NVIDIA driver for CUDA {needed}"
+    if driver is None and works:
+        return Finding("works, but does not give its version")
+    if driver is None:
+        return Finding(
+            "none found, or it does not answer",
+            f"{install}, and see that nvidia-smi works. Start a container with `--gpus all`.",
+        )
+    text = f"{driver.version}, for CUDA up to {driver.cuda[0]}.{driver.cuda[1]}"
+    # NVIDIA's compatibility package lets an older driver work.
+    return Finding(text, f"{install}." if driver.cuda[0] < needed and not works else None)
+
+
+def _gpu() -> Finding:
+    choose = "If this machine has one, see that CUDA_VISIBLE_DEVICES names it first."
+    if torch.version.cuda is None:
+        return Finding(_NO_CUDA)
+    if obstacle := _device.why_no_hopper():
+        return Finding(obstacle, f"Use an H100 or H200. {_UNTIL_THEN} {choose}")
+    card = torch.cuda.get_device_properties()
+    count = torch.cuda.device_count()
+    others = f"; the first of {count}, and the only one checked" if count > 1 else ""
+    return Finding(
+        f"{card.name}, compute capability {card.major}.{card.minor}, "
+        f"{card.total_memory / 2**30:.0f} GiB{others}"
+    )
+
+
+def _nccl() -> Finding:
+    if _library.build.lack():
+        return Finding(_NO_KERNELS)
+    if (version := ops._nccl_version()) == 0:
+        return Finding(
+            "not loaded by torch, or older than 2.18",
+            "Install a torch that comes with NCCL. Only tilewave.distributed needs it.",
+        )
+    return Finding(f"{version // 10000}.{version // 100 % 100}.{version % 100}")
+
+
+def _optional() -> Finding:
+    def state(package: str) -> str:
+        try:
+            return f"{package} {metadata.version(package)}"
+        except metadata.PackageNotFoundError:
+            return f"no {package} (for {_OPTIONAL[package]})"
+
+    return Finding(", ".join(map(state, _OPTIONAL)))
+
+
+def _autoload() -> Finding:
+    try:
+        check_entry_point()
+    except CommandError as error:
+        problem, _, remedy = str(error).rpartition(": ")
+        return Finding(problem, f"{remedy[0].upper()}{remedy[1:]}.")
+    return Finding("TILEWAVE=1 and `tilewave run` can take effect")
+
+
+def _meter() -> Finding:
+    try:
+        check_meter_settings()
+    except CommandError as error:
+        return Finding(str(error), "Correct the variable, or unset it.")
+    with tilewave.FlopMeter() as meter:
+        torch.ones(3, 5) @ torch.ones(5, 7)
+    if (counted := meter.total()) != (expected := 2 * 3 * 5 * 7):
+        return Finding(f"counted {counted} FLOPs in a product of {expected}", _REBUILD)
+    return Finding("counts a product exactly")
+
+
+def _on_hopper(check: Callable[[], Finding]) -> Finding:
+    if _library.build.lack():
+        return Finding(_NO_KERNELS)
+    return Finding("not checked, for lack of a Hopper GPU") if _device.why_no_hopper() else check()
+
+
+def _attention() -> Finding:
+    inputs, reference = make_problem(_ATTENTION, torch.bfloat16, torch.device("cuda"))
+    with TILEWAVE_ENABLED.scope():  # It raises unless our kernels serve the calls.
+        out = TILEWAVE_ENABLED.bind(inputs)()
+        gradients = inputs.gradients(out)
+    if problem := reference.mismatch([out, *gradients]):
+        return Finding(f"wrong: {problem}", _REBUILD)
+    return Finding("forward and backward under enable() match a float32 reference")
+
+
+def _gemm() -> Finding:
+    a, b = shapes.operands(_PRODUCT, "x @ w.T", torch.bfloat16)
+    served = tilewave.stats()["gemm"]["served"]
+    product = tilewave.gemm(a, b)
+    if tilewave.stats()["gemm"]["served"] == served:
+        return Finding("tilewave's kernel did not serve the call", _REBUILD)
+    if not shapes.is_close(product, a @ b):
+        return Finding("wrong: it differs from cuBLAS's product", _REBUILD)
+    return Finding("matches cuBLAS")

@@ -1,0 +1,221 @@
+// The data that the roles of the backward pass's two main kernels share.
+//
+//   P  = exp(logits - lse)   grad_v = P^T grad_out
+//   dP = grad_out v^T        grad_k = scale * dS^T q
+//   dS = P * (dP - delta)    grad_q = scale * dS k
+//   delta = rowsum(grad_out * out) - grad_lse
+//
+// Dropout applies to dP and to the P of grad_v. A soft cap multiplies dS by 1 - tanh^2.
+//
+// There is one persistent block to an SM. An item is one tile of keys: its k and v stay in shared
+// memory, and its grad_k and grad_v in the registers of two computing warpgroups, while one warp
+// streams the query tiles that see it. Each of those is a step, and yields a term of grad_q.
+//
+// How those terms come together is the row's GradQ, in tuning.h.
+//
+//   k_pipe          guards k and the item that comes with it
+//   v_pipe          guards v, which an item without steps does not load
+//   q_pipe          guards q, its rows' lse and delta, and the step that comes with them
+//   grad_out_pipe   guards grad_out
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "attention/backward/row_shifts.cuh"
+#include "attention/backward/semaphore.cuh"
+#include "attention/common/column_values.cuh"
+#include "attention/common/dropout.cuh"
+#include "attention/common/row_ranges.cuh"
+#include "attention/common/rows.cuh"
+#include "attention/common/softcap.cuh"
+#include "attention/common/sums.cuh"
+#include "attention/kernels.h"
+#include "attention/mask/dense_mask.cuh"
+#include "attention/mask/gradient.cuh"
+#include "attention/plan/tuning.h"
+#include "sm90/global_memory.cuh"
+#include "sm90/pipe.cuh"
+
+namespace tilewave::attention::backward {
+
+using namespace sm90;
+
+inline constexpr int kComputeWarps = BackwardPlan::kComputeWarps;
+inline constexpr int kThreads = 3 * kWarpgroupThreads;
+
+template <class Element, int kRow>
+struct Config {
+  using T = Element;
+  static constexpr BackwardTuning kTuning = kBackwardTunings[kRow];
+  static constexpr int kHeadDim = kTuning.head_dim;
+  static constexpr bool kRelays = kTuning.grad_q == GradQ::kRelayed;
+  static constexpr bool kHasAllKeys = kTuning.grad_q == GradQ::kWhole;
+  static constexpr bool kHasCouriers = !is_wide(kHeadDim) && !kHasAllKeys;
+  static constexpr bool kTakesTurns = kTuning.features >= Features::kDeterminism && !kHasAllKeys;
+  static constexpr bool kMasks = kTuning.features >= Features::kMasks;
+  static constexpr bool kDropout = kTuning.features >= Features::kDropout;
+  static constexpr bool kSpans = kTuning.extras >= Extras::kSpans;
+  static constexpr bool kSoftcap = kTuning.extras >= Extras::kSoftcap;
+  using Span = SpanIf<kSpans>;
+  static constexpr int kQueries = kTuning.tile_queries;
+  static constexpr int kKeys = kTuning.tile_keys;
+  static constexpr int kKStages = kTuning.k_stages;
+  static constexpr int kVStages = kTuning.v_stages;
+  static constexpr int kQStages = kTuning.q_stages;
+  static constexpr int kGradOutStages = kTuning.grad_out_stages;
+  static constexpr bool kCutsFirst = kTuning.cuts_first;
+  static constexpr bool kKvInRegisters = kTuning.kv_in_registers;
+};
+
+struct Nothing {};
+
+template <class C>
+struct Params {
+  using T = typename C::T;
+
+  MapFor<C::kSpans> q, k, v, grad_out;
+  [[no_unique_address]] std::conditional_t<C::kHasAllKeys, TensorMap, Nothing> out;
+  const float* lse;
+  const float* grad_lse;
+  float* delta;
+  RowShifts<T> shifts;
+  Rows<T> grad_q, grad_k, grad_v;
+  Sums q_sums, k_sums, v_sums;
+  unsigned* tickets;
+  int* turns;  // Null unless key tiles add to the sums of grad_q in order.
+  float* overflows;
+  Shape shape;
+  Schedule schedule;
+  Stagger stagger;
+  int heads_per_item;
+  Walk walk;
+  bool owns_keys;  // An item's grad_k and grad_v are final, not terms of a sum.
+  float scale;
+  float logit_scale;
+  // An extreme scale cannot be folded into the exponent's factor. Every step then counts as
+  // shifted, which scales its scores first, and the factor is 1.
+  bool scale_first;
+  float factor_log2;
+  float inverse_factor;
+  float hidden_score;  // The infinity that the factor turns into a weight of 0.
+  DenseMask mask;
+  MaskGradient mask_gradient;
+  DropoutParams dropout;
+  Sequences sequences;
+  Softcap softcap;
+};
+
+template <class C>
+struct Item {
+  TileOrigin keys;  // Its row is negative once the work has run out.
+  int first_head;
+  Tiles queries;
+  int steps;
+  [[no_unique_address]] typename C::Span span;
+};
+
+// What a computing warp keeps of an item. It has no registers to spare for the span.
+template <class C>
+struct HeldItem {
+  TileOrigin keys;
+  const typename C::Span& span;
+};
+
+struct alignas(16) Step {
+  int head;
+  int row;
+  std::uint32_t flags;  // The bits of its TileBlocks, and those below.
+  union {
+    int turn;       // In the wide kernel: how many key tiles add to its part of grad_q before this.
+    int key_limit;  // With all the keys in one tile: that of its first query.
+  };
+
+  static constexpr std::uint32_t kCut = 1 << 16;      // As in Tiles.
+  static constexpr std::uint32_t kShifted = 1 << 17;  // One of its queries needs a shift.
+  static constexpr std::uint32_t kLast = 1 << 18;     // It ends the relay of its part of grad_q.
+};
+
+// A turn that a courier has had.
+struct Receipt {
+  Turn turn;
+  bool is_last;
+};
+
+inline constexpr int kReceiptStages = 4;
+
+// `Scratch` is what a kernel's computing warpgroups keep among themselves.
+template <class C, class Scratch>
+struct Shared {
+  SharedTile<typename C::T, C::kKeys, C::kHeadDim> k[C::kKStages], v[C::kVStages];
+  SharedTile<typename C::T, C::kQueries, C::kHeadDim> q[C::kQStages], grad_out[C::kGradOutStages];
+  Scratch scratch;
+  // Rows past q_len get an lse of infinity, which makes their P 0. See stored_position().
+  alignas(16) float lse_log2[C::kQStages][C::kQueries], delta[C::kQStages][C::kQueries];
+  Step step[C::kQStages];
+  Item<C> item[C::kKStages];
+  Pipe<C::kKStages> k_pipe;
+  Pipe<C::kVStages> v_pipe;
+  Pipe<C::kQStages> q_pipe;
+  Pipe<C::kGradOutStages> grad_out_pipe;
+  Barrier ds_written;  // See delayed_dq.cuh for these two.
+  Pipe<1> handover[2];
+  Receipt receipts[kReceiptStages][2];
+  Pipe<kReceiptStages> receipt_pipe;
+};
+
+template <class C>
+struct Stages {
+  Stage<C::kKStages> k;
+  Stage<C::kVStages> v;
+  Stage<C::kQStages> q;
+  Stage<C::kGradOutStages> grad_out;
+};
+
+// The next item for a reading warp. It releases `k_pipe` when it has done with it.
+template <class C, class Scratch>
+__device__ __forceinline__ Item<C> receive_item(Shared<C, Scratch>& shared,
+                                                Stage<C::kKStages> stage) {
+  shared.k_pipe.wait(stage);
+  const Item<C>& sent = shared.item[stage.index];
+  return {.keys = {uniform(sent.keys.batch), uniform(sent.keys.head), uniform(sent.keys.row)},
+          .first_head = uniform(sent.first_head),
+          .queries = {uniform(sent.queries.begin), uniform(sent.queries.end),
+                      uniform(sent.queries.first_uncut),
+                      C::kSpans ? uniform(sent.queries.uncut_limit) : 0},
+          .steps = uniform(sent.steps),
+          .span = sent.span};
+}
+
+// The step that came with the current q, for a computing warp that has waited for it.
+template <class C, class Scratch>
+__device__ __forceinline__ Step receive_step(Shared<C, Scratch>& shared, Stage<C::kQStages> stage) {
+  const Step sent = shared.step[stage.index];
+  Step step{uniform(sent.head), uniform(sent.row), uniform(sent.flags), {0}};
+  if constexpr (C::kTakesTurns && !C::kHasCouriers) step.turn = uniform(sent.turn);
+  if constexpr (C::kHasAllKeys) step.key_limit = uniform(sent.key_limit);
+  return step;
+}
+
+template <class C>
+__device__ __forceinline__ bool takes_turns(const Params<C>& params) {
+  return C::kRelays || (C::kTakesTurns && params.turns != nullptr);
+}
+
+// A dS that overflowed float16 has left no finite entry in its key's row of grad_k. `sample` is a
+// sum of entries, one or more from each of the thread's keys.
+template <class C>
+__device__ __forceinline__ void note_overflow(const Params<C>& params, float sample) {
+  if constexpr (std::is_same_v<typename C::T, __half>) {
+    atomic_add_if(!isfinite(sample), params.overflows, 1.0F);
+  }
+}
+
+// Whether the product for grad_q that is owed from the item before cannot wait for this one's first
+// step.
+template <class C>
+__device__ __forceinline__ bool must_settle(const Item<C>& item) {
+  return item.keys.row < 0 || item.steps == 0;
+}
+
+}  // namespace tilewave::attention::backward

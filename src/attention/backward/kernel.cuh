@@ -1,0 +1,137 @@
+// The backward pass's main kernel and its launch, for either kind of arithmetic.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "attention/backward/config.cuh"
+#include "attention/backward/dq_writer.cuh"
+#include "attention/backward/producer.cuh"
+#include "attention/common/softmax.cuh"
+#include "sm90/launch.cuh"
+
+namespace tilewave::attention::backward {
+
+// A `Computer` is one computing warpgroup, as seen by one of its threads. It releases v in an
+// item's last step. If it `kOwesGradQ`, it also releases k, in its next step or in settle().
+template <class C, class Computer>
+__device__ __forceinline__ void compute(const Params<C>& params,
+                                        Shared<C, typename Computer::Scratch>& shared, int warp) {
+  Stages<C> stage;
+  DropoutPattern dropout;
+  if (C::kDropout && params.dropout.is_on()) dropout = DropoutPattern(params.dropout);
+  Computer computer(params, shared, dropout, warp);
+  while (true) {
+    const Item<C> item = receive_item(shared, stage.k);
+    if constexpr (Computer::kOwesGradQ) {
+      if (must_settle(item)) computer.settle();
+    }
+    if (item.keys.row < 0) break;
+    computer.begin(stage, item.steps > 0);
+#pragma unroll 1
+    for (int left = item.steps; left > 0; --left) {
+      computer.step(stage, {item.keys, shared.item[stage.k.index].span}, left == 1);
+      stage.q.advance();
+      stage.grad_out.advance();
+    }
+    const typename C::Span span = shared.item[stage.k.index].span;
+    shared.k_pipe.release(stage.k, !Computer::kOwesGradQ || item.steps == 0);
+    stage.k.advance();
+    if (item.steps > 0) stage.v.advance();
+    computer.store({item.keys, span}, C::kDropout ? params.dropout.kept_scale : 1);
+    __syncwarp();
+  }
+}
+
+template <class C, class Computer>
+__global__ void __launch_bounds__(kThreads, 1)
+    attention_backward_kernel(const __grid_constant__ Params<C> params) {
+  auto& shared = shared_memory<Shared<C, typename Computer::Scratch>>();
+  static_assert(sizeof(shared) <= kMaxSharedBytes);
+  if (threadIdx.x == 0) {
+    prefetch(params.q);
+    prefetch(params.k);
+    prefetch(params.v);
+    prefetch(params.grad_out);
+    shared.k_pipe.init(1, kComputeWarps + (C::kHasCouriers || C::kHasAllKeys ? 2 : 0));
+    shared.v_pipe.init(1, kComputeWarps);
+    shared.q_pipe.init(C::kHasAllKeys ? 4 : 2, kComputeWarps);
+    shared.grad_out_pipe.init(C::kHasAllKeys ? 2 : 1, kComputeWarps);
+    shared.ds_written.init(C::kHasCouriers ? 2 : kComputeWarps);
+    if constexpr (C::kHasCouriers) {
+      for (auto& handover : shared.handover) handover.init(4, 1);
+      shared.receipt_pipe.init(2, 1);
+    }
+  }
+  publish_barriers();
+  wait_for_previous_kernel();
+
+  const int warp = warp_index();
+  if (warp < 4) {
+    shrink_registers<40>();
+    if (warp == 0) {
+      load(params, shared);
+    } else if (warp == 1) {
+      if constexpr (C::kHasCouriers && C::kTakesTurns) pass_turns(params, shared);
+    } else if constexpr (C::kHasAllKeys) {
+      find_delta(params, shared, 32 * (warp - 2));
+    } else if constexpr (C::kHasCouriers) {
+      Courier<C>(params, shared, warp - 2).run();
+    }
+  } else {
+    grow_registers<232>();
+    compute<C, Computer>(params, shared, warp - 4);
+  }
+}
+
+template <class C, class Computer>
+void launch_main(const Launch& job, const AttentionBackward& call, const BackwardPlan& plan) {
+  using T = typename C::T;
+  const bool scale_first = is_extreme(std::abs(job.logit_scale()));
+  const float factor = scale_first ? 1 : job.logit_scale();
+  const auto sums = [&](const TensorView& gradient, Region region) {
+    return Sums::of(gradient, job.at<float4>(region), job.request.pieces);
+  };
+  Params<C> params{.q = map_of<C::kSpans>(job, call.q, C::kQueries),
+                   .k = map_of<C::kSpans>(job, call.k, C::kKeys),
+                   .v = map_of<C::kSpans>(job, call.v, C::kKeys),
+                   .grad_out = map_of<C::kSpans>(job, call.grad_out, C::kQueries),
+                   .out = {},
+                   .lse = call.lse,
+                   .grad_lse = call.grad_lse,
+                   .delta = job.at<float>(plan.delta),
+                   .shifts = RowShifts<T>::of(job, call, plan),
+                   .grad_q = Rows<T>::of(call.grad_q),
+                   .grad_k = Rows<T>::of(call.grad_k),
+                   .grad_v = Rows<T>::of(call.grad_v),
+                   .q_sums = sums(call.grad_q, C::kRelays ? plan.relayed_sums : plan.q_sums),
+                   .k_sums = sums(call.grad_k, plan.k_sums),
+                   .v_sums = sums(call.grad_v, plan.v_sums),
+                   .tickets = job.at<unsigned>(plan.counter),
+                   .turns = job.at<int>(plan.turns),
+                   .overflows = job.at<float>(plan.overflows),
+                   .shape = job.request.shape,
+                   .schedule = plan.schedule,
+                   .stagger = plan.stagger,
+                   .heads_per_item = plan.heads_per_item,
+                   .walk = plan.walk,
+                   .owns_keys = plan.k_sums.bytes == 0,
+                   .scale = job.scale,
+                   .logit_scale = job.logit_scale(),
+                   .scale_first = scale_first,
+                   .factor_log2 = factor * kLog2e,
+                   .inverse_factor = 1 / factor,
+                   .hidden_score = factor < 0 ? INFINITY : -INFINITY,
+                   .mask = DenseMask::of(job, plan.mask),
+                   .mask_gradient = MaskGradient::of(job, call, plan.mask_gradient),
+                   .dropout = DropoutParams::of(call.options.dropout, job.request),
+                   .sequences = job.sequences(plan.packing.by_key),
+                   .softcap = Softcap::of(job)};
+  if constexpr (C::kHasAllKeys) params.out = make_tensor_map(call.out, C::kQueries);
+  const Grid grid{.blocks = std::min(job.sm_count, plan.schedule.items()),
+                  .threads = kThreads,
+                  .shared_bytes = sizeof(Shared<C, typename Computer::Scratch>)};
+  launch(attention_backward_kernel<C, Computer>, grid, job.stream, params);
+}
+
+}  // namespace tilewave::attention::backward

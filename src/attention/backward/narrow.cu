@@ -1,0 +1,182 @@
+// The arithmetic of the backward pass for head dims up to 128; config.cuh has the rest.
+//
+// Each warpgroup owns 64 keys of each of the item's one or two slabs of 128. It computes P and dS
+// transposed, 64 queries at a time, so that they feed the products for grad_v and grad_k straight
+// from registers. dS also goes through shared memory, for the product of delayed_dq.cuh.
+#include "attention/backward/delayed_dq.cuh"
+#include "attention/backward/kernel.cuh"
+#include "attention/backward/scores.cuh"
+#include "attention/common/dispatch.cuh"
+#include "sm90/wgmma.cuh"
+
+namespace tilewave::attention {
+namespace {
+
+using namespace backward;
+
+template <class C>
+class Narrow {
+  using T = typename C::T;
+  static constexpr int kSlabs = C::kKeys / 128;
+  static constexpr bool kTwoParts = kSlabs == 2 || C::kQueries == 128;
+  static_assert(kTwoParts == (C::kHeadDim == 64) && (kSlabs == 1 || !C::kKvInRegisters));
+
+ public:
+  static constexpr bool kOwesGradQ = true;
+  using Scratch = GradQScratch<C>;
+
+  __device__ __forceinline__ Narrow(const Params<C>& params, Shared<C, Scratch>& shared,
+                                    const DropoutPattern& dropout, int warp)
+      : params_(params),
+        shared_(shared),
+        dropout_(dropout),
+        warp_(warp),
+        late_(params, shared, warp) {}
+
+  __device__ __forceinline__ void begin(const Stages<C>& stage, bool has_steps) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) grad_k_[slab] = grad_v_[slab] = {};
+    if constexpr (C::kKvInRegisters) {
+      if (has_steps) shared_.v_pipe.wait(stage.v);
+      k_ = read_rows(shared_.k[stage.k.index], 16 * warp_);
+      v_ = read_rows(shared_.v[stage.v.index], 16 * warp_);
+    }
+  }
+
+  __device__ __forceinline__ void step(const Stages<C>& stage, const HeldItem<C>& item,
+                                       bool is_last) {
+    Step step{};
+    PackedTile<T, 64> ds = start_grad_v(stage, item, 0, step);
+    const auto start_grad_k = [&](int part) {
+      multiply_add(grad_k_[slab_of(part)], ds,
+                   columns_of(shared_.q[stage.q.index]).template terms<64>(query_of(part)));
+    };
+    if constexpr (!kTwoParts) shared_.v_pipe.release(stage.v, is_last);
+    typename LateGradQ<C>::Part grad_q;
+    // With two slabs, registers are too few to leave grad_k running into the second part.
+    if constexpr (kSlabs == 2) start_grad_k(0);
+    late_.wait_for_ds();
+    // Otherwise ptxas rounds dS only after the next product has begun, and spills.
+    constexpr bool kWritesFirst = C::kMasks && !kTwoParts;
+    if constexpr (kWritesFirst) late_.write(key_of(0), 0, ds);
+    late_.start(grad_q);
+    if constexpr (kSlabs == 1) start_grad_k(0);
+    if constexpr (!kWritesFirst) late_.write(key_of(0), 0, ds);
+    late_.claim_staging();
+    wait_for_products<kSlabs == 2 ? 0 : 1>(grad_v_[0], grad_q);
+    if constexpr (!kTwoParts) shared_.grad_out_pipe.release(stage.grad_out);
+    late_.template deliver</*kIsLast=*/!kTwoParts>(grad_q);
+
+    if (kSlabs == 2 && 128 + offset() >= step.key_limit) {
+      late_.write(key_of(1), 0, {});  // No query sees these keys.
+      end_step(stage, is_last);
+    } else {
+      if constexpr (kTwoParts) {
+        ds = start_grad_v(stage, item, 1, step);
+        start_grad_k(1);
+        late_.write(key_of(1), query_of(1), ds);
+        end_step(stage, is_last);
+      }
+      wait_for_products<0>(grad_v_[kSlabs - 1], grad_k_[kSlabs - 1]);
+    }
+    if constexpr (kTwoParts) shared_.grad_out_pipe.release(stage.grad_out);
+    shared_.q_pipe.release(stage.q);
+    late_.owe(item, step, stage.k, is_last);
+  }
+
+  __device__ __forceinline__ void settle() { late_.settle(); }
+
+  __device__ __forceinline__ void store(const HeldItem<C>& item, float grad_v_factor) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      TileOrigin keys = item.keys;
+      keys.row += key_of(slab);
+      auto& grad_k = grad_k_[slab];
+      auto& grad_v = grad_v_[slab];
+      note_overflow(params_, grad_k[0] + grad_k[2]);
+      if (params_.owns_keys) {
+        if constexpr (C::kDropout) scale_rows(grad_v, grad_v_factor, grad_v_factor);
+        within(params_.grad_v, item.span.k).store(keys, 0, pack<T>(grad_v));
+        scale_rows(grad_k, params_.scale, params_.scale);
+        within(params_.grad_k, item.span.k).store(keys, 0, pack<T>(grad_k));
+      } else {
+        params_.v_sums.add(in_sums(keys, item.span.k), 0, grad_v);
+        params_.k_sums.add(in_sums(keys, item.span.k), 0, grad_k);
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ int offset() const { return 64 * (warp_ / 4); }
+
+  // A part is 64 queries by 64 keys. These say where in the tile it starts for this warp.
+  static __device__ __forceinline__ int slab_of(int part) { return kSlabs == 2 ? part : 0; }
+  static __device__ __forceinline__ int query_of(int part) { return kSlabs == 2 ? 0 : 64 * part; }
+  __device__ __forceinline__ int key_of(int part) const {
+    return (128 * slab_of(part)) + (16 * warp_);
+  }
+
+  // After the second part's dS.
+  __device__ __forceinline__ void end_step(const Stages<C>& stage, bool is_last) {
+    late_.hand_over();
+    shared_.v_pipe.release(stage.v, is_last);
+  }
+
+  // Starts a part's share of grad_v, and returns its dS. The first part also receives the step.
+  __device__ __forceinline__ PackedTile<T, 64> start_grad_v(const Stages<C>& stage,
+                                                            const HeldItem<C>& item, int part,
+                                                            Step& step) {
+    const auto& q = shared_.q[stage.q.index];
+    const auto& grad_out = shared_.grad_out[stage.grad_out.index];
+    const int query = query_of(part);
+    const int first_key = (128 * slab_of(part)) + offset();
+    Accumulator<64> p;
+    Accumulator<64> ds;
+    if (part == 0) shared_.q_pipe.wait(stage.q);
+    if constexpr (C::kKvInRegisters) {
+      multiply(p, k_, rows_of(q, query));
+      if (part == 0) shared_.grad_out_pipe.wait(stage.grad_out);
+      multiply(ds, v_, rows_of(grad_out, query));
+    } else {
+      multiply(p, rows_of(shared_.k[stage.k.index], first_key), rows_of(q, query));
+      if (part == 0 || kSlabs == 1) {
+        shared_.grad_out_pipe.wait(stage.grad_out);
+        shared_.v_pipe.wait(stage.v);
+      }
+      multiply(ds, rows_of(shared_.v[stage.v.index], first_key), rows_of(grad_out, query));
+    }
+
+    if (part == 0) step = receive_step(shared_, stage.q);
+    Step own = step;
+    if (kSlabs == 2 && key_of(part) + 16 <= step.key_limit) own.flags &= ~Step::kCut;
+    const Scores<C, Down::kKeys, 64> scores(params_, dropout_, own, item, query, key_of(part));
+    scores.finish(
+        p, ds, [&] { return ColumnValues::read(shared_.lse_log2[stage.q.index] + query); },
+        [&] { return ColumnValues::read(shared_.delta[stage.q.index] + query); }, [] {});
+    const PackedTile<T, 64> packed_ds = pack<T>(ds);
+    multiply_add(grad_v_[slab_of(part)], pack<T>(p),
+                 columns_of(grad_out).template terms<64>(query));
+    return packed_ds;
+  }
+
+  const Params<C>& params_;
+  Shared<C, Scratch>& shared_;
+  const DropoutPattern& dropout_;
+  int warp_;
+  LateGradQ<C> late_;
+  PackedTile<T, C::kHeadDim> k_, v_;  // Unused unless kKvInRegisters.
+  Accumulator<C::kHeadDim> grad_k_[kSlabs];
+  Accumulator<C::kHeadDim> grad_v_[kSlabs];
+};
+
+}  // namespace
+
+void launch_backward_narrow(const Launch& job, const AttentionBackward& call,
+                            const BackwardPlan& plan) {
+  with_kernel<kBackwardTunings.size()>(call.q.dtype, plan.tuning, [&]<class T, int kRow>() {
+    using C = Config<T, kRow>;
+    if constexpr (!is_wide(C::kHeadDim)) launch_main<C, Narrow<C>>(job, call, plan);
+  });
+}
+
+}  // namespace tilewave::attention

@@ -1,0 +1,159 @@
+// The warps that feed the backward pass.
+#pragma once
+
+#include <cmath>
+
+#include "attention/backward/config.cuh"
+#include "attention/backward/steps.cuh"
+#include "attention/common/softmax.cuh"
+
+namespace tilewave::attention::backward {
+
+// The index of a row's lse and delta.
+__device__ __forceinline__ std::int64_t index_of(const Shape& shape, TileOrigin row) {
+  const std::int64_t head = (row.batch * shape.heads) + row.head;
+  return (head * shape.q_len) + row.row;
+}
+
+// A lane's share of the floats that go with a tile's queries. TMA cannot load these: they are not
+// aligned to 16 bytes unless q_len is a multiple of 4.
+template <int kQueries>
+struct LaneValues {
+  float values[kQueries / 32];
+
+  __device__ __forceinline__ LaneValues(const float* first, int rows, float padding) {
+#pragma unroll
+    for (int i = 0; i < kQueries / 32; ++i) {
+      const int row = lane_index() + (32 * i);
+      values[i] = row < rows ? __ldcg(first + row) : padding;
+    }
+  }
+
+  __device__ __forceinline__ void store(float (&stage)[kQueries]) const {
+#pragma unroll
+    for (int i = 0; i < kQueries / 32; ++i)
+      stage[stored_position(lane_index()) + (32 * i)] = values[i];
+  }
+};
+
+// Turns lse into the offsets of the exponents. Returns whether the step is shifted.
+template <class C>
+__device__ __forceinline__ bool to_offsets(const Params<C>& params, TileOrigin queries,
+                                           LaneValues<C::kQueries>& lse) {
+  bool shifted = params.scale_first;
+  queries.row += lane_index();
+#pragma unroll
+  for (int i = 0; i < C::kQueries / 32; ++i, queries.row += 32) {
+    float& value = lse.values[i];
+    if (params.shifts.needed(value)) {
+      shifted = true;
+      value = params.shifts[queries].sum_log2;
+    } else {
+      value = value == -INFINITY ? INFINITY : value * kLog2e;  // An empty row has no weights.
+    }
+  }
+  return __any_sync(kAllLanes, shifted) != 0;
+}
+
+template <class C>
+__device__ __forceinline__ Step step_at(const Candidates<C>& candidates, TileOrigin queries,
+                                        TileBlocks blocks) {
+  const Params<C>& params = candidates.params;
+  Step step{queries.head, queries.row, blocks.bits, {0}};
+  if (!C::kHasCouriers && takes_turns(params)) step.turn = candidates.earlier_tiles(queries);
+  if constexpr (C::kHasAllKeys) step.key_limit = params.shape.key_limit(queries.row);
+  if (candidates.ends_relay(queries)) step.flags |= Step::kLast;
+  if (candidates.is_cut(queries)) step.flags |= Step::kCut;
+  return step;
+}
+
+// One warp draws the items, loads their tiles and their rows' values, and says what each step is.
+template <class C, class Scratch>
+__device__ __forceinline__ void load(const Params<C>& params, Shared<C, Scratch>& shared) {
+  Stages<C> stage;
+  while (true) {
+    const auto work = draw(params);
+    if (work.tiles == 0) break;
+    const Item<C> item = item_of<C>(params, work);
+    load_next(shared.k, shared.k_pipe, stage.k, within(params.k, item.span.k), item.keys,
+              [&](int index) { shared.item[index] = item; });
+    if constexpr (C::kHasAllKeys) prefetch_tile<C::kHeadDim>(params.v, item.keys);
+
+    bool owes_v = true;  // Its stage is the last to come free.
+    const auto load_v = [&] {
+      if (!owes_v) return;
+      load_next(shared.v, shared.v_pipe, stage.v, within(params.v, item.span.k), item.keys);
+      owes_v = false;
+    };
+    const Candidates<C> candidates{params, item};
+    candidates.for_each_step([&](TileOrigin queries, TileBlocks blocks) {
+      Step step = step_at(candidates, queries, blocks);
+      // Nothing waits for these until the tiles are on their way.
+      const std::int64_t first = index_of(params.shape, queries);
+      const int rows = candidates.rows_from(queries);
+      LaneValues<C::kQueries> lse(params.lse + first, rows, INFINITY);
+      const LaneValues<C::kQueries> delta(params.delta + first, C::kHasAllKeys ? 0 : rows, 0);
+
+      const int index = stage.q.index;
+      load_next(shared.q, shared.q_pipe, stage.q, within(params.q, item.span.q), queries);
+      if constexpr (C::kHasAllKeys) {
+        auto same_stage = stage.grad_out;
+        load_next(shared.scratch.out, shared.grad_out_pipe, same_stage, params.out, queries);
+      }
+      load_next(shared.grad_out, shared.grad_out_pipe, stage.grad_out,
+                within(params.grad_out, item.span.q), queries);
+      if constexpr (C::kVStages > 1) load_v();
+
+      if (to_offsets(params, queries, lse)) step.flags |= Step::kShifted;
+      lse.store(shared.lse_log2[index]);
+      if constexpr (!C::kHasAllKeys) delta.store(shared.delta[index]);
+      if (elect_one()) shared.step[index] = step;
+      shared.q_pipe.filled[index].arrive_as_warp();
+      if constexpr (C::kVStages == 1) load_v();
+    });
+  }
+  Barrier& k_filled = shared.k_pipe.claim(stage.k);
+  if (elect_one()) {
+    shared.item[stage.k.index].keys.row = -1;
+    k_filled.arrive();
+  }
+}
+
+// Where one tile has all the keys, two more warps find delta. Each takes 32 rows of out and
+// grad_out, from `first_row` on, a row to a lane. They have read those before a computing warp gets
+// the step, so they need not release them.
+template <class C, class Scratch>
+__device__ __forceinline__ void find_delta(const Params<C>& params, Shared<C, Scratch>& shared,
+                                           int first_row) {
+  static_assert(C::kQueries == 64);
+  Stages<C> stage;
+  const int row = first_row + lane_index();
+  while (true) {
+    const Item<C> item = receive_item(shared, stage.k);
+    if (item.keys.row < 0) return;
+    shared.k_pipe.release(stage.k);
+    stage.k.advance();
+
+    const Candidates<C> candidates{params, item};
+    candidates.for_each_step([&](TileOrigin queries, TileBlocks /*blocks*/) {
+      const bool is_inside = row < candidates.rows_from(queries);
+      const std::int64_t index = index_of(params.shape, queries) + row;
+      const bool has_grad_lse =
+          is_inside && params.grad_lse != nullptr && __ldcg(params.lse + index) != -INFINITY;
+      const float grad_lse = has_grad_lse ? __ldcg(params.grad_lse + index) : 0;
+      shared.grad_out_pipe.wait(stage.grad_out);
+      const int tile = stage.grad_out.index;
+      const float delta =
+          dot_of_row(shared.scratch.out[tile], shared.grad_out[tile], row) - grad_lse;
+      store_if(is_inside, params.delta + index, delta);
+
+      Barrier& filled = shared.q_pipe.claim(stage.q);
+      shared.delta[stage.q.index][stored_position(row)] = delta;
+      filled.arrive_as_warp();
+      stage.q.advance();
+      stage.grad_out.advance();
+    });
+  }
+}
+
+}  // namespace tilewave::attention::backward

@@ -1,0 +1,179 @@
+// The last kernel of the backward pass in float16: computes again the rows of grad_q and grad_k
+// that an overflow of dS has spoilt.
+//
+// The main kernel rounds dS to float16 before the scale is applied, which keeps the bits of tiny
+// gradients. A dS past 65,504 then becomes infinite, although the gradients may well be finite.
+// That is rare, so the main kernel only counts such cases, and without any this kernel ends at
+// once.
+//
+// A block takes a strip of 16 queries or keys at a time. If one of its rows is not finite, the
+// block walks all the rows that the strip meets, 128 in each step: each warp finds a square of dS
+// and leaves it in shared memory in float32, and each thread then sums one column of the gradient.
+#include <cuda_fp16.h>
+
+#include <cmath>
+
+#include "attention/backward/row_shifts.cuh"
+#include "attention/backward/score_squares.cuh"
+#include "attention/common/dropout.cuh"
+#include "attention/common/row_ranges.cuh"
+#include "attention/kernels.h"
+#include "sm90/launch.cuh"
+
+namespace tilewave::attention {
+namespace {
+
+using namespace sm90;
+using Squares = ScoreSquares<__half>;
+
+constexpr int kSide = Squares::kSide;
+constexpr int kWarps = 8;  // A thread for each column of the widest head.
+constexpr int kStepRows = kSide * kWarps;
+
+struct Params {
+  const float* overflows;
+  Squares squares;
+  Rows<__half> v, grad_out, grad_q, grad_k;
+  Strips queries, keys;
+  const float* lse;
+  const float* delta;
+  RowShifts<__half> shifts;
+  DropoutParams dropout;
+  float scale;
+};
+
+// By the step's row, and then the strip's.
+using SharedDs = float[kStepRows][kSide];
+
+// It is 0 for queries past the span's end, and for keys that a query does not see.
+__device__ __forceinline__ Squares::Square ds_at(const Params& params, const Span& span,
+                                                 const Corner& corner) {
+  const Squares& squares = params.squares;
+  const Block block = squares.block_at(corner);
+  if (block == Block::kHidden) return {};
+  const Squares::Square scores = squares.scores(corner);
+  Squares::Square logits = scores;
+  squares.make_logits(logits, block, corner);
+
+  Squares::Square ds = squares.products(params.grad_out, params.v, corner);
+  if (params.dropout.is_on()) {
+    DropoutPattern(params.dropout)
+        .word<Down::kQueries, kSide>(params.dropout, corner.moved_by_queries(span.q.padding))
+        .hide_others(ds, 0);
+  }
+#pragma unroll
+  for (int i = 0; i < ds.kSize; ++i) {
+    const int query = corner.query + fragment_row(lane_index(), fragment_half(i));
+    const TileOrigin row{corner.batch, corner.head, smaller(query, span.q.end - 1)};
+    const float lse = params.lse[squares.q.flat_index(row)];
+    const RowShift shift = params.shifts.needed(lse) ? params.shifts[row] : RowShift{lse, 0};
+    const float weight = fast_exp2(fmaf(logits[i] - shift.shift, kLog2e, -shift.sum_log2));
+    const float centred =
+        fmaf(ds[i], params.dropout.kept_scale, -params.delta[squares.q.flat_index(row)]);
+    ds[i] = weight * centred;
+    if (query >= span.q.end) logits[i] = -INFINITY;
+  }
+  if (squares.softcap.is_on) Softcap::differentiate(ds, scores);
+  // Last, since the rows of other sequences may hold NaN.
+#pragma unroll
+  for (int i = 0; i < ds.kSize; ++i) ds[i] = logits[i] != -INFINITY ? ds[i] : 0;
+  return ds;
+}
+
+// The whole block calls this, for a strip of queries or of keys.
+template <Down kOwn>
+__device__ __forceinline__ void repair(const Params& params, Strips::Strip strip,
+                                       SharedDs& shared_ds) {
+  constexpr bool kOwnsKeys = kOwn == Down::kKeys;
+  const Squares& squares = params.squares;
+  const Rows<__half>& gradient = kOwnsKeys ? params.grad_k : params.grad_q;
+  const Rows<__half>& streamed = kOwnsKeys ? squares.q : squares.k;
+  const auto [batch, head, first] = strip.origin;
+  const int rows = smaller(strip.stretch.end - first, kSide);
+  const int column = static_cast<int>(threadIdx.x);
+  const bool is_spoilt =
+      column < rows && !isfinite(__half2float(*gradient.at({batch, head, first + column})));
+  if (__syncthreads_or(static_cast<int>(is_spoilt)) == 0) return;
+
+  const Span span = squares.span_of(first, kOwnsKeys);
+  const Stretch other = kOwnsKeys ? span.q : span.k;
+  const Tiles tiles = kOwnsKeys ? query_tiles_of(span, first, kSide, kSide)
+                                : key_tiles_of(span, first, kSide, kSide);
+  const int end = smaller(other.begin + (tiles.end * kSide), other.end);
+  const int group = squares.shape.group();
+  float sums[kSide] = {};
+  for (int member = 0; member < (kOwnsKeys ? group : 1); ++member) {
+    const int query_head = kOwnsKeys ? (head * group) + member : head;
+    for (int row = other.begin + (tiles.begin * kSide); row < end; row += kStepRows) {
+      const int offset = kSide * warp_index();
+      const Corner corner{batch, query_head, kOwnsKeys ? row + offset : first,
+                          kOwnsKeys ? first : row + offset};
+      const auto ds = row + offset < end ? ds_at(params, span, corner) : Squares::Square{};
+      const Place place = Place::of<Down::kQueries>({});
+      bool is_lost = false;
+#pragma unroll
+      for (int i = 0; i < ds.kSize; ++i) {
+        is_lost |= !isfinite(ds[i]);
+        shared_ds[offset + (kOwnsKeys ? place.row(i) : place.column(i))]
+                 [kOwnsKeys ? place.column(i) : place.row(i)] = ds[i];
+      }
+      // Then an input is not finite, and the strip is right as it is.
+      if (__syncthreads_or(static_cast<int>(is_lost)) != 0) return;
+
+      const int count = column < gradient.columns ? smaller(end - row, kStepRows) : 0;
+      const __half* entries = streamed.at({batch, kOwnsKeys ? query_head : head / group, row});
+#pragma unroll 8
+      for (int j = 0; j < count; ++j) {
+        const float entry = __half2float(entries[(j * streamed.row_stride) + column]);
+#pragma unroll
+        for (int i = 0; i < kSide; ++i) sums[i] = fmaf(shared_ds[j][i], entry, sums[i]);
+      }
+      __syncthreads();
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kSide; ++i) {
+    if (i < rows && column < gradient.columns) {
+      gradient.at({batch, head, first + i})[column] = __float2half(sums[i] * params.scale);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(32 * kWarps, 2)
+    attention_backward_repair_kernel(const __grid_constant__ Params params) {
+  wait_for_previous_kernel();
+  if (__ldcg(params.overflows) == 0) return;
+  __shared__ alignas(16) SharedDs shared_ds;
+  const auto first = static_cast<int>(blockIdx.x);
+  const auto blocks = static_cast<int>(gridDim.x);
+  for (int index = first; index < params.keys.count; index += blocks) {
+    repair<Down::kKeys>(params, params.keys[index], shared_ds);
+  }
+  for (int index = first; index < params.queries.count; index += blocks) {
+    repair<Down::kQueries>(params, params.queries[index], shared_ds);
+  }
+}
+
+}  // namespace
+
+void launch_backward_repair(const Launch& job, const AttentionBackward& call,
+                            const BackwardPlan& plan) {
+  if (plan.overflows.bytes == 0) return;
+  launch(attention_backward_repair_kernel, {.blocks = 2 * job.sm_count, .threads = 32 * kWarps},
+         job.stream,
+         Params{.overflows = job.at<float>(plan.overflows),
+                .squares = Squares::of(job, call, plan),
+                .v = Rows<__half>::of(call.v),
+                .grad_out = Rows<__half>::of(call.grad_out),
+                .grad_q = Rows<__half>::of(call.grad_q),
+                .grad_k = Rows<__half>::of(call.grad_k),
+                .queries = Strips::of(job, plan.packing, call.q, /*of_keys=*/false),
+                .keys = Strips::of(job, plan.packing, call.k, /*of_keys=*/true),
+                .lse = call.lse,
+                .delta = job.at<float>(plan.delta),
+                .shifts = RowShifts<__half>::of(job, call, plan),
+                .dropout = DropoutParams::of(call.options.dropout, job.request),
+                .scale = job.scale});
+}
+
+}  // namespace tilewave::attention

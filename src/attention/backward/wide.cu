@@ -1,0 +1,186 @@
+// The arithmetic of the backward pass for head dims over 128; config.cuh has the rest.
+//
+// grad_k and grad_v of 64 keys would not fit one warpgroup's registers, so each warpgroup owns half
+// of the head dim for all the item's keys. It holds them transposed, which frees the number of keys
+// from wgmma's 64 rows. P and dS are computed half by each, and exchanged through shared memory.
+//
+//   named barrier 1   both halves of P and dS are written. With two buffers for each, passing it
+//                     also shows that the other warpgroup has done with those written next.
+#include "attention/backward/kernel.cuh"
+#include "attention/backward/scores.cuh"
+#include "attention/backward/semaphore.cuh"
+#include "attention/common/dispatch.cuh"
+#include "sm90/wgmma.cuh"
+
+namespace tilewave::attention {
+namespace {
+
+using namespace backward;
+
+template <class C>
+class Wide {
+  using T = typename C::T;
+  static_assert(C::kHeadDim == 256 && C::kQueries == 64 && C::kKeys % 16 == 0);
+
+ public:
+  static constexpr bool kOwesGradQ = false;
+
+  struct Scratch {
+    SharedTile<T, C::kKeys, C::kQueries> p[2], ds[2];
+  };
+
+  __device__ __forceinline__ Wide(const Params<C>& params, Shared<C, Scratch>& shared,
+                                  const DropoutPattern& dropout, int warp)
+      : params_(params),
+        shared_(shared),
+        dropout_(dropout),
+        warpgroup_(warp / 4),
+        first_row_(16 * (warp % 4)) {}
+
+  __device__ __forceinline__ void begin(const Stages<C>& /*stage*/, bool /*has_steps*/) {
+    grad_k_[0] = {};
+    grad_k_[1] = {};
+    grad_v_[0] = {};
+    grad_v_[1] = {};
+  }
+
+  __device__ __forceinline__ void step(const Stages<C>& stage, const HeldItem<C>& item,
+                                       bool is_last) {
+    const auto& k = shared_.k[stage.k.index];
+    const auto& q = shared_.q[stage.q.index];
+    const auto& grad_out = shared_.grad_out[stage.grad_out.index];
+    auto& shared_p = shared_.scratch.p[buffer_];
+    auto& shared_ds = shared_.scratch.ds[buffer_];
+    buffer_ ^= 1;
+    const int key_offset = warpgroup_ * C::kKeys / 2;
+
+    Accumulator<C::kKeys / 2> p;
+    Accumulator<C::kKeys / 2> ds;
+    shared_.q_pipe.wait(stage.q);
+    multiply(p, rows_of(q), rows_of(k, key_offset));
+    shared_.grad_out_pipe.wait(stage.grad_out);
+    shared_.v_pipe.wait(stage.v);
+    multiply(ds, rows_of(grad_out), rows_of(shared_.v[stage.v.index], key_offset));
+
+    const Step step = receive_step(shared_, stage.q);
+    const Scores<C, Down::kQueries, C::kKeys / 2> scores(params_, dropout_, step, item, first_row_,
+                                                         key_offset);
+    const RowValues delta = own_rows(shared_.delta[stage.q.index]);
+    scores.finish(
+        p, ds, [&] { return own_rows(shared_.lse_log2[stage.q.index]); }, [&] { return delta; },
+        [&] { write_columns(shared_p, key_offset, first_row_, pack<T>(p)); });
+    shared_.v_pipe.release(stage.v, is_last);
+    write_columns(shared_ds, key_offset, first_row_, pack<T>(ds));
+    publish_shared_writes();
+    named_barrier_wait<32 * kComputeWarps>(1);
+
+    // There are registers for 64 columns of grad_q at a time. Each lot is added to the sums while
+    // other products run.
+    const TileOrigin queries =
+        in_sums({item.keys.batch, step.head, step.row + first_row_}, item.span.q);
+    Accumulator<64> grad_q;
+    multiply(grad_q, columns_of(shared_ds), columns_of(k, column(0)));
+    multiply_add(grad_v_[0], columns_of(grad_out, column(0)), rows_of(shared_p));
+    multiply_add(grad_v_[1], columns_of(grad_out, column(1)), rows_of(shared_p));
+    if (takes_turns(params_)) take_turn(params_.q_sums.strip(queries), step.turn);
+    wait_for_products<2>(grad_q);
+    params_.q_sums.add(queries, column(0), grad_q);
+
+    multiply(grad_q, columns_of(shared_ds), columns_of(k, column(1)));
+    wait_for_products<1>(grad_v_[0], grad_v_[1]);
+    shared_.grad_out_pipe.release(stage.grad_out);
+    multiply_add(grad_k_[0], columns_of(q, column(0)), rows_of(shared_ds));
+    multiply_add(grad_k_[1], columns_of(q, column(1)), rows_of(shared_ds));
+    wait_for_products<2>(grad_q);
+    params_.q_sums.add(queries, column(1), grad_q);
+
+    wait_for_products<0>(grad_k_[0], grad_k_[1]);
+    shared_.q_pipe.release(stage.q);
+  }
+
+  __device__ __forceinline__ void store(const HeldItem<C>& item, float grad_v_factor) {
+    if constexpr (C::kTakesTurns) pass_turn();
+    float sample = 0;
+#pragma unroll
+    for (int i = 0; i < grad_k_[0].kSize; i += 4) sample += grad_k_[0][i] + grad_k_[0][i + 1];
+    note_overflow(params_, sample);
+    store_part(params_.grad_v, params_.v_sums, item, 0, grad_v_[0], grad_v_factor);
+    store_part(params_.grad_v, params_.v_sums, item, 1, grad_v_[1], grad_v_factor);
+    store_part(params_.grad_k, params_.k_sums, item, 0, grad_k_[0], params_.scale);
+    store_part(params_.grad_k, params_.k_sums, item, 1, grad_k_[1], params_.scale);
+  }
+
+ private:
+  // The first of the 64 columns of the head dim in this warpgroup's part 0 or 1.
+  __device__ __forceinline__ int column(int part) const { return (128 * warpgroup_) + (64 * part); }
+
+  // A turn is passed on only at the next, when waiting for its additions costs nothing.
+  __device__ __forceinline__ void take_turn(int strip, int turn) {
+    if (strip == Sums::kNoStrip) {
+      pass_turn();
+      return;
+    }
+    const Turn next = Turn::at(strip, warpgroup_);
+    const int seen = next.look(params_.turns);
+    pass_turn();
+    next.wait(params_.turns, turn, seen);
+    held_ = next;
+  }
+
+  __device__ __forceinline__ void pass_turn() {
+    if (!held_.exists()) return;
+    wait_for_writes();
+    __syncwarp();
+    held_.pass(params_.turns);
+    held_ = {};
+  }
+
+  __device__ __forceinline__ RowValues own_rows(const float (&values)[C::kQueries]) const {
+    return {{values[stored_position(first_row_ + fragment_row(lane_index(), 0))],
+             values[stored_position(first_row_ + fragment_row(lane_index(), 1))]}};
+  }
+
+  // Squares are added to the sums as they are; the last kernel transposes them.
+  __device__ __forceinline__ void store_part(const Rows<T>& gradient, const Sums& sums,
+                                             const HeldItem<C>& item, int part,
+                                             const Accumulator<C::kKeys>& transposed,
+                                             float factor) const {
+    TileOrigin keys = item.keys;
+#pragma unroll
+    for (int first = 0; first < transposed.kSize; first += 8, keys.row += 16) {
+      Accumulator<16> square;
+#pragma unroll
+      for (int i = 0; i < square.kSize; ++i) square[i] = transposed[first + i];
+      if (params_.owns_keys) {
+        scale_rows(square, factor, factor);
+        PackedTile<T, 16> packed = pack<T>(square);
+        transpose_squares(packed);
+        within(gradient, item.span.k).store(keys, column(part) + first_row_, packed);
+      } else {
+        sums.add(in_sums(keys, item.span.k), column(part) + first_row_, square);
+      }
+    }
+  }
+
+  const Params<C>& params_;
+  Shared<C, Scratch>& shared_;
+  const DropoutPattern& dropout_;
+  Turn held_;
+  int warpgroup_;
+  int first_row_;  // This warp's, within any product.
+  int buffer_ = 0;
+  Accumulator<C::kKeys> grad_k_[2];
+  Accumulator<C::kKeys> grad_v_[2];
+};
+
+}  // namespace
+
+void launch_backward_wide(const Launch& job, const AttentionBackward& call,
+                          const BackwardPlan& plan) {
+  with_kernel<kBackwardTunings.size()>(call.q.dtype, plan.tuning, [&]<class T, int kRow>() {
+    using C = Config<T, kRow>;
+    if constexpr (is_wide(C::kHeadDim)) launch_main<C, Wide<C>>(job, call, plan);
+  });
+}
+
+}  // namespace tilewave::attention

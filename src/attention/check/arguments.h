@@ -1,0 +1,27 @@
+// The checks that a call passes before anything is launched. All throw std::invalid_argument.
+#pragma once
+
+#include <cstddef>
+
+#include "attention/plan/request.h"
+#include "tilewave/attention.h"
+
+namespace tilewave::attention {
+
+// These look at the options, the inputs q, k and v and `grad_mask`, but at no address.
+Request checked_request(const AttentionForward& call);
+Request checked_request(const AttentionBackward& call);
+
+// These look at the rest, for a call that has passed those.
+void check_memory(const AttentionForward& call);
+void check_memory(const AttentionBackward& call);
+void check_memory(const MaskSummary& summary);
+
+// All the checks of summarise_mask() and expand_mask().
+void check_summary_of(const TensorView& mask, const MaskSummary& summary);
+
+float checked_scale(const AttentionOptions& options, int head_dim);
+
+void check_workspace(Workspace workspace, std::size_t needed_bytes);
+
+}  // namespace tilewave::attention

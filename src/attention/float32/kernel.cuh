@@ -1,0 +1,77 @@
+// Attention in float32, on the split inputs of split.cuh: one kernel, run once for each result.
+//
+// A block owns 128 rows of the result, 64 to each computing warpgroup, and streams 64 rows of the
+// other side at a time. The "first" input of either side makes the scores, the "second" makes dP.
+//
+//   result   own first, second   streamed first, second   adds up
+//   out      q                   k, v                     P v
+//   grad_q   q, grad_out         k, v                     dS k
+//   grad_k   k, v                q, grad_out              dS^T q
+//   grad_v   k                   q, grad_out              P^T grad_out
+//
+// No two blocks add to one result, so all four are deterministic. The pass for grad_q takes the
+// softmax anew and leaves its totals for the last two, since `lse` has too few bits: it
+// counts only where it shows that the row has more keys than the call. Tensor cores
+// round their sums toward zero, so each step's product starts from nothing and is added afterwards.
+//
+//   own_filled       guards the block's own rows
+//   pipe             guards a ring of the streamed tiles, in the order in which they are used
+//   named barriers   let one warpgroup at a time work on its scores, beside the other's products
+#pragma once
+
+#include "attention/float32/config.cuh"
+#include "attention/float32/consumer.cuh"
+#include "attention/mask/visible_tiles.cuh"
+
+namespace tilewave::attention::float32 {
+
+template <class C>
+__device__ __forceinline__ void load(const Params<C>& params, const Item<C>& item,
+                                     Shared<C>& shared) {
+  const TileOrigin own = item.origin(params);
+  if (elect_one()) {
+    if constexpr (C::kNeedsDp)
+      load_tile(shared.own[1], within(params.own.second, item.own()), own, shared.own_filled[1]);
+    load_tile(shared.own[0], within(params.own.first, item.own()), own, shared.own_filled[0]);
+  }
+  Stage<C::kStages> stage;
+  const auto& side = params.streamed;
+  const Candidates<C> candidates(params, item);
+  for_each_visible(candidates.count(), candidates, [&](int candidate, TileBlocks blocks) {
+    Step step = candidates[candidate];
+    step.blocks = blocks;
+    const TileOrigin streamed{own.batch, step.head, step.row};
+    load_next(shared.ring, shared.pipe, stage,
+              within(C::kNeedsDp ? side.second : side.first, item.streamed()), streamed,
+              [&](int index) { shared.step[index] = step; });
+    load_next(shared.ring, shared.pipe, stage,
+              within(C::kNeedsDp ? side.first : side.second, item.streamed()), streamed);
+  });
+}
+
+template <class C>
+__global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
+    attention_float32_kernel(const __grid_constant__ Params<C> params) {
+  static_assert(sizeof(Shared<C>) <= kMaxSharedBytes);
+  auto& shared = shared_memory<Shared<C>>();
+  if (threadIdx.x == 0) {
+    shared.own_filled[0].init(1);
+    shared.own_filled[1].init(1);
+    shared.pipe.init(1, 8);
+  }
+  publish_barriers();
+  wait_for_previous_kernel();
+
+  const Item<C> item(params);
+  if (C::kExtras && uniform(item.work.tiles) == 0) return;
+  const int warp = warp_index();
+  if (warp < 4) {
+    shrink_registers<C::kExtras ? 40 : 24>();
+    if (warp == 0) load<C>(params, item, shared);
+  } else {
+    grow_registers<C::kExtras ? 232 : 240>();
+    Computer<C>(params, item, shared, warp - 4).run();
+  }
+}
+
+}  // namespace tilewave::attention::float32

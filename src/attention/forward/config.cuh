@@ -1,0 +1,123 @@
+// The data that the roles of the forward pass share. It computes out = dropout(softmax(logits)) v,
+// with one persistent block to an SM.
+//
+// An item is one tile of queries. One warp loads its q and streams k and v, from the last
+// tile to the first, leaving out those that the mask hides. Each computing warpgroup owns 64 of the
+// queries. In one step it starts the scores of a key tile and the product of the previous tile's
+// weights with v, and finds the largest scores while the latter runs. The exponentials follow in
+// one stretch with the rescale and the rounding, which fill the clocks between them. The steps run
+// on across items: an item's first scores share a step with the last product of the item before, so
+// the tensor cores have work while a result is stored.
+//
+// In a row that trims, a warpgroup whose queries all lie past the end sits the item out. One that
+// comes straight from another item, and sees only the first kNarrowKeys of its last key tile, finds
+// scores and weights for those alone.
+//
+//   q_pipe           guards q and the item that comes with it
+//   k_pipe, v_pipe   guard k, with the step that comes with it, and v
+//   named barriers   give the warpgroups turns at starting products, so that one's softmax falls
+//                    beside another's products
+#pragma once
+
+#include <type_traits>
+
+#include "attention/common/dropout.cuh"
+#include "attention/common/row_ranges.cuh"
+#include "attention/common/rows.cuh"
+#include "attention/common/softcap.cuh"
+#include "attention/mask/dense_mask.cuh"
+#include "attention/plan/tuning.h"
+#include "sm90/global_memory.cuh"
+#include "sm90/pipe.cuh"
+
+namespace tilewave::attention::forward {
+
+using namespace sm90;
+
+template <class Element, int kRow>
+struct Config {
+  using T = Element;
+  static constexpr ForwardTuning kTuning = kForwardTunings[kRow];
+  static constexpr int kHeadDim = kTuning.head_dim;
+  static constexpr int kValueDim = kTuning.value_dim;
+  static constexpr bool kMasks = kTuning.features >= Features::kMasks;
+  static constexpr bool kDropout = kTuning.features >= Features::kDropout;
+  static constexpr bool kSpans = kTuning.extras >= Extras::kSpans;
+  static constexpr bool kSoftcap = kTuning.extras >= Extras::kSoftcap;
+  static constexpr int kWarpgroups = kTuning.warpgroups;
+  static constexpr int kQueries = 64 * kWarpgroups;
+  static constexpr int kKeys = kTuning.tile_keys;
+  static constexpr int kQStages = kTuning.q_stages;
+  static constexpr int kKvStages = kTuning.kv_stages;
+  static constexpr bool kQInRegisters = kTuning.q_in_registers;
+  static constexpr bool kTakeTurns = kTuning.take_turns;
+  static constexpr bool kTrims = kTuning.trims;
+  static_assert(!kTrims || (!kMasks && !kSpans));
+  static constexpr int kNarrowKeys = kTrims ? ceil_div(kKeys, 32) * 16 : kKeys;
+  static constexpr int kThreads = (1 + kWarpgroups) * kWarpgroupThreads;
+  static constexpr int kLoaderRegisters = kWarpgroups == 3 ? 32 : (kMasks || kSpans ? 40 : 24);
+  static constexpr int kComputeRegisters = kWarpgroups == 3 ? 160 : (kMasks || kSpans ? 232 : 240);
+};
+
+template <class C>
+struct Params {
+  MapFor<C::kSpans> q, k, v;
+  Rows<typename C::T> out;
+  float* lse;
+  unsigned* tickets;
+  Shape shape;
+  Schedule schedule;
+  float scale;
+  // The softmax applies the scale for free, unless that is 0, negative or extreme, or a mask has to
+  // be added after it. Scores are then scaled first, and the softmax's factor is 1.
+  bool scale_first;
+  float factor;
+  float factor_log2;
+  DenseMask mask;
+  DropoutParams dropout;
+  Sequences sequences;
+  Softcap softcap;
+  const float* sinks;
+};
+
+// What an item has only in kernels with spans.
+struct ItemExtras {
+  Span span;
+  int lowest_key;       // Of its last step.
+  int first_uncut_key;  // Tiles before it hold a key that a row's window has left behind.
+  float sink;
+};
+
+struct NoExtras {
+  [[no_unique_address]] NoSpan span;
+};
+
+template <class C>
+struct ItemOf {
+  TileOrigin origin;
+  // Tiles from here on need more than the softmax: they hold a key that is past the end or in a
+  // row's future, or their scores are scaled first.
+  int first_cut_key;
+  int steps;       // 0 once the work has run out.
+  int has_values;  // In any step. Then all of them scale first.
+  [[no_unique_address]] std::conditional_t<C::kSpans, ItemExtras, NoExtras> extras;
+};
+
+// Without a mask, the number of steps that are left says all of this.
+struct Step {
+  int first_key;
+  TileBlocks blocks;
+};
+
+template <class C>
+struct Shared {
+  SharedTile<typename C::T, C::kQueries, C::kHeadDim> q[C::kQStages];
+  SharedTile<typename C::T, C::kKeys, C::kHeadDim> k[C::kKvStages];
+  SharedTile<typename C::T, C::kKeys, C::kValueDim> v[C::kKvStages];
+  ItemOf<C> item[C::kQStages];
+  Step step[C::kKvStages];
+  Pipe<C::kQStages> q_pipe;
+  Pipe<C::kKvStages> k_pipe, v_pipe;
+};
+
+}  // namespace tilewave::attention::forward

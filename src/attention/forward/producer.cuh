@@ -1,0 +1,95 @@
+// The warp that draws the items of the forward pass, and loads their tiles.
+#pragma once
+
+#include "attention/common/softmax.cuh"
+#include "attention/forward/config.cuh"
+#include "attention/mask/visible_tiles.cuh"
+
+namespace tilewave::attention::forward {
+
+template <class C>
+__device__ __forceinline__ void load(const Params<C>& params, Shared<C>& shared) {
+  Stage<C::kQStages> q_stage;
+  Stage<C::kKvStages> k_stage;
+  Stage<C::kKvStages> v_stage;
+  unsigned ticket = 0;  // In lane 0.
+  const auto draw = [&] {
+    const unsigned last = params.schedule.last_ticket(gridDim.x);
+    if (lane_index() == 0) ticket = atomicInc(params.tickets, last);
+  };
+
+  // Loads go in the order in which their stages come free: v stays one tile behind k, and q follows
+  // its item's first k. Ahead of it, q would hold up all loads while it waits for its stage, which
+  // costs items of one step 12% on an H200.
+  TileOrigin owed_v{.batch = -1, .head = 0, .row = 0};
+  decltype(SpanIf<C::kSpans>::k) owed_stretch{};
+  const auto load_v = [&] {
+    if (owed_v.batch < 0) return;
+    load_next(shared.v, shared.v_pipe, v_stage, within(params.v, owed_stretch), owed_v);
+  };
+  draw();
+  while (true) {
+    const auto work =
+        params.sequences.template assignment<C::kSpans>(params.schedule, uniform(ticket));
+    if (work.tiles == 0) break;
+    const auto& span = work.span;
+    const TileOrigin origin{work.head / params.shape.heads, work.head % params.shape.heads,
+                            span.q.begin + ((work.tiles - 1 - work.rank) * C::kQueries)};
+    const int kv_head = origin.head / params.shape.group();
+    Tiles tiles = key_tiles_of(sight(params.shape, span), origin.row, C::kQueries, C::kKeys);
+    // Queries that see nothing still take one step, which leads to their zeros.
+    if (C::kSpans && tiles.size() == 0) ++tiles.end;
+    const auto key_of = [&](int tile) { return span.k.begin + (tile * C::kKeys); };
+    const auto first_key = [&](int candidate) { return key_of(tiles.end - 1 - candidate); };
+
+    int visible = 1;
+    bool has_values = false;
+    const auto blocks_of = [&](auto candidate) {
+      TileBlocks blocks = params.mask.template blocks_at<C::kQueries, C::kKeys>(
+          {origin.batch, origin.head, origin.row, first_key(candidate)});
+      // So do those from which the mask hides everything.
+      if (visible == 0 && candidate == 0) blocks.bits = TileBlocks::kHiddenButVisited;
+      has_values |= blocks.has_values();
+      return blocks;
+    };
+    visible = count_visible<C::kMasks>(tiles.size(), blocks_of);
+    has_values = C::kMasks && __any_sync(kAllLanes, has_values);
+    ItemOf<C> item{
+        .origin = origin,
+        .first_cut_key = params.scale_first || has_values ? 0 : key_of(tiles.uncut_limit),
+        .steps = larger(visible, 1),
+        .has_values = has_values,
+        .extras = {}};
+    if constexpr (C::kSpans) {
+      item.extras = {.span = span,
+                     .lowest_key = key_of(tiles.begin),
+                     .first_uncut_key = key_of(tiles.first_uncut),
+                     .sink = work.sink(sink_of(params.sinks, origin.head))};
+    }
+
+    int left = item.steps;
+    for_each_visible<C::kMasks>(tiles.size(), blocks_of, [&](int candidate, TileBlocks blocks) {
+      if (--left == 0) draw();  // No sooner, or this block would hoard the long items.
+      const TileOrigin keys{origin.batch, kv_head, first_key(candidate)};
+      load_next(shared.k, shared.k_pipe, k_stage, within(params.k, span.k), keys, [&](int index) {
+        if constexpr (C::kMasks) shared.step[index] = {keys.row, blocks};
+      });
+      load_v();
+      owed_v = keys;
+      owed_stretch = span.k;
+      if (left == item.steps - 1) {
+        load_next(shared.q, shared.q_pipe, q_stage, within(params.q, span.q), origin,
+                  [&](int index) { shared.item[index] = item; });
+      }
+    });
+  }
+  shared.k_pipe.claim(k_stage).arrive_as_warp();  // Readers may wait for k before they know.
+  load_v();
+  Barrier& filled = shared.q_pipe.claim(q_stage);
+  if (elect_one()) {
+    shared.item[q_stage.index].steps = 0;
+    filled.arrive();
+  }
+}
+
+}  // namespace tilewave::attention::forward

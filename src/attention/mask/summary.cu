@@ -1,0 +1,228 @@
+// Summarises a dense mask by block, reading it once at its own shape. Bound by memory bandwidth.
+//
+// The first kernel takes the entries of hides() to hide their keys, except in blocks of values. The
+// second, for additive masks, takes that back for the finite ones in each band that has a row with
+// no anchor. A third turns the summary of a boolean mask back into the mask.
+#include <cstdint>
+#include <type_traits>
+
+#include "attention/common/dispatch.cuh"
+#include "attention/mask/dense_mask.cuh"
+#include "sm90/launch.cuh"
+
+namespace tilewave::attention {
+namespace {
+
+using namespace sm90;
+
+constexpr int kWarps = 4;
+
+struct Params {
+  DenseMask mask;
+  MaskShape shape;
+  BlockAnchors* anchors;  // Null for a boolean mask.
+  bool has_band;          // An anchor might then be hidden, so none counts.
+};
+
+// The ways in which people write "hidden": -1e9 or less, which includes minus infinity and the
+// lowest float32 and bfloat16, and the lowest float16, which is also what PyTorch makes of false
+// for cuDNN. Both count as the mask's dtype rounds them.
+template <class Entry>
+__device__ __forceinline__ bool hides(float term) {
+  constexpr bool kIsRounded = std::is_same_v<Entry, __nv_bfloat16>;
+  return term <= (kIsRounded ? -998'244'352.0F : -1e9F) || term == (kIsRounded ? -65536 : -65504);
+}
+
+struct Findings {
+  bool kept = false;
+  bool hiding = false;
+  bool hiding_but_finite = false;
+  bool other = false;
+  std::uint64_t anchored_rows = 0;
+};
+
+// A lane takes two of the block's keys, and has 16 rows of them in flight.
+template <class Entry>
+__device__ __forceinline__ Findings inspect(const Params& params, const Corner& corner) {
+  const ScoreStrides& strides = params.mask.strides;
+  const auto column = [&](int offset) {
+    const int key = smaller(corner.key + offset, params.shape.keys - 1);
+    return opaque(strides.at(static_cast<const Entry*>(params.mask.entries),
+                             {corner.batch, corner.head, corner.query, key}));
+  };
+  const Entry* columns[2] = {column(lane_index()), column(32 + lane_index())};
+  const int rows = smaller(params.shape.queries - corner.query, kBlockSide);
+
+  Findings found;
+#pragma unroll 1
+  for (int first_row = 0; first_row < kBlockSide; first_row += 16) {
+    std::uint32_t anchored = 0xFFFF;  // Rows that do not exist need no anchor.
+    if (first_row < rows) {
+      Entry entries[16][2];
+#pragma unroll
+      for (int row = 0; row < 16; ++row) {
+        const int index = smaller(first_row + row, rows - 1);
+        entries[row][0] = __ldca(ScoreStrides::step(columns[0], index, strides.query));
+        entries[row][1] = __ldca(ScoreStrides::step(columns[1], index, strides.query));
+      }
+      anchored = 0;
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        const float term = term_of(entries[i / 2][i % 2]);
+        found.kept |= term == 0;
+        const bool is_hiding = hides<Entry>(term);
+        found.hiding |= is_hiding;
+        if constexpr (sizeof(Entry) > 1) {
+          found.hiding_but_finite |= is_hiding && term != -INFINITY;
+          found.other |= term != 0 && !is_hiding;
+          anchored |= term >= kAnchorEntry ? 1U << (i / 2) : 0;
+        }
+      }
+    }
+    found.anchored_rows |= std::uint64_t{__reduce_or_sync(kAllLanes, anchored)} << first_row;
+    // Once the class is settled only anchors are left to find, and a row usually has one at either
+    // end, or at the edge of what is hidden.
+    const bool is_at_end = corner.key == 0 || corner.key + kBlockSide >= params.shape.keys;
+    if (!is_at_end && __any_sync(kAllLanes, found.other) && !__any_sync(kAllLanes, found.hiding))
+      break;
+  }
+  const auto any = [](bool flag) { return __any_sync(kAllLanes, flag) != 0; };
+  return {.kept = any(found.kept),
+          .hiding = any(found.hiding),
+          .hiding_but_finite = any(found.hiding_but_finite),
+          .other = any(found.other),
+          .anchored_rows = found.anchored_rows};
+}
+
+// The block is still in the cache, so it is simply read again in the order of wgmma's registers.
+template <Down kDown, class Entry>
+__device__ __forceinline__ void write_words(const DenseMask& mask, std::uint32_t* words,
+                                            std::int64_t block, Corner corner) {
+  if (words == nullptr) return;
+#pragma unroll 1
+  for (int warp = 0; warp < 4; ++warp) {
+    std::uint32_t bits = 0;
+    mask.read<kDown, Entry, kBlockSide>(
+        corner.batch, corner.head, Place::of<kDown>(corner),
+        [&](int i, float term) { bits |= term == 0 ? KeepWord::bit(i) : 0; });
+    words[(block * kWarpgroupThreads) + (32 * warp) + lane_index()] = bits;
+    (kDown == Down::kQueries ? corner.query : corner.key) += 16;
+  }
+}
+
+__device__ __forceinline__ Corner corner_of(const MaskShape& shape, int block) {
+  const int band = block / shape.key_blocks();
+  const int head = band / shape.query_blocks();
+  return {.batch = head / shape.heads,
+          .head = head % shape.heads,
+          .query = band % shape.query_blocks() * kBlockSide,
+          .key = block % shape.key_blocks() * kBlockSide};
+}
+
+// A warp takes a block.
+template <class Entry>
+__global__ void __launch_bounds__(32 * kWarps) attention_mask_blocks_kernel(Params params) {
+  wait_for_previous_kernel();
+  const MaskShape& shape = params.shape;
+  const int index = (static_cast<int>(blockIdx.x) * kWarps) + warp_index();
+  if (index >= shape.blocks()) return;
+  const Corner corner = corner_of(shape, index);
+  const Findings found = inspect<Entry>(params, corner);
+  Block block = found.kept ? Block::kKept : Block::kHidden;
+  if (found.other || (found.hiding_but_finite && params.has_band)) {
+    block = Block::kValues;
+  } else if (found.kept && found.hiding) {
+    block = Block::kBits;
+    write_words<Down::kQueries, Entry>(params.mask, params.mask.words_by_query, index, corner);
+    write_words<Down::kKeys, Entry>(params.mask, params.mask.words_by_key, index, corner);
+  }
+  if (lane_index() != 0) return;
+  params.mask.blocks[index] = block;
+  if (params.anchors != nullptr) {
+    params.anchors[index] = {.rows = found.anchored_rows, .needed = found.hiding_but_finite};
+  }
+}
+
+// A warp takes a band.
+__global__ void __launch_bounds__(32 * kWarps) attention_mask_anchors_kernel(Params params) {
+  wait_for_previous_kernel();
+  const int band = (static_cast<int>(blockIdx.x) * kWarps) + warp_index();
+  if (band >= params.shape.bands()) return;
+  const int first = (band * params.shape.key_blocks()) + lane_index();
+  const int end = (band + 1) * params.shape.key_blocks();
+
+  std::uint64_t rows = 0;
+  for (int index = first; index < end; index += 32) rows |= params.anchors[index].rows;
+  const std::uint32_t upper = __reduce_or_sync(kAllLanes, static_cast<std::uint32_t>(rows));
+  const std::uint32_t lower = __reduce_or_sync(kAllLanes, static_cast<std::uint32_t>(rows >> 32));
+  if ((upper & lower) == ~0U) return;
+  for (int index = first; index < end; index += 32) {
+    if (params.anchors[index].needed) params.mask.blocks[index] = Block::kValues;
+  }
+}
+
+// A warp takes a block, and writes the mask's entries.
+__global__ void __launch_bounds__(32 * kWarps) attention_mask_expand_kernel(Params params) {
+  wait_for_previous_kernel();
+  const DenseMask& mask = params.mask;
+  const int index = (static_cast<int>(blockIdx.x) * kWarps) + warp_index();
+  if (index >= params.shape.blocks()) return;
+  auto* const entries = static_cast<bool*>(const_cast<void*>(mask.entries));
+  Corner corner = corner_of(params.shape, index);
+  for (int warp = 0; warp < 4; ++warp, corner.query += 16) {
+    const KeepWord word = mask.word<Down::kQueries>(mask.blocks[index], corner);
+    const Place place = Place::of<Down::kQueries>(corner);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const Corner score{corner.batch, corner.head, place.row(i), place.column(i)};
+      if (score.query < mask.q_len && score.key < mask.kv_len) {
+        *mask.strides.at(entries, score) = word.keeps(i);
+      }
+    }
+  }
+}
+
+Grid grid_of(std::int64_t warps) {
+  return {.blocks = static_cast<int>(ceil_div(warps, kWarps)), .threads = 32 * kWarps};
+}
+
+void launch_with_summary(void (*kernel)(Params), const TensorView& mask, const MaskSummary& summary,
+                         cudaStream_t stream) {
+  const auto size = [&](int dim) { return static_cast<int>(mask.sizes.at(dim)); };
+  const MaskShape shape{size(0), size(1), size(2), size(3), /*additive=*/false};
+  if (shape.blocks() == 0) return;
+  DenseMask dense = DenseMask::of(summary, shape, shape.queries, shape.keys);
+  dense.entries = mask.data;
+  dense.strides = ScoreStrides::of(mask);
+  launch(kernel, grid_of(shape.blocks()), stream, Params{dense, shape, nullptr, false});
+}
+
+}  // namespace
+
+void launch_mask_summary(const Launch& job, const MaskPlan& plan) {
+  if (!job.request.mask || job.request.has_summary) return;
+  const Params params{.mask = DenseMask::of(job, plan),
+                      .shape = *job.request.mask,
+                      .anchors = job.at<BlockAnchors>(plan.anchors),
+                      .has_band = job.request.shape.causal || !job.request.reach.is_endless()};
+  const auto summarise = [&]<class Entry>() {
+    launch(attention_mask_blocks_kernel<Entry>, grid_of(params.shape.blocks()), job.stream, params);
+  };
+  if (params.shape.additive) {
+    with_any_float_type(params.mask.dtype, summarise);
+    launch(attention_mask_anchors_kernel, grid_of(params.shape.bands()), job.stream, params);
+  } else {
+    summarise.operator()<std::uint8_t>();
+  }
+}
+
+void launch_mask_summary(const TensorView& mask, const MaskSummary& summary, cudaStream_t stream) {
+  launch_with_summary(attention_mask_blocks_kernel<std::uint8_t>, mask, summary, stream);
+}
+
+void launch_mask_expansion(const TensorView& mask, const MaskSummary& summary,
+                           cudaStream_t stream) {
+  launch_with_summary(attention_mask_expand_kernel, mask, summary, stream);
+}
+
+}  // namespace tilewave::attention

@@ -1,0 +1,83 @@
+// The summary of a dense mask: a class for each block of 64 queries x 64 keys.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/integers.h"
+
+namespace tilewave::attention {
+
+inline constexpr int kBlockSide = 64;
+
+// A finite entry that people write for "hidden" (see hides() in mask/summary.cu) counts as minus
+// infinity if its row also has an anchor, which is an entry of at least this. In a row with no
+// anchor it is a number like any other.
+inline constexpr float kAnchorEntry = -1024;
+
+enum class Block : std::uint8_t {
+  kHidden,  // No query sees any key.
+  kKept,    // The scores stay as they are.
+  kBits,    // Each score stays or is hidden. The summary has a bit for each.
+  kValues,  // The mask's own entries have to be added.
+};
+
+// The classes of a tile of up to 2 x 2 blocks.
+struct TileBlocks {
+  std::uint32_t bits;  // 0 if all are hidden.
+
+  static constexpr std::uint32_t kAllKept = 0x55;
+  static constexpr std::uint32_t kHiddenButVisited = 0x100;
+
+  TILEWAVE_HOST_DEVICE constexpr Block at(int query_block, int key_block) const {
+    return static_cast<Block>((bits >> ((4 * query_block) + (2 * key_block))) & 3);
+  }
+  TILEWAVE_HOST_DEVICE constexpr bool has_values() const {
+    return (bits & (bits >> 1) & kAllKept) != 0;
+  }
+  TILEWAVE_HOST_DEVICE constexpr void set(int query_block, int key_block, Block block) {
+    bits |= static_cast<std::uint32_t>(block) << ((4 * query_block) + (2 * key_block));
+  }
+};
+
+// A mask's own sizes: 1 in each dimension that it is broadcast along.
+struct MaskShape {
+  int batch;
+  int heads;
+  int queries;
+  int keys;
+  bool additive;
+
+  TILEWAVE_HOST_DEVICE constexpr int query_blocks() const { return ceil_div(queries, kBlockSide); }
+  TILEWAVE_HOST_DEVICE constexpr int key_blocks() const { return ceil_div(keys, kBlockSide); }
+
+  // A band is one row of blocks.
+  TILEWAVE_HOST_DEVICE constexpr std::int64_t bands() const {
+    return std::int64_t{batch} * heads * query_blocks();
+  }
+  TILEWAVE_HOST_DEVICE constexpr std::int64_t blocks() const { return bands() * key_blocks(); }
+};
+
+// Where the block of a score lies in the summary.
+struct BlockIndex {
+  int batch_step;
+  int head_step;
+  int query_step;
+  int key_step;
+
+  static constexpr BlockIndex of(const MaskShape& mask) {
+    const int head = mask.query_blocks() * mask.key_blocks();
+    return {.batch_step = mask.batch > 1 ? mask.heads * head : 0,
+            .head_step = mask.heads > 1 ? head : 0,
+            .query_step = mask.queries > 1 ? mask.key_blocks() : 0,
+            .key_step = mask.keys > 1 ? 1 : 0};
+  }
+
+  TILEWAVE_HOST_DEVICE constexpr int operator()(int batch, int head, unsigned query,
+                                                unsigned key) const {
+    return (batch * batch_step) + (head * head_step) +
+           (static_cast<int>(query / kBlockSide) * query_step) +
+           (static_cast<int>(key / kBlockSide) * key_step);
+  }
+};
+
+}  // namespace tilewave::attention

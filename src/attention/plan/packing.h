@@ -1,0 +1,170 @@
+// How packed sequences become work. Their lengths are only on the device, so the host plans for the
+// most that there can be, and packing.cu fills the tables in.
+//
+// A call's tokens fall into pieces: those before the first sequence, each sequence, and those after
+// the last. The outer two are blind spans, so kernels write their zeros as they would any others.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "attention/plan/schedule.h"
+#include "attention/plan/span.h"
+#include "attention/plan/workspace.h"
+#include "runtime/integers.h"
+
+namespace tilewave::attention {
+
+// The rows of one head in a workspace.
+TILEWAVE_HOST_DEVICE constexpr int padded_length(int length, int pieces) {
+  return 16 * (ceil_div(length, 16) + larger(pieces - 1, 0));
+}
+
+struct Piece {
+  Span span;
+  // Unless it is 0, it replaces the sinks: minus infinity outside the sequences, and NaN if the
+  // lengths are malformed.
+  float fixed_sink;
+};
+
+struct Lengths {
+  const std::int32_t* q_starts;
+  const std::int32_t* kv_starts;
+  int pieces;
+  int q_len;
+  int kv_len;
+  Reach reach;
+
+  // For each of the `pieces` - 1 entries.
+  TILEWAVE_HOST_DEVICE bool is_malformed(int entry) const {
+    const auto is_bad = [&](const std::int32_t* starts, int length) {
+      return starts[entry] < (entry > 0 ? starts[entry - 1] : 0) || starts[entry] > length;
+    };
+    return is_bad(q_starts, q_len) || is_bad(kv_starts, kv_len);
+  }
+
+  // If any entry is malformed, the last piece takes every token.
+  TILEWAVE_HOST_DEVICE Piece piece(int index, bool malformed) const {
+    const auto stretch = [&](const std::int32_t* starts, int length) {
+      const auto edge = [&](int before) {
+        if (before == pieces) return length;
+        return before == 0 || malformed ? 0 : starts[before - 1];
+      };
+      const int begin = edge(index);
+      return Stretch{
+          .begin = begin, .end = edge(index + 1), .padding = (16 * index) - (begin % 16)};
+    };
+    const Stretch q = stretch(q_starts, q_len);
+    const Stretch k = stretch(kv_starts, kv_len);
+    if (index > 0 && index < pieces - 1) return {.span = Span::of(q, k, reach), .fixed_sink = 0};
+    return {.span = Span::blind(q, k), .fixed_sink = malformed ? NAN : -INFINITY};
+  }
+};
+
+// The last of `count` spans whose `start(span)` is at most `place`.
+template <class Start>
+TILEWAVE_HOST_DEVICE const Span& span_at(const Span* spans, int count, int place, Start start) {
+  while (count > 1) {
+    const int half = count / 2;
+    if (start(spans[half]) <= place) spans += half;
+    count -= half;
+  }
+  return *spans;
+}
+
+// There is a slot for each tile of each piece, and as many tickets to a slot as there are heads. A
+// piece's slots are consecutive and all alike, and its tickets go through a Schedule of its own.
+struct alignas(16) Slot {
+  Piece piece;
+  int first_slot;
+  int tiles;  // 0 in the slots after the last piece's.
+  int cohort;
+};
+
+// How one kernel divides the pieces.
+struct Tiling {
+  bool by_key;  // Its tiles are of keys, and it streams the queries.
+  int tile_rows;
+  int slots;  // The most that there can be. 0 if no kernel needs this tiling.
+  int heads;
+  // A cohort has as many runs of `sharing` heads as stream `cohort_rows` between them.
+  int sharing;
+  int cohort_rows;
+  int least_cohort;
+
+  static constexpr int most_slots(int length, int pieces, int tile_rows) {
+    return (length / tile_rows) + smaller(pieces, length);
+  }
+
+  TILEWAVE_HOST_DEVICE constexpr int tiles(const Span& span) const {
+    return ceil_div((by_key ? span.k : span.q).size(), tile_rows);
+  }
+
+  // The rows that a piece's items stream between them.
+  TILEWAVE_HOST_DEVICE constexpr int streamed(const Span& span) const {
+    return (by_key ? span.q : span.k).size();
+  }
+
+  TILEWAVE_HOST_DEVICE constexpr Slot slot(const Piece& piece, int first_slot) const {
+    const int runs = smaller(cohort_rows / larger(streamed(piece.span), 1), heads / sharing);
+    return {.piece = piece,
+            .first_slot = first_slot,
+            .tiles = tiles(piece.span),
+            .cohort = smaller(larger(larger(runs, 1) * sharing, least_cohort), heads)};
+  }
+};
+
+// What a ticket stands for.
+template <class SpanOrNone>
+struct Assignment {
+  int head;  // As in Schedule.
+  int rank;
+  int tiles;  // To this head of this span. 0 if the ticket is past the work.
+  float fixed_sink;
+  SpanOrNone span;
+
+  TILEWAVE_HOST_DEVICE float sink(float of_head) const {
+    return fixed_sink == 0 ? of_head : fixed_sink;
+  }
+};
+
+// A kernel's view of a call's sequences.
+struct Sequences {
+  Span whole;         // Unless they are packed.
+  const Slot* slots;  // Null unless they are.
+
+  // With slots, `schedule` has one of them for each of its tiles.
+  template <bool kSpans>
+  TILEWAVE_HOST_DEVICE Assignment<SpanIf<kSpans>> assignment(const Schedule& schedule,
+                                                             unsigned ticket) const {
+    if (ticket >= static_cast<unsigned>(schedule.items())) return {};
+    if constexpr (kSpans) {
+      Slot slot{
+          .piece = {whole, 0}, .first_slot = 0, .tiles = schedule.tiles, .cohort = schedule.cohort};
+      if (slots != nullptr) slot = slots[ticket / schedule.heads];
+      if (slot.tiles == 0) return {};
+      const Schedule own{.heads = schedule.heads,
+                         .tiles = slot.tiles,
+                         .cohort = slot.cohort,
+                         .last_cohort = schedule.last_cohort};
+      const auto [head, rank] = own.item(ticket - (slot.first_slot * schedule.heads));
+      return {head, rank, slot.tiles, slot.piece.fixed_sink, slot.piece.span};
+    } else {
+      const auto [head, rank] = schedule.item(ticket);
+      return {head, rank, schedule.tiles, 0, {}};
+    }
+  }
+};
+
+// The part of a plan that serves packed sequences.
+struct PackingPlan {
+  struct Table {
+    Tiling tiling;
+    Region slots;
+  };
+
+  Region spans;  // One for each piece.
+  Table by_query, by_key;
+};
+
+}  // namespace tilewave::attention

@@ -1,0 +1,176 @@
+#include "attention/plan/plan.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "attention/plan/choices.h"
+#include "attention/plan/head_split.h"
+#include "attention/plan/tuning.h"
+#include "attention/plan/work_order.h"
+
+namespace tilewave::attention {
+namespace {
+
+std::int64_t rows_of(const Shape& shape, int heads, int length) {
+  return std::int64_t{shape.batch} * heads * length;
+}
+
+std::int64_t padded_rows_of(const Request& request, int heads, int length) {
+  return rows_of(request.shape, heads, padded_length(length, request.pieces));
+}
+
+ForwardPlan plan_tiled_forward(const Request& request) {
+  const int tuning = forward_row(request);
+  const int tile_queries = 64 * kForwardTunings.at(tuning).warpgroups;
+  const Schedule schedule = schedule_by_query(request, tile_queries);
+  Divider workspace;
+  return {.tuning = tuning,
+          .schedule = schedule,
+          .counter = workspace.take<unsigned>(1),
+          .mask = plan_mask(request, {.by_query = true}, workspace),
+          .packing = plan_packing(request, workspace, schedule, tile_queries),
+          .workspace_bytes = workspace.bytes()};
+}
+
+// Only the keys that are seen count, so a call that is causal from the top left never decodes.
+bool is_decoding(const Request& request) {
+  const int q_len = request.shape.q_len;
+  if (request.dropout || request.is_packed() || q_len > DecodePlan::kRows) return false;
+  return key_tiles_of(request.whole(), 0, q_len, 1).size() >= 8 * q_len;
+}
+
+// How the keys are split decides the rounding. So a deterministic call goes by its lengths alone:
+// enough splits for a small batch, yet long ones, so that their results stay smaller than k and v.
+int tiles_per_split_of(const Request& request, int tiles, int items, int blocks_per_sm) {
+  if (request.deterministic) return std::max({ceil_div(tiles, 32), request.shape.q_len, 8});
+  // Memory is saturated a little before every SM has a block.
+  const int wanted_splits = items >= kSms * 7 / 8 ? 1 : kSms * blocks_per_sm / items;
+  return std::max(ceil_div(tiles, wanted_splits), 4);
+}
+
+DecodePlan plan_decode(const Request& request) {
+  const Shape& shape = request.shape;
+  const auto tuning = std::ranges::find_if(
+      kDecodeTunings, [&](const auto& row) { return row.head_dim >= shape.widest_dim(); });
+  // Packed heads skip the same tiles, so they must share their mask.
+  const bool packs = !request.mask || request.mask->heads == 1;
+  const int packed_heads = packs && shape.group() < (1 << 20) ? shape.group() : 1;
+  const int row_tiles = ceil_div(packed_heads * shape.q_len, DecodePlan::kRows);
+  const int items = shape.batch * (shape.heads / packed_heads) * row_tiles;
+
+  const Tiles keys = key_tiles_of(request.whole(), 0, shape.q_len, DecodePlan::kKeys);
+  const int tiles = keys.size();
+  const int tiles_per_split = tiles_per_split_of(request, tiles, items, tuning->blocks_per_sm);
+  const int splits = ceil_div(tiles, tiles_per_split);
+  const std::int64_t partial_rows =
+      splits > 1 ? splits * rows_of(shape, shape.heads, shape.q_len) : 0;
+  Divider workspace;
+  return {.tuning = static_cast<int>(tuning - kDecodeTunings.begin()),
+          .packed_heads = packed_heads,
+          .row_tiles = row_tiles,
+          .items = items,
+          .keys = keys,
+          .splits = splits,
+          .tiles_per_split = tiles_per_split,
+          .partial_out = workspace.take<float>(partial_rows * shape.value_dim),
+          .partial_totals = workspace.take<std::array<float, 2>>(partial_rows),
+          .mask = plan_mask(request, {}, workspace),
+          .workspace_bytes = workspace.bytes()};
+}
+
+BackwardPlan plan_tiled_backward(const Request& request) {
+  const Shape& shape = request.shape;
+  const int row = backward_row(request);
+  const BackwardTuning& tuning = kBackwardTunings.at(row);
+  const int walked = request.deterministic ? shape.group() : heads_per_item(request, tuning);
+  const bool relays = tuning.grad_q == GradQ::kRelayed;
+  // Two terms have the same sum in either order.
+  const bool ordered = relays ? shape.kv_len > tuning.tile_keys
+                              : request.deterministic && shape.kv_len > 2 * tuning.tile_keys;
+  const std::int64_t queries = rows_of(shape, shape.heads, shape.q_len);
+  const std::int64_t strips = padded_rows_of(request, shape.heads, shape.q_len) / 16;
+  const int summed_kv_heads = walked < shape.group() ? shape.kv_heads : 0;
+  const bool wide = is_wide(tuning.head_dim);
+  const bool may_overflow = request.dtype == DType::kFloat16;
+  const Schedule schedule = ordered ? ordered_schedule(request, tuning, walked)
+                                    : schedule_by_key(request, tuning.tile_keys, walked);
+
+  Divider workspace;
+  const auto sums = [&](int heads, int length, int columns) {
+    return workspace.take<float>(
+        padded_rows_of(request, heads, length) * ceil_div(columns, 16) * 16, kCacheLineBytes);
+  };
+  return {.tuning = row,
+          .wide = wide,
+          .schedule = schedule,
+          .stagger = relays ? stagger_of(shape, tuning, schedule, walked) : Stagger{},
+          .walk = relays || ordered ? Walk::kBack : fastest_walk(request, tuning, walked),
+          .heads_per_item = walked,
+          .q_sums =
+              sums(tuning.grad_q == GradQ::kSummed ? shape.heads : 0, shape.q_len, shape.head_dim),
+          .k_sums = sums(summed_kv_heads, shape.kv_len, shape.head_dim),
+          .v_sums = sums(summed_kv_heads, shape.kv_len, shape.value_dim),
+          .counter = workspace.take<unsigned>(1),
+          .turns = workspace.take<int>(ordered || relays ? 2 * strips : 0),
+          .overflows = workspace.take<float>(may_overflow ? 1 : 0),
+          .zeroed_bytes = workspace.bytes(),
+          .relayed_sums = sums(relays && ordered ? shape.heads : 0, shape.q_len, shape.head_dim),
+          .delta = workspace.take<float>(queries),
+          .shifts = workspace.take<std::array<float, 2>>(may_overflow ? queries : 0),
+          .mask = plan_mask(request, {.by_query = wide, .by_key = !wide}, workspace),
+          .mask_gradient = plan_mask_gradient(request, workspace),
+          .packing = plan_packing(request, workspace, {}, 0, schedule, tuning.tile_keys,
+                                  ordered ? schedule.cohort : 1),
+          .workspace_bytes = workspace.bytes()};
+}
+
+Float32Plan plan_float32(const Request& request, bool backward) {
+  const Shape& shape = request.shape;
+  const int head_dim = shape.widest_dim() <= 64 ? 64 : 128;
+  const int backward_heads = backward ? shape.heads : 0;
+  constexpr int kRows = Float32Plan::kOwnRows;
+  const Schedule by_query = schedule_by_query(request, kRows);
+  const Schedule by_key = schedule_by_key(request, kRows, shape.group());
+  Divider workspace;
+  const auto row_values = [&](int heads, int length) {
+    return workspace.take<float>(padded_rows_of(request, heads, length));
+  };
+  const auto split = [&](int heads, int length) {
+    return Float32Plan::Split{.halves = workspace.take<std::uint16_t>(
+                                  rows_of(shape, heads, length) * 2 * head_dim, kCacheLineBytes),
+                              .units = row_values(heads, length)};
+  };
+  return {.head_dim = head_dim,
+          .by_query = by_query,
+          .by_key = by_key,
+          .q = split(shape.heads, shape.q_len),
+          .k = split(shape.kv_heads, shape.kv_len),
+          .v = split(shape.kv_heads, shape.kv_len),
+          .grad_out = split(backward_heads, shape.q_len),
+          .delta = row_values(backward_heads, shape.q_len),
+          .largest = row_values(backward_heads, shape.q_len),
+          .inverse_sum = row_values(backward_heads, shape.q_len),
+          .sink_terms = workspace.take<float>(
+              rows_of(shape, request.sinks ? backward_heads : 0, shape.q_len)),
+          .mask = plan_mask(request, {.by_query = true, .by_key = backward}, workspace),
+          .mask_gradient = plan_mask_gradient(request, workspace),
+          .packing = plan_packing(request, workspace, by_query, kRows,
+                                  backward ? by_key : Schedule{}, kRows),
+          .workspace_bytes = workspace.bytes()};
+}
+
+}  // namespace
+
+std::variant<ForwardPlan, DecodePlan, Float32Plan> plan_forward(const Request& request) {
+  if (request.dtype == DType::kFloat32) return plan_float32(request, /*backward=*/false);
+  if (is_decoding(request)) return plan_decode(request);
+  return plan_tiled_forward(request);
+}
+
+std::variant<BackwardPlan, Float32Plan> plan_backward(const Request& request) {
+  if (request.dtype == DType::kFloat32) return plan_float32(request, /*backward=*/true);
+  return plan_tiled_backward(request);
+}
+
+}  // namespace tilewave::attention

@@ -1,0 +1,109 @@
+// What a call launches: the path, the tuning, the schedule and the layout of the workspace.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <variant>
+
+#include "attention/plan/mask_plan.h"
+#include "attention/plan/packing.h"
+#include "attention/plan/request.h"
+#include "attention/plan/schedule.h"
+#include "attention/plan/workspace.h"
+
+namespace tilewave::attention {
+
+TILEWAVE_HOST_DEVICE constexpr bool is_wide(int head_dim) { return head_dim > 128; }
+
+struct ForwardPlan {
+  int tuning;  // A row of kForwardTunings.
+  Schedule schedule;
+  Region counter;
+  MaskPlan mask;
+  PackingPlan packing;
+  std::size_t workspace_bytes;
+};
+
+// For a few queries. The rows of `packed_heads` query heads that share a key head form one list,
+// head by head, which is cut into tiles. The keys are cut into splits, and a block takes one of
+// each.
+struct DecodePlan {
+  static constexpr int kRows = 64;
+  static constexpr int kKeys = 64;
+
+  int tuning;  // A row of kDecodeTunings.
+  int packed_heads;
+  int row_tiles;
+  int items;   // Row tiles in the whole call.
+  Tiles keys;  // That any query sees.
+  int splits;
+  int tiles_per_split;
+  Region partial_out, partial_totals;  // With more than one split: each one's results, in float.
+  MaskPlan mask;
+  std::size_t workspace_bytes;
+};
+
+// The order in which an item of the backward pass meets its query tiles.
+enum class Walk : std::uint8_t {
+  kByHead,  // One head after another, each from its first tile.
+  // From the last tile, which all items have even under a causal mask, and through the heads at
+  // each. Items that start together then meet the same queries at the same time.
+  kBack,
+  // The same in a cohort's even waves. The items of an odd wave start one by one and end together,
+  // so they go towards the last tile.
+  kZigzag,
+};
+
+struct BackwardPlan {
+  static constexpr int kComputeWarps = 8;
+
+  int tuning;  // A row of kBackwardTunings.
+  bool wide;   // Whether that is for backward/wide.cu.
+  Schedule schedule;
+  Stagger stagger;
+  Walk walk;
+
+  // An item walks this many of a key head's query heads. If that is all of them, it stores its
+  // grad_k and grad_v. Otherwise several items add theirs up in `k_sums` and `v_sums`.
+  int heads_per_item;
+
+  // These come first, take `zeroed_bytes` and start as zeros. With `turns`, key tiles add to the
+  // sums of grad_q in order: each warpgroup has a counter for each strip of queries.
+  Region q_sums, k_sums, v_sums, counter, turns;
+  Region overflows;  // In float16: a float that counts them, for backward/repair.cu.
+  std::size_t zeroed_bytes;
+
+  Region relayed_sums;  // In place of `q_sums`.
+  Region delta;
+  Region shifts;  // In float16: see row_shifts.cuh.
+  MaskPlan mask;
+  MaskGradientPlan mask_gradient;
+  PackingPlan packing;
+  std::size_t workspace_bytes;
+};
+
+// For either pass in float32: see float32/split.cuh.
+struct Float32Plan {
+  static constexpr int kOwnRows = 128;
+  static constexpr int kStreamedRows = 64;
+
+  struct Split {
+    Region halves, units;
+  };
+
+  int head_dim;  // Of the kernels: 64 or 128.
+  Schedule by_query, by_key;
+  Split q, k, v, grad_out;
+  Region delta, largest, inverse_sum;
+  Region sink_terms;
+  MaskPlan mask;
+  MaskGradientPlan mask_gradient;
+  PackingPlan packing;
+  std::size_t workspace_bytes;
+};
+
+// The request's shape has no size of 0.
+std::variant<ForwardPlan, DecodePlan, Float32Plan> plan_forward(const Request& request);
+std::variant<BackwardPlan, Float32Plan> plan_backward(const Request& request);
+
+}  // namespace tilewave::attention

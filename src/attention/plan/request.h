@@ -1,0 +1,39 @@
+// All that a plan may depend on: a checked call's sizes and options, but none of its addresses.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "attention/plan/mask_blocks.h"
+#include "attention/plan/shape.h"
+#include "attention/plan/span.h"
+#include "tilewave/tensor.h"
+
+namespace tilewave::attention {
+
+struct Request {
+  Shape shape{};
+  DType dtype = DType::kBFloat16;
+  std::optional<MaskShape> mask;
+  bool dropout = false;
+  bool deterministic = false;
+  std::int64_t grad_mask_entries = 0;  // 0 if that gradient is not wanted.
+  int grad_mask_keys = 0;
+  Reach reach = {};  // Endless unless it hides more, or other keys, than `shape.causal` does.
+  int pieces = 0;    // Two more than the packed sequences, or 0: see packing.h.
+  bool softcap = false;
+  bool sinks = false;
+  bool grad_lse = false;
+  bool has_summary = false;  // The caller brings the mask as its summary.
+
+  constexpr bool is_packed() const { return pieces > 0; }
+  constexpr bool needs_spans() const { return is_packed() || !reach.is_endless(); }
+
+  // The span of a call that is not packed.
+  constexpr Span whole() const {
+    return Span::of({0, shape.q_len, 0}, {0, shape.kv_len, 0},
+                    shape.causal ? Reach{.right = 0} : reach);
+  }
+};
+
+}  // namespace tilewave::attention

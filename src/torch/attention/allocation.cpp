@@ -1,0 +1,73 @@
+#include "attention/allocation.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+
+#include <array>
+#include <cstddef>
+#include <utility>
+
+#include "attention/call.h"
+#include "override/torch_cuda.h"
+
+namespace tilewave::binding {
+
+at::Tensor empty_in_order_of(const at::Tensor& like, const c10::SymInt& columns) {
+  TORCH_CHECK_VALUE(like.dim() == 4, "attention: a tensor has shape ", like.sym_sizes(),
+                    ", but must be [batch, heads, length, head_dim]");
+  const std::array sizes{like.sym_size(0), like.sym_size(1), like.sym_size(2), columns};
+  const c10::SymIntArrayRef strides = like.sym_strides();
+
+  // In a dense tensor, a dimension of size 1 has the same stride as the next one out.
+  const auto is_inside = [&](std::size_t a, std::size_t b) {
+    if (strides[a] == 0 || strides[b] == 0) return false;
+    return strides[a] < strides[b] || (sizes[a] == 1 && sizes[b] != 1 && strides[a] == strides[b]);
+  };
+  std::array<std::size_t, 3> outermost_first{0, 1, 2};
+  for (const auto& [outer, inner] : {std::pair{0, 1}, std::pair{0, 2}, std::pair{1, 2}}) {
+    if (is_inside(outermost_first[outer], outermost_first[inner])) {
+      std::swap(outermost_first[outer], outermost_first[inner]);
+    }
+  }
+
+  std::array<c10::SymInt, 4> dense{1, 1, 1, 1};
+  std::size_t inside = 3;
+  for (int place = 2; place >= 0; --place) {
+    const std::size_t dim = outermost_first[place];
+    dense[dim] = dense[inside] * sizes[inside];
+    inside = dim;
+  }
+  if (is_traced(like) || !like.is_cuda()) {
+    return at::empty_strided_symint(sizes, dense, like.options());
+  }
+  return empty_unfilled(C10_AS_INTARRAYREF_SLOW(sizes), C10_AS_INTARRAYREF_SLOW(dense),
+                        like.options());
+}
+
+at::Tensor empty_lse(const at::Tensor& q) {
+  return at::empty_symint(q.sym_sizes().slice(0, 3), q.options().dtype(at::kFloat));
+}
+
+at::Tensor empty_dropout_state(const at::Tensor& q) {
+  return at::empty({2}, q.options().dtype(at::kLong));
+}
+
+Gradients empty_gradients(const Operands& operands, bool mask_needs_grad) {
+  const std::optional<at::Tensor>& mask = operands.mask;
+  const std::optional<at::Tensor>& sinks = operands.extras.sinks;
+  return {.q = empty_in_order_of(operands.q),
+          .k = empty_in_order_of(operands.k),
+          .v = empty_in_order_of(operands.v),
+          .mask = mask && mask_needs_grad ? at::empty_symint(mask->sym_sizes(), mask->options())
+                                          : at::Tensor(),
+          .sinks = sinks ? at::empty_symint(sinks->sym_sizes(), sinks->options()) : at::Tensor()};
+}
+
+Gradients with_placeholders(Gradients grads) {
+  for (at::Tensor* optional : {&grads.mask, &grads.sinks}) {
+    if (!optional->defined()) *optional = at::empty({0}, grads.q.options());
+  }
+  return grads;
+}
+
+}  // namespace tilewave::binding

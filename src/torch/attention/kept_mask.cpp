@@ -1,0 +1,68 @@
+#include "attention/kept_mask.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
+#include <torch/library.h>
+
+#include <cstdint>
+
+#include "attention/call.h"
+#include "attention/launch.h"
+#include "common/views.h"
+#include "tilewave/tensor.h"
+
+namespace tilewave::binding {
+namespace {
+
+Shape summary_sizes(const at::Tensor& mask) {
+  const auto blocks = [&](int dim) {
+    return (mask.sym_size(dim) + (MaskSummary::kBlockSide - 1)) / MaskSummary::kBlockSide;
+  };
+  return {mask.sym_size(0), mask.sym_size(1), blocks(2), blocks(3), MaskSummary::kWordsPerBlock};
+}
+
+at::Tensor empty_summary(const at::Tensor& mask) {
+  return at::empty_symint(summary_sizes(mask), mask.options().dtype(at::kInt));
+}
+
+at::Tensor summarise(const at::Tensor& mask) {
+  at::Tensor summary = empty_summary(mask);
+  launch_summary(mask, summary);
+  return summary;
+}
+
+}  // namespace
+
+at::Tensor own_copy(const at::Tensor& mask) { return unexpanded(mask, mask.dim()).clone(); }
+
+at::Tensor kept_mask(const at::Tensor& mask) {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("tilewave::_summarise_mask", "")
+                             .typed<decltype(summarise)>();
+  const at::Tensor own = unexpanded(mask, mask.dim());
+  // A compiler would drop the copy.
+  if (is_traced(own)) return op.call(own);
+  const Shape sizes = summary_sizes(own);
+  const std::int64_t bytes = 4 * c10::multiply_integers(C10_AS_INTARRAYREF_SLOW(sizes));
+  return bytes < own.numel() ? op.call(own) : own.clone();
+}
+
+at::Tensor mask_of_summary(const at::Tensor& summary, std::int64_t q_len, std::int64_t kv_len) {
+  // One block may stand for a mask that is broadcast along its side.
+  const auto length = [&](int dim, std::int64_t whole) {
+    return summary.size(dim) == 1 && whole > MaskSummary::kBlockSide ? 1 : whole;
+  };
+  at::Tensor mask =
+      at::empty({summary.size(0), summary.size(1), length(2, q_len), length(3, kv_len)},
+                summary.options().dtype(at::kBool));
+  launch_expansion(summary, mask);
+  return mask;
+}
+
+TORCH_LIBRARY_FRAGMENT(tilewave, library) {
+  library.def("_summarise_mask(Tensor mask) -> Tensor", {at::Tag::pt2_compliant_tag});
+  library.impl("_summarise_mask", c10::DispatchKey::CUDA, TORCH_FN(summarise));
+  library.impl("_summarise_mask", c10::DispatchKey::Meta, TORCH_FN(empty_summary));
+}
+
+}  // namespace tilewave::binding

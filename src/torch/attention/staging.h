@@ -1,0 +1,14 @@
+// Each pass copies the inputs that the kernels cannot read. Where a backward will follow, the copy
+// is made beforehand instead, so that autograd saves it and both passes share it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "attention/launch.h"
+
+namespace tilewave::binding {
+
+// tilewave::attention, for operands that the kernels take.
+Saved stage_and_attend(const Operands& operands);
+
+}  // namespace tilewave::binding

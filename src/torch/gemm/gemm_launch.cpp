@@ -1,0 +1,64 @@
+#include "gemm/gemm_launch.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+#include <torch/library.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "common/core_errors.h"
+#include "gemm/gemm_op.h"
+#include "gemm/matrices.h"
+
+namespace tilewave::binding {
+namespace {
+
+at::Tensor multiply(const at::Tensor& a, const at::Tensor& b, const std::optional<at::Tensor>& bias,
+                    const GemmOptions& options) {
+  const c10::cuda::CUDAGuard on_device(a.device());
+  const Factors factors(a, b, bias, LeftLayout::kAny);
+  const at::Tensor out = at::empty({a.size(0), factors.n()}, a.options());
+  call_core([&] { gemm(factors.into(out), options, c10::cuda::getCurrentCUDAStream()); });
+  return unpadded(out, b.size(1));
+}
+
+// For timings and tests: the product in bands. With `words`, it signals all but the last, as an
+// overlapped call does: they hold the flags, which are set to 1, and then the counters.
+at::Tensor banded_gemm(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef band_ends,
+                       const std::optional<at::Tensor>& words, std::int64_t free_sms) {
+  check_product(a, b, std::nullopt, 0);
+  std::vector<RowRun> runs;
+  std::int64_t begin = 0;
+  for (const std::int64_t end : band_ends) {
+    runs.push_back({begin, begin, end - begin, static_cast<int>(runs.size())});
+    begin = end;
+  }
+  BandSignals signals;
+  if (words) {
+    TORCH_CHECK_VALUE(words->device() == a.device() && words->is_contiguous() &&
+                          words->nbytes() == sizeof(std::uint32_t) * 2 * kMaxBands,
+                      "gemm: words must be 32 dense 32-bit integers on a's device");
+    auto* flags = static_cast<std::uint32_t*>(words->mutable_data_ptr());
+    signals = {static_cast<int>(runs.size()) - 1, flags, flags + kMaxBands, 1};
+  }
+  return multiply(a, b, std::nullopt,
+                  {.free_sms = static_cast<int>(free_sms), .runs = runs, .signals = signals});
+}
+
+}  // namespace
+
+at::Tensor launch_gemm(const at::Tensor& a, const at::Tensor& b,
+                       const std::optional<at::Tensor>& bias, int free_sms) {
+  return multiply(a, b, bias, {.free_sms = free_sms, .runs = {}, .signals = {}});
+}
+
+TORCH_LIBRARY_FRAGMENT(tilewave, library) {
+  library.def(
+      "_banded_gemm(Tensor a, Tensor b, int[] band_ends, Tensor(a!)? words=None, int free_sms=0) "
+      "-> Tensor");
+  library.impl("_banded_gemm", c10::DispatchKey::CUDA, TORCH_FN(banded_gemm));
+}
+
+}  // namespace tilewave::binding

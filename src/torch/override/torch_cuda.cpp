@@ -1,0 +1,36 @@
+#include "override/torch_cuda.h"
+
+#include <ATen/SDPBackend.h>
+#include <ATen/cuda/EmptyTensor.h>
+#include <ATen/native/transformers/cuda/sdp_utils.h>
+#include <ATen/ops/_fused_sdp_choice_native.h>
+
+#include <cstdint>
+
+namespace tilewave::binding {
+
+at::Tensor empty_unfilled(c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                          const at::TensorOptions& options) {
+  return at::detail::empty_strided_cuda(sizes, strides, options);
+}
+
+bool fused_backends_refuse(const Call& call) {
+  const sdp::sdp_params params{.query = call.query,
+                               .key = call.key,
+                               .value = call.value,
+                               .attn_mask = call.attn_mask,
+                               .dropout = call.dropout_p,
+                               .is_causal = call.is_causal,
+                               .enable_gqa = call.enable_gqa};
+  // In PyTorch's order on Hopper, since each question may put guards on symbolic sizes.
+  return !sdp::can_use_cudnn_attention(params, /*debug=*/false) &&
+         !sdp::can_use_flash_attention(params, /*debug=*/false) &&
+         !sdp::can_use_mem_efficient_attention(params, /*debug=*/false);
+}
+
+bool chooses_math_backend(const Call& call) {
+  return call.pass_to(at::native::_fused_sdp_choice_cuda) ==
+         static_cast<std::int64_t>(at::SDPBackend::math);
+}
+
+}  // namespace tilewave::binding

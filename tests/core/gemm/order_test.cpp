@@ -1,0 +1,166 @@
+// The order of a product's tiles, and the choice of their width.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstdlib>
+#include <set>
+#include <tuple>
+#include <vector>
+
+#include "gemm/tile_order.h"
+#include "gemm/tuning.h"
+#include "support/random.h"
+
+namespace tilewave {
+namespace {
+
+// With gaps between them, and in opposite orders in `a` and `out`.
+std::vector<RowRun> random_runs(test::Random& random) {
+  std::vector<RowRun> runs(random.one_of({1, 2, 5, 20, kMaxRowRuns}));
+  RowRun last{.out_row = 1 << 30};
+  for (RowRun& run : runs) {
+    const bool opens_band = last.rows > 0 && last.band + 1 < kMaxBands && random.coin();
+    const int rows = random.length(random.one_of({130, 130, 700, 3000}));
+    run = last = {.a_row = last.a_row + last.rows + random.between(0, 9),
+                  .out_row = last.out_row - rows - random.between(0, 9),
+                  .rows = rows,
+                  .band = last.band + (opens_band ? 1 : 0)};
+  }
+  return runs;
+}
+
+template <class Check>
+void for_each_order(Check check) {
+  for (int seed = 0; seed < 300 && !testing::Test::HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    test::Random random(seed);
+    const std::vector<RowRun> runs = random_runs(random);
+    const int column_tiles = random.between(1, 7);
+    check(runs, TileOrder(runs, column_tiles, random.one_of({1, 3, group_pairs(4096)})));
+  }
+}
+
+TEST(GemmOrder, HandsOutEveryTileOfEveryRunOnce) {
+  for_each_order([](const std::vector<RowRun>& runs, const TileOrder& order) {
+    std::vector<std::array<std::int64_t, 5>> expected;
+    for (const auto& [a_row, out_row, rows, band] : runs) {
+      for (int row = 0; row < rows; row += kGemmTileRows) {
+        const auto height = std::min<std::int64_t>(rows - row, kGemmTileRows);
+        for (int column = 0; column < order.column_tiles; ++column) {
+          expected.push_back({a_row + row, out_row + row, height, column, band});
+        }
+      }
+    }
+    decltype(expected) found;
+    for (int ticket = 0; ticket < order.tickets(); ++ticket) {
+      for (const int block : {0, 1}) {
+        const auto [a_row, out_row, rows, column, band] = order.tile(ticket, block);
+        if (rows != 0) found.push_back({a_row, out_row, rows, column, band});
+      }
+    }
+    std::ranges::sort(expected);
+    std::ranges::sort(found);
+    EXPECT_EQ(found, expected);
+  });
+}
+
+TEST(GemmOrder, BandsComeInOrderWithTheFewestTicketsThatHoldThem) {
+  for_each_order([](const std::vector<RowRun>& runs, const TileOrder& order) {
+    std::vector<int> tile_rows(runs.back().band + 1);
+    for (const RowRun& run : runs) {
+      tile_rows[run.band] += static_cast<int>(ceil_div(run.rows, kGemmTileRows));
+    }
+    ASSERT_EQ(order.band_count, std::ssize(tile_rows));
+    int ticket = 0;
+    for (int band = 0; band < order.band_count; ++band) {
+      ASSERT_EQ(order.tickets_in(band), (tile_rows[band] + 1) / 2 * order.column_tiles);
+      for (int left = order.tickets_in(band); left > 0; --left) {
+        ASSERT_EQ(order.tile(ticket++, 0).band, band);
+      }
+    }
+    EXPECT_EQ(order.tickets(), ticket);
+  });
+}
+
+// An idle block still loads its half of b, and counts towards the band.
+TEST(GemmOrder, APairSharesItsColumnsAndBandEvenIfHalfIsIdle) {
+  int idle = 0;
+  for_each_order([&](const std::vector<RowRun>& /*runs*/, const TileOrder& order) {
+    for (int ticket = 0; ticket < order.tickets(); ++ticket) {
+      const GemmTile first = order.tile(ticket, 0);
+      const GemmTile second = order.tile(ticket, 1);
+      ASSERT_EQ(std::tie(first.column_tile, first.band), std::tie(second.column_tile, second.band));
+      ASSERT_GT(first.rows, 0);
+      idle += second.rows == 0 ? 1 : 0;
+    }
+  });
+  EXPECT_GT(idle, 100);
+}
+
+TEST(GemmOrder, StepsToANeighbouringColumnWithinABand) {
+  for_each_order([](const std::vector<RowRun>& /*runs*/, const TileOrder& order) {
+    for (int ticket = 1; ticket < order.tickets(); ++ticket) {
+      const GemmTile before = order.tile(ticket - 1, 0);
+      const GemmTile tile = order.tile(ticket, 0);
+      ASSERT_TRUE(tile.band != before.band || std::abs(tile.column_tile - before.column_tile) <= 1);
+    }
+  });
+}
+
+TEST(GemmOrder, AWaveIsAboutSquare) {
+  const std::array<RowRun, 1> all{{{.rows = 8192}}};
+  const TileOrder order(all, 32, group_pairs(4096));
+  std::set<int> rows;
+  std::set<int> columns;
+  for (int ticket = 0; ticket < gemm_clusters(132, 0); ++ticket) {
+    rows.insert(order.tile(ticket, 0).a_row);
+    columns.insert(order.tile(ticket, 0).column_tile);
+  }
+  EXPECT_EQ(rows.size(), 8);
+  EXPECT_EQ(columns.size(), 9);
+}
+
+TEST(GemmOrder, ReachesTheLastRowOfTheLargestProduct) {
+  const std::array<RowRun, 1> all{{{.rows = 1 << 30}}};
+  const TileOrder order(all, 31, group_pairs(4096));
+  const GemmTile last = order.tile(order.tickets() - 1, 1);
+  EXPECT_EQ(last.out_row + last.rows, 1 << 30);
+}
+
+TEST(GemmTuning, LeavesAtLeastTheFreeSmsAndWastesAtMostOne) {
+  for (const int sms : {114, 131, 132}) {
+    for (int free_sms = 0; free_sms <= sms - 2; ++free_sms) {
+      const int spare = sms - free_sms - (gemm_clusters(sms, free_sms) * kGemmClusterBlocks);
+      ASSERT_TRUE(spare == 0 || spare == 1) << sms << " SMs, " << free_sms << " free";
+    }
+  }
+}
+
+TEST(GemmTuning, ChoosesTheWidthWhoseWavesCostLeast) {
+  test::Random random(0);
+  for (int trial = 0; trial < 2000; ++trial) {
+    const int pair_rows = random.between(1, 40);
+    const int n = 8 * random.length(1000);
+    const int clusters = random.between(1, 66);
+    const auto cost = [&](int width) {
+      int tickets = 0;
+      for (int column = 0; column < n; column += width) tickets += pair_rows;
+      int waves = 0;
+      for (; tickets > 0; tickets -= clusters) ++waves;
+      EXPECT_EQ(gemm_waves(pair_rows, n, width, clusters), waves);
+      return waves * wave_cost(width);
+    };
+    ASSERT_EQ(cost(choose_tile_columns(pair_rows, n, clusters)),
+              std::min(cost(kWideTileColumns), cost(kNarrowTileColumns)));
+  }
+}
+
+TEST(GemmTuning, LargeProductsGetWideTilesAndSmallOnesNarrow) {
+  EXPECT_EQ(choose_tile_columns(16, 12288, 66), kWideTileColumns);
+  EXPECT_EQ(choose_tile_columns(2, 2048, 66), kNarrowTileColumns);
+}
+
+}  // namespace
+}  // namespace tilewave

@@ -1,0 +1,335 @@
+"""`tilewave bench train`: its jobs, in their tiny sizes, and the course of a run."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+import tilewave
+from tilewave._commands.blocks import blocks_of
+from tilewave.bench.contenders import CUDNN, PYTORCH_DEFAULT
+from tilewave.bench.train import command, measure, training
+from tilewave.bench.train.batches import make_batch
+from tilewave.bench.train.jobs import JOBS
+from tilewave.bench.train.models import build_model
+from tilewave.bench.train.runs import Run
+from tilewave.cli import main
+from train_outcomes import CPU, MATH, outcome
+
+
+def tiny(name):
+    if JOBS[name].lora:
+        pytest.importorskip("peft")
+    return JOBS[name].shrunk()
+
+
+def measured(job):
+    return measure.measure_job(job, CPU, lambda _stage: None)
+
+
+@pytest.fixture
+def attention_calls(monkeypatch):
+    """Each call's (query, key, value, mask)."""
+    calls, original = [], torch.nn.functional.scaled_dot_product_attention
+
+    def record(q, k, v, attn_mask=None, **options):
+        calls.append((q, k, v, attn_mask))
+        return original(q, k, v, attn_mask, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", record)
+    return calls
+
+
+def use_contenders(monkeypatch, *contenders):
+    monkeypatch.setattr(measure, "contenders_in", lambda _job, _device: contenders)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "blocks"),
+    [
+        ("lora", 8_030_261_248 + 32 * 8 * (8192 + 5120), 32),
+        ("llama", 8_030_261_248 - 18 * 218_112_000, 14),
+        ("gpt2-1k", 124_439_808, 12),
+    ],
+)
+def test_full_models_have_their_published_sizes(name, parameters, blocks):
+    tiny(name)
+    model = build_model(JOBS[name], torch.device("meta"))
+    assert sum(weight.numel() for weight in model.parameters()) == parameters
+    assert len(blocks_of(model)) == blocks
+
+
+@pytest.mark.parametrize("name", [name for name, job in JOBS.items() if not job.compiled])
+def test_the_count_of_calls_and_their_arguments(name, attention_calls):
+    job = tiny(name)
+    shared = training.Training(job, CPU)
+    before = [weight.clone() for weight in shared.model.parameters()]
+    shared.step(make_batch(job, shared.model.config, job.length, CPU))
+
+    blocks = len(blocks_of(shared.model))
+    assert len(attention_calls) == blocks * (2 if job.lora else 1)
+    assert shared.attention_calls == {"forward": len(attention_calls), "backward": blocks}
+    assert all(map(torch.equal, before, shared.model.parameters()))
+    assert {weight.dtype for weight in before} == {job.dtype}
+    for q, k, _, mask in attention_calls:
+        assert (q.dtype, mask is not None) == (job.dtype, job.padded)
+        assert (q.untyped_storage() is k.untyped_storage()) == (job.model == "GPT-2")
+
+
+def test_every_job_runs_and_the_cpu_gets_no_speed_up(no_gpu, tmp_path, capsys, monkeypatch):
+    pytest.importorskip("peft")
+    monkeypatch.setenv("TILEWAVE_PEAK_TFLOPS", "100")
+    path, picture = tmp_path / "report.json", tmp_path / "plot.svg"
+    assert main(["bench", "train", "--tiny", "--json", str(path), "--plot", str(picture)]) == 0
+
+    report = json.loads(path.read_text())
+    assert (report["format_version"], report["benchmark"]) == (1, "train")
+    assert [row["name"] for row in report["jobs"]] == list(JOBS)
+    for row in report["jobs"]:
+        ours, results = row["results"]["tilewave"], row["results"]
+        assert (row["served_every_call"], row["speed_up"]) == (False, {})
+        assert results["cuDNN"]["status"] == "refused"
+        assert ("efficient" in results) == (row["name"] in ("lora", "llama-fp32", "vision"))
+        assert 0 < ours["mfu"] < 1
+        assert 0 < ours["profile"]["attention_ms"] < ours["profile"]["busy_ms"]
+        assert len(ours["steps"]) == 2
+        assert ours["gradient_distance"] < 0.01
+        assert "No viable backend" in results["cuDNN"]["reason"]
+    assert "kernels do not run" in capsys.readouterr().out
+    assert "gpt2-2k-compiled" in picture.read_text()
+
+
+def test_each_length_is_new_to_cudnn_and_to_the_default(monkeypatch, attention_calls):
+    lengths = {}
+
+    def watched(contender):
+        @contextmanager
+        def scope():
+            attention_calls.clear()
+            yield
+            lengths.setdefault(contender.name, []).append(attention_calls[0][0].shape[2])
+
+        return replace(contender, scope=scope)
+
+    job = tiny("lora")
+    monkeypatch.setattr(measure, "CUDNN", watched(CUDNN))
+    monkeypatch.setattr(measure, "_PINNED", ())
+    use_contenders(monkeypatch, watched(PYTORCH_DEFAULT), measure.CUDNN, MATH)
+    outcomes = measured(job)
+
+    # The check, an odd length, one step for the allocator, the timed steps and the profile.
+    assert lengths == {"PyTorch": [8, 9, 64, 29, 55, 29], "cuDNN": [8, 9, 21, 47, 21]}
+    tokens = {name: [step.tokens for step in each.steps] for name, each in outcomes.items()}
+    assert tokens["PyTorch"] == tokens["math"] == [count + 8 for count in tokens["cuDNN"]]
+    assert all(step.length < step.tokens < 2 * step.length for step in outcomes["math"].steps)
+    assert all(step.repeat_ms for step in outcomes["math"].steps)
+
+
+def test_no_two_full_lengths_meet():
+    job = JOBS["lora"]
+    shorter = [length - 8 for length in job.lengths]
+    lengths = [job.checked_length, job.length, *job.start_up_lengths, *job.lengths, *shorter]
+    assert job.start_up_lengths == [1025, 1026]
+    assert len(set(lengths)) == len(lengths)
+    assert max(lengths) == 8192
+
+
+def test_a_rehearsal_runs_one_block_and_leaves_the_model_whole(attention_calls):
+    shared = training.Training(job := tiny("lora"), CPU)
+    batch = make_batch(job, shared.model.config, 20, CPU)
+    shared.rehearse([batch])
+    assert len(attention_calls) == 2  # With its recomputation.
+    assert all(weight.grad is None for weight in shared.model.parameters())
+    shared.step(batch)
+    assert len(attention_calls) == 2 + 2 * job.layers
+
+
+@pytest.mark.parametrize("name", ["llama-compiled", "gpt2-1k-compiled"])
+def test_each_contender_compiles_one_graph_of_its_own(name, monkeypatch):
+    from torch._dynamo.utils import counters
+
+    use_contenders(monkeypatch, PYTORCH_DEFAULT, MATH)
+    before = counters["stats"]["unique_graphs"]
+    outcomes = measured(replace(tiny(name), layers=JOBS[name].layers))
+    assert counters["stats"]["unique_graphs"] == before + 2
+    assert [each.breakdown.backends for each in outcomes.values()] == [["FA2"], []]
+
+
+def test_a_failed_compilation_gives_its_cause(monkeypatch):
+    def backend(*_):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(training, "_own_backend", lambda _name: backend)
+    use_contenders(monkeypatch, PYTORCH_DEFAULT)
+    assert "no compiler" in measured(tiny("gpt2-1k-compiled"))["PyTorch"].reason
+
+
+@contextmanager
+def attention_times(factor):
+    original = torch.nn.functional.scaled_dot_product_attention
+    with pytest.MonkeyPatch.context() as patch:
+        scaled = lambda *args, **options: original(*args, **options) * factor()  # noqa: E731
+        patch.setattr(torch.nn.functional, "scaled_dot_product_attention", scaled)
+        yield
+
+
+def run_out_of_memory(*_):
+    raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize(
+    ("name", "factor", "status", "reason"),
+    [
+        ("peer", lambda: float("nan"), "wrong", "not finite"),
+        ("peer", lambda: -1, "wrong", "from PyTorch's"),
+        ("peer", run_out_of_memory, "no memory", "memory"),
+        ("cuDNN", lambda: 1, "wrong", "ran on FA2"),
+    ],
+)
+def test_a_bad_contender_spoils_no_other(name, factor, status, reason, monkeypatch):
+    bad = replace(PYTORCH_DEFAULT, name=name, scope=partial(attention_times, factor))
+    use_contenders(monkeypatch, PYTORCH_DEFAULT, bad, MATH)
+    outcomes = measured(tiny("llama"))
+    assert outcomes[name].status == status
+    assert reason in outcomes[name].reason
+    assert 0 < outcomes["math"].gradient_distance < 0.05
+
+
+@contextmanager
+def no_gradient_of(index, heads=None):
+    original = torch.nn.functional.scaled_dot_product_attention
+
+    def attend(*args, **options):
+        if heads in (None, args[0].size(1)):
+            args = [*args[:index], args[index].detach() + 0 * args[index], *args[index + 1 :]]
+        return original(*args, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+        yield
+
+
+@pytest.mark.parametrize(
+    ("name", "heads"),  # Only the encoder of the images has two.
+    [("llama", None), ("gpt2-1k", None), ("lora", None), ("vision", 4), ("vision", 2)],
+)
+def test_a_backward_pass_that_skips_a_gradient_is_wrong(name, heads, monkeypatch):
+    trained = (0, 2) if name == "lora" else (0, 1, 2)
+    bad = [replace(MATH, name=str(i), scope=partial(no_gradient_of, i, heads)) for i in trained]
+    use_contenders(monkeypatch, PYTORCH_DEFAULT, *bad, MATH)
+    outcomes = measured(tiny(name))
+    assert [outcomes[each.name].status for each in bad] == ["wrong"] * len(bad)
+    assert outcomes["math"].gradient_distance < 0.05
+
+
+def test_a_job_that_cannot_be_built_is_reported_and_the_rest_go_on(no_gpu, monkeypatch, capsys):
+    def build(job, device):
+        return run_out_of_memory() if job.name == "llama" else build_model(job, device)
+
+    monkeypatch.setattr(training, "build_model", build)
+    monkeypatch.setitem(sys.modules, "peft", None)
+    assert main(["bench", "train", "--tiny", "--json", "--job", "lora", "llama", "gpt2-1k"]) == 1
+    out, err = capsys.readouterr()
+    assert [row["status"] for row in json.loads(out)["jobs"]] == ["refused", "no memory", "ok"]
+    assert "pip install peft" in err
+    assert err.endswith("no figure for tilewave's kernels on lora, llama\n")
+
+
+def test_finished_jobs_outlive_a_fault(no_gpu, monkeypatch, tmp_path):
+    path, seen = tmp_path / "report.json", []
+
+    def measure_job(job, *_):
+        if job.name == "vision":
+            seen.extend(row["name"] for row in json.loads(path.read_text())["jobs"])
+            raise torch.AcceleratorError("an illegal address\nadvice")
+        return {"tilewave": outcome([1.0])}
+
+    monkeypatch.setattr(command, "measure_job", measure_job)
+    line = f"bench train --tiny --job llama vision gpt2-1k --json {path} --plot {path}.png"
+    assert main(line.split()) == 1
+    reasons = [row.get("reason") for row in json.loads(path.read_text())["jobs"]]
+    assert (seen, reasons) == (["llama"], [None, *["during vision: an illegal address"] * 2])
+
+
+@pytest.mark.parametrize("to_file", [False, True])
+@pytest.mark.parametrize("ended", [[], ["llama"]])
+def test_finished_jobs_outlive_an_interrupt(ended, to_file, no_gpu, monkeypatch, tmp_path, capsys):
+    def measure_job(job, *_):
+        if job.name not in ended:
+            raise KeyboardInterrupt
+        return {"tilewave": outcome([1.0])}
+
+    monkeypatch.setattr(command, "measure_job", measure_job)
+    (path := tmp_path / "report.json").write_text("earlier")
+    line = f"bench train --tiny --job llama vision --json {path if to_file else ''}"
+    assert main(line.split()) == 130
+    written = path.read_text() if to_file else capsys.readouterr().out
+    if ended:
+        assert [row["name"] for row in json.loads(written)["jobs"]] == ended
+    else:
+        assert written == ("earlier" if to_file else "")
+
+
+@pytest.mark.parametrize(("closed", "status"), [("stderr", 0), ("stdout", 1)])
+def test_a_closed_pipe_ends_the_run_only_if_it_is_stdout(closed, status):
+    reading, writing = os.pipe()
+    os.close(reading)
+    line = "-m tilewave bench train --tiny --job gpt2-1k" + " --json" * (closed == "stderr")
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | {closed: writing}
+    done = subprocess.run([sys.executable, *line.split()], check=False, **streams)
+    os.close(writing)
+    assert done.returncode == status
+    if closed == "stderr":
+        assert [row["status"] for row in json.loads(done.stdout)["jobs"]] == ["ok"]
+    else:
+        assert b"Traceback" not in done.stderr
+
+
+def test_a_run_on_the_cpu_prints_no_error():
+    line = "-m tilewave bench train --tiny --job gpt2-1k"
+    hidden = {name: text for name, text in os.environ.items() if name != "KINETO_LOG_LEVEL"}
+    hidden["CUDA_VISIBLE_DEVICES"] = ""
+    done = subprocess.run(
+        [sys.executable, *line.split()], capture_output=True, env=hidden, check=True
+    )
+    assert b"no speed-ups" in done.stdout
+    assert b"ERROR" not in done.stderr
+
+
+def test_served_calls_are_those_of_a_run_s_own_turns(monkeypatch):
+    served = Counter(forward=7, backward=7)
+    monkeypatch.setattr(tilewave, "stats", lambda: {"served": dict(served)})
+
+    @contextmanager
+    def scope():
+        yield
+        served.update(forward=2, backward=1)
+
+    shared = training.Training(job := tiny("gpt2-1k"), CPU)
+    batch = make_batch(job, shared.model.config, 8, CPU)
+    ours, peer = (Run(each, shared, [batch]) for each in (replace(MATH, scope=scope), MATH))
+    for run in (ours, peer, ours):
+        run.untimed_step(batch)
+    assert ours.served_calls == {"forward": 4, "backward": 2}
+    assert ours.model_calls == {"forward": 4, "backward": 4}
+    assert peer.served_calls.total() == 0
+
+
+@pytest.mark.gpu
+def test_tiny_jobs_on_the_gpu(tmp_path):
+    pytest.importorskip("peft")
+    path = tmp_path / "report.json"
+    jobs = ["lora", "llama-fp32", "vision", "gpt2-1k"]
+    assert main(["bench", "train", "--tiny", "--job", *jobs, "--json", str(path)]) == 0
+    for row in json.loads(path.read_text())["jobs"]:
+        assert row["speed_up"]["PyTorch"] > 0
+        for name in ("PyTorch", "tilewave"):
+            profile = row["results"][name]["profile"]
+            assert 0 < profile["attention_ms"] < profile["busy_ms"], (row["name"], name)
