@@ -67,9 +67,10 @@ bool is_empty(const Call& call) {
 // Subclasses, dispatch modes and tracing must see the operators that they know, so a traced graph
 // runs with and without tilewave. Their calls reach us at the fused operators.
 at::Tensor route_traced_call(const Call& call) {
-  // Our override of the efficient operator serves what the pinned backends refuse, such as float32.
-  std::optional<LiftedPin> lifted;
-  if (call.query.is_cuda() && pin_leaves_no_kernel(call) && !why_invalid(call) &&
+  // Our override of the efficient operator serves what the allowed backends refuse, such as
+  // float32.
+  std::optional<LiftedRestriction> lifted;
+  if (call.query.is_cuda() && restriction_leaves_no_kernel(call) && !why_invalid(call) &&
       !why_not_served(call)) {
     lifted.emplace();
   }

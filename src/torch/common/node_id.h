@@ -1,4 +1,4 @@
-// Where a thread stands in autograd's work.
+// Identifies autograd's nodes, also before they are made.
 #pragma once
 
 #include <ATen/SequenceNumber.h>
@@ -12,20 +12,20 @@ namespace tilewave::binding {
 
 // Each thread numbers the autograd nodes that it makes, which orders them against whatever else it
 // does.
-struct Moment {
+struct NodeId {
   std::uint64_t thread = 0;
   std::uint64_t sequence_nr = 0;
 
-  bool operator==(const Moment&) const = default;
+  bool operator==(const NodeId&) const = default;
 };
 
 // That of the next node which this thread will make.
-inline Moment this_moment() {
+inline NodeId next_node_id() {
   return {.thread = at::RecordFunction::currentThreadId(),
           .sequence_nr = at::sequence_number::peek()};
 }
 
-inline Moment moment_of(const torch::autograd::Node& node) {
+inline NodeId id_of(const torch::autograd::Node& node) {
   return {.thread = node.thread_id(), .sequence_nr = node.sequence_nr()};
 }
 

@@ -35,7 +35,7 @@ void AttentionScope::open() {
   if (outermost_scope != nullptr || call_.any_tensor(hides_its_sizes) || why_invalid(call_)) return;
   outermost_scope = this;
   is_open_ = true;
-  first_sequence_nr_ = this_moment().sequence_nr;
+  first_sequence_nr_ = next_node_id().sequence_nr;
 }
 
 void AttentionScope::claim(Entry& entry) {
@@ -45,7 +45,7 @@ void AttentionScope::claim(Entry& entry) {
   entry.work.conventional = model.conventional;
   entry.key.op = kAttention;
   entry.key.basis = call_.mask() != nullptr ? Basis::kUnreadMask : Basis::kExact;
-  if (this_moment().sequence_nr == first_sequence_nr_) return;  // The newest is the caller's.
+  if (next_node_id().sequence_nr == first_sequence_nr_) return;  // The newest is the caller's.
   Labels::write(last_node_.emplace(newest_node()), [&](Label& label, bool is_new) {
     if (is_new) label.module = entry.key.module;
     label.attention = Work{};

@@ -40,7 +40,7 @@ class AttentionScope {
   bool is_open_ = false;
   std::optional<AttentionSizes> sizes_;  // Known from the first operator on.
   std::uint64_t first_sequence_nr_ = 0;
-  std::optional<Moment> last_node_;
+  std::optional<NodeId> last_node_;
 };
 
 }  // namespace tilewave::binding::meter

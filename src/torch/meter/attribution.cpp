@@ -73,7 +73,7 @@ Flops spend_on_gradients(Label& label, Flops flops) {
   return spent;
 }
 
-void record_backward(Entry& entry, Moment node) {
+void record_backward(Entry& entry, NodeId node) {
   Flops recomputed = 0;
   Labels::visit(node, [&](Label& label) {
     const int task = torch::autograd::get_current_graph_task_id();
@@ -124,10 +124,10 @@ void attribute_and_record(Entry entry) {
   entry.key.in_compiled_backward = name == "CompiledFunctionBackward";
   if (!is_recomputation(entry, *node, name)) {
     entry.key.phase = Phase::kBackward;
-    record_backward(entry, moment_of(*node));
+    record_backward(entry, id_of(*node));
   } else if (entry.key.in_compiled_backward && thread_marks().recomputing == 0) {
     entry.key.phase = Phase::kRecompute;
-    Labels::visit(moment_of(*node), [&](const Label& label) { entry.key.module = label.module; });
+    Labels::visit(id_of(*node), [&](const Label& label) { entry.key.module = label.module; });
     Recorder::record(entry);
   } else {
     entry.key.phase = Phase::kRecompute;

@@ -36,7 +36,7 @@ class Labels {
  public:
   // Calls `use` with the node's label, and whether it has just been made.
   template <typename Use>
-  static void write(Moment node, Use use) {
+  static void write(NodeId node, Use use) {
     const std::scoped_lock lock(state_mutex);
     Labels& all = instance();
     const auto [place, is_new] = all.labels_.try_emplace(node);
@@ -48,7 +48,7 @@ class Labels {
 
   // Calls `use` with the node's label, if it has one.
   template <typename Use>
-  static void visit(Moment node, Use use) {
+  static void visit(NodeId node, Use use) {
     const std::scoped_lock lock(state_mutex);
     auto& labels = instance().labels_;
     if (const auto place = labels.find(node); place != labels.end()) use(place->second);
@@ -59,7 +59,7 @@ class Labels {
 
  private:
   struct Hash {
-    std::size_t operator()(Moment node) const { return node.sequence_nr ^ (node.thread << 40); }
+    std::size_t operator()(NodeId node) const { return node.sequence_nr ^ (node.thread << 40); }
   };
 
   // Far more matrix products than fall between a forward and its backward, in about 10 MB.
@@ -69,13 +69,13 @@ class Labels {
   static Labels& instance();
   void keep_newest(std::size_t count);
 
-  std::unordered_map<Moment, Label, Hash> labels_;
-  std::deque<Moment> order_;
+  std::unordered_map<NodeId, Label, Hash> labels_;
+  std::deque<NodeId> order_;
 };
 
 // An operator's node is made before its kernel is called, so this is that node, if it has one.
-inline Moment newest_node() {
-  Moment node = this_moment();
+inline NodeId newest_node() {
+  NodeId node = next_node_id();
   --node.sequence_nr;
   return node;
 }

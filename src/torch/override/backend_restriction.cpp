@@ -12,7 +12,7 @@ namespace {
 
 struct Lifts {
   int alive = 0;
-  bool efficient = false, math = false;  // As they were pinned.
+  bool efficient = false, math = false;  // As they were before.
 };
 
 Lifts& lifts() {
@@ -28,7 +28,7 @@ bool only_math_is_allowed() {
          !context.userEnabledFlashSDP() && !context.userEnabledMemEfficientSDP();
 }
 
-bool pin_leaves_no_kernel(const Call& call) {
+bool restriction_leaves_no_kernel(const Call& call) {
   {
     const std::scoped_lock lock(state_mutex);
     if (at::globalContext().userEnabledMathSDP()) return lifts().alive > 0;
@@ -36,7 +36,7 @@ bool pin_leaves_no_kernel(const Call& call) {
   return fused_backends_refuse(call);
 }
 
-LiftedPin::LiftedPin() {
+LiftedRestriction::LiftedRestriction() {
   Lifts& all = lifts();
   at::Context& context = at::globalContext();
   const std::scoped_lock lock(state_mutex);
@@ -48,7 +48,7 @@ LiftedPin::LiftedPin() {
   context.setSDPUseMath(true);
 }
 
-LiftedPin::~LiftedPin() {
+LiftedRestriction::~LiftedRestriction() {
   Lifts& all = lifts();
   const std::scoped_lock lock(state_mutex);
   if (--all.alive > 0) return;

@@ -1,4 +1,4 @@
-// What sdpa_kernel() has pinned, and what PyTorch's own attention does under that pin.
+// The backends that sdpa_kernel() restricts PyTorch to, and what its attention does with those.
 #pragma once
 
 #include "attention/call.h"
@@ -8,18 +8,19 @@ namespace tilewave::binding {
 // This is how users ask for a reference result.
 bool only_math_is_allowed();
 
-// Whether PyTorch would answer `call`, which is on CUDA, with "No available kernel". While a pin is
-// lifted that cannot be told, and the answer is yes.
-bool pin_leaves_no_kernel(const Call& call);
+// Whether PyTorch would answer `call`, which is on CUDA, with "No available kernel". While a
+// restriction is lifted that cannot be told, and the answer is yes.
+bool restriction_leaves_no_kernel(const Call& call);
 
-// While one is alive, PyTorch may also choose its efficient and math backends. Like a pin, that
-// holds for all threads: the last one to end puts back the pin that the first one found.
-class LiftedPin {
+// While one is alive, PyTorch may also choose its efficient and math backends. Like sdpa_kernel(),
+// that holds for all threads: the last one to end puts back the restriction that the first one
+// found.
+class LiftedRestriction {
  public:
-  LiftedPin();
-  LiftedPin(const LiftedPin&) = delete;
-  LiftedPin& operator=(const LiftedPin&) = delete;
-  ~LiftedPin();
+  LiftedRestriction();
+  LiftedRestriction(const LiftedRestriction&) = delete;
+  LiftedRestriction& operator=(const LiftedRestriction&) = delete;
+  ~LiftedRestriction();
 };
 
 // Whether PyTorch, having accepted `call`, runs it without any operator that we override.

@@ -23,17 +23,17 @@
 namespace tilewave::binding {
 namespace {
 
-std::optional<Moment> running_node() {
+std::optional<NodeId> running_node() {
   const auto node = torch::autograd::get_current_node();
   if (!node) return std::nullopt;
-  return moment_of(*node);
+  return id_of(*node);
 }
 
 // The setting under which each thread made its nodes. A thread starts out disabled, which is right
 // for the calls that it made unseen, before the first enable() installed the overrides.
-class History {
+class SettingLog {
  public:
-  bool at(Moment node) const {
+  bool at(NodeId node) const {
     const std::scoped_lock lock(state_mutex);
     const auto thread = threads_.find(node.thread);
     if (thread == threads_.end()) return false;
@@ -42,7 +42,7 @@ class History {
     return next != changes.begin() && std::prev(next)->second;
   }
 
-  void record(Moment from, bool setting) {
+  void record(NodeId from, bool setting) {
     const std::scoped_lock lock(state_mutex);
     Changes& changes = threads_[from.thread];
     changes.insert_or_assign(from.sequence_nr, setting);
@@ -73,18 +73,19 @@ class History {
 };
 
 // Never destroyed, since a thread may end after the static objects have.
-History& history() {
-  static auto* const instance = new History;
+SettingLog& setting_log() {
+  static auto* const instance = new SettingLog;
   return *instance;
 }
 
-// Writes one thread's history, and takes the lock only when that thread sees the setting change.
-class Witness {
+// Writes one thread's part of the log, and takes the lock only when that thread sees the setting
+// change.
+class LogWriter {
  public:
-  Witness() = default;
-  Witness(const Witness&) = delete;
-  Witness& operator=(const Witness&) = delete;
-  ~Witness() { history().retire(thread_); }
+  LogWriter() = default;
+  LogWriter(const LogWriter&) = delete;
+  LogWriter& operator=(const LogWriter&) = delete;
+  ~LogWriter() { setting_log().retire(thread_); }
 
   void toggled(bool setting) { note(setting, at::sequence_number::peek()); }
 
@@ -97,45 +98,46 @@ class Witness {
 
  private:
   void note(bool setting, std::uint64_t from) {
-    if (setting != setting_) history().record({.thread = thread_, .sequence_nr = from}, setting);
+    if (setting != setting_)
+      setting_log().record({.thread = thread_, .sequence_nr = from}, setting);
     setting_ = setting;
     last_look_ = at::sequence_number::peek();
   }
 
-  std::uint64_t thread_ = this_moment().thread;
+  std::uint64_t thread_ = next_node_id().thread;
   std::uint64_t last_look_ = 0;
   bool setting_ = false;
 };
 
 std::atomic<bool> present_setting = false;
-thread_local Witness witness;
+thread_local LogWriter log_writer;
 
 bool observe_setting() {
   const bool setting = present_setting;
-  witness.observed(setting);
+  log_writer.observed(setting);
   return setting;
 }
 
 // One run of an autograd node. A reentrant checkpoint's node makes new nodes and runs them in a
-// backward of its own. The history dates those to the backward, so they inherit its setting
+// backward of its own. The log dates those to the backward, so they inherit its setting
 // instead.
 //
 // It lives in PyTorch's thread-local debug info, which autograd drops when the node ends, even by
 // an exception, and passes on to the nodes of a nested backward on whichever thread they run.
 class NodeRun final : public c10::DebugInfoBase {
  public:
-  NodeRun(Moment node, bool setting) : node_(node), setting_(setting) {}
+  NodeRun(NodeId node, bool setting) : node_(node), setting_(setting) {}
 
   // Null outside a backward pass.
   static NodeRun* current() {
-    const std::optional<Moment> node = running_node();
+    const std::optional<NodeId> node = running_node();
     if (!node) return nullptr;
     auto* innermost = dynamic_cast<NodeRun*>(c10::ThreadLocalDebugInfo::get(slot()));
     if (innermost != nullptr && innermost->node_ == *node) return innermost;
 
     const bool inherits = innermost != nullptr && innermost->passes_setting_to(*node);
     const auto run =
-        std::make_shared<NodeRun>(*node, inherits ? innermost->setting_ : history().at(*node));
+        std::make_shared<NodeRun>(*node, inherits ? innermost->setting_ : setting_log().at(*node));
     c10::ThreadLocalDebugInfo::_push(slot(), run);
     return run.get();
   }
@@ -143,25 +145,25 @@ class NodeRun final : public c10::DebugInfoBase {
   bool setting() const { return toggled_at_ ? observe_setting() : setting_; }
 
   // A checkpointed function may call enable() itself, and does so again when it is recomputed.
-  // From there on this run follows the present setting, and the nodes that it makes the history.
+  // From there on this run follows the present setting, and the nodes that it makes the log.
   void note_toggle() {
-    if (!toggled_at_) toggled_at_ = this_moment().sequence_nr;
+    if (!toggled_at_) toggled_at_ = next_node_id().sequence_nr;
   }
 
  private:
   // Extensions have no slot of their own. PyTorch itself leaves this one empty.
   static c10::DebugInfoKind slot() { return c10::DebugInfoKind::PRODUCER_INFO; }
 
-  bool passes_setting_to(Moment nested) const {
+  bool passes_setting_to(NodeId nested) const {
     // A nested backward also reaches older nodes, through tensors that the function captured.
     const bool is_older = nested.thread == node_.thread && nested.sequence_nr < node_.sequence_nr;
     const bool follows_toggle = toggled_at_ && nested.sequence_nr >= *toggled_at_;
     return nested.thread == thread_ && !is_older && !follows_toggle;
   }
 
-  Moment node_;
+  NodeId node_;
   bool setting_;
-  std::uint64_t thread_ = this_moment().thread;
+  std::uint64_t thread_ = next_node_id().thread;
   std::optional<std::uint64_t> toggled_at_;
 };
 
@@ -169,7 +171,7 @@ thread_local bool handing_back = false;
 
 bool set_enabled(bool enabled) {
   if (NodeRun* run = NodeRun::current()) run->note_toggle();
-  witness.toggled(enabled);
+  log_writer.toggled(enabled);
   return present_setting.exchange(enabled);
 }
 

@@ -146,7 +146,7 @@ std::optional<at::Tensor> fused_attention(const Operands& operands) {
   stock.align();
 
   // With the math backend allowed, PyTorch answers that it has no fused kernel, and does not raise.
-  std::optional<LiftedPin> lifted;
+  std::optional<LiftedRestriction> lifted;
   if (!at::globalContext().userEnabledMathSDP()) lifted.emplace();
   if (!stock.is_fused()) {
     stock.k = repeat_groups(stock.k, q.sym_size(1));
