@@ -1,6 +1,6 @@
 """What became of the calls that reached tilewave."""
 
-from typing import TypedDict
+from typing import Any, TypedDict, cast
 
 from tilewave._library import ops
 from tilewave._untraced import untraced
@@ -20,10 +20,6 @@ class OverlapCalls(TypedDict):
     signalled: int
     baseline: int
     plain: int
-
-
-# The positions of the library's counters.
-SIGNALLED, BASELINE, PLAIN = 2, 3, 4
 
 
 class Stats(TypedDict):
@@ -48,16 +44,9 @@ def stats(reset: bool = False) -> Stats:
     Args:
         reset: also set every counter to zero.
     """
-    served, handed_back, reasons, copies, paths = ops._stats(reset)
-    return {
-        "served": served,
-        "handed_back": handed_back,
-        "reasons": reasons,
-        "copies": copies,
-        "gemm": {"served": paths[0], "handed_back": paths[1]},
-        "overlap": {
-            "signalled": paths[SIGNALLED],
-            "baseline": paths[BASELINE],
-            "plain": paths[PLAIN],
-        },
-    }
+    counts, reasons = ops._stats(reset)
+    result: dict[str, Any] = {"served": {}, "handed_back": {}, "reasons": reasons}
+    for name, count in counts.items():
+        group, _, key = name.rpartition(".")
+        (result.setdefault(group, {}) if group else result)[key] = count
+    return cast(Stats, result)

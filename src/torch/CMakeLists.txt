@@ -3,11 +3,8 @@
 set(attention_sources
   attention/allocation.cpp
   attention/attend.cpp
-  attention/autocast.cpp
   attention/autograd.cpp
-  attention/check/attend_checks.cpp
-  attention/check/support.cpp
-  attention/check/validity.cpp
+  attention/check.cpp
   attention/compiler.cpp
   attention/fallback/fallback.cpp
   attention/fallback/fused.cpp
@@ -17,12 +14,13 @@ set(attention_sources
   attention/fallback/unfused.cpp
   attention/fold.cpp
   attention/kept_mask.cpp
+  attention/lengths.cpp
   attention/ops.cpp
   attention/sdpa.cpp
   attention/second_derivative.cpp
   attention/staging.cpp
   attention/transforms.cpp
-  common/copies.cpp
+  common/autocast.cpp
   common/differentiate.cpp
   common/stats.cpp
   override/backend_restriction.cpp
@@ -53,7 +51,7 @@ set(meter_sources
 set(product_sources gemm/gemm_op.cpp)
 set(torch_libraries c10 torch_cpu)
 if(TILEWAVE_HAS_KERNELS)
-  list(APPEND attention_sources attention/dropout.cpp attention/check/kernel_limits.cpp attention/launch.cpp override/torch_cuda.cpp)
+  list(APPEND attention_sources attention/dropout.cpp attention/launch.cpp override/torch_cuda.cpp)
   list(APPEND product_sources
     gemm/gemm_launch.cpp
     gemm/matrices.cpp

@@ -7,7 +7,6 @@
 
 #include <cstdint>
 
-#include "attention/check/kernel_limits.h"
 #include "attention/launch.h"
 #include "gemm/gemm_launch.h"
 #include "override/torch_cuda.h"
@@ -25,16 +24,16 @@ constexpr const char* kNoKernels = "built without kernels";
 
 }  // namespace
 
-std::optional<std::string> why_kernels_refuse(const Call& /*call*/) { return kNoKernels; }
+Problem why_kernels_refuse(const Call& /*call*/) { return kNoKernels; }
 
-std::optional<std::string> why_gemm_refuses(const at::Tensor& /*a*/) { return kNoKernels; }
+Problem why_gemm_refuses(const at::Tensor& /*a*/) { return kNoKernels; }
 
-void launch_forward(const Operands& /*operands*/, const Saved& /*results*/) {
+void launch_forward(const Call& /*operands*/, const Saved& /*results*/) {
   refuse_launch("attention");
 }
 
-void launch_backward(const Operands& /*operands*/, const Saved& /*saved*/,
-                     const Upstream& /*upstream*/, const Gradients& /*results*/) {
+void launch_backward(const Call& /*operands*/, const Saved& /*saved*/, const Upstream& /*upstream*/,
+                     const Inputs& /*results*/) {
   refuse_launch("attention");
 }
 

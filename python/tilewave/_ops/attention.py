@@ -113,6 +113,9 @@ def attention(
         _check_sides((left, right))
 
     try:
+        # The options that follow the mask, and those that follow the sinks, as in the schema.
+        numbers = dropout_p, causal, scale, left, right, align == "bottom_right", softcap or 0.0
+        last = cu_seqlens_q, cu_seqlens_k, deterministic, return_lse
         if not (
             type(q) in PLAIN
             and type(k) in PLAIN
@@ -136,21 +139,14 @@ def attention(
                     raise ValueError(
                         "attention: a DTensor cannot go with cu_seqlens_q; use to_local()"
                     )
-                numbers = (
-                    dropout_p,
-                    causal,
-                    scale,
-                    left,
-                    right,
-                    align == "bottom_right",
-                    softcap or 0.0,
-                )
-                return _attend_sharded((q, k, v, mask), sinks, numbers, deterministic, return_lse)
+                from tilewave._ops.sharded import attend_locally_with_sinks
 
-        out, lse = _operator(
-            q, k, v, mask, dropout_p, causal, scale, left, right, align == "bottom_right",
-            softcap or 0.0, sinks, cu_seqlens_q, cu_seqlens_k, deterministic, return_lse,
-        )  # fmt: skip
+                def attend(*local: Tensor | None) -> tuple[Tensor, Tensor]:
+                    return _operator(*local[:4], *numbers, local[4], *last)
+
+                return attend_locally_with_sinks(attend, (q, k, v, mask), sinks, return_lse)
+
+        out, lse = _operator(q, k, v, mask, *numbers, sinks, *last)
     except RuntimeError:
         check_scalars(
             "attention",
@@ -187,18 +183,3 @@ def _check_kind(name: str, kind: type) -> None:
             f"attention: {name} is a {kind.__name__}, whose __torch_dispatch__ does not know "
             "tilewave's operators. Pass a plain tensor"
         )
-
-
-def _attend_sharded(
-    inputs: tuple[Tensor, Tensor, Tensor, Tensor | None],
-    sinks: Tensor | None,
-    numbers: tuple[object, ...],
-    deterministic: bool,
-    return_lse: bool,
-) -> Tensor | tuple[Tensor, Tensor]:
-    from tilewave._ops.sharded import attend_locally_with_sinks
-
-    def attend(*local: Tensor | None) -> tuple[Tensor, Tensor]:
-        return _operator(*local[:4], *numbers, local[4], None, None, deterministic, return_lse)
-
-    return attend_locally_with_sinks(attend, inputs, sinks, return_lse)

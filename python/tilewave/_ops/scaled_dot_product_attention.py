@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from tilewave._library import ops
-from tilewave._ops.attention import attention
 from tilewave._ops.scalars import check_scalars, unboxed
 from tilewave._ops.subclasses import PLAIN, overrides_nothing
 
@@ -15,7 +14,7 @@ _operator: Callable[..., Tensor] = ops.scaled_dot_product_attention.default
 
 
 def _fits_lower_right(query: Tensor, key: Tensor, value: Tensor, bias: Any, grouped: bool) -> bool:
-    """Whether `attention()` takes this call with a `causal_lower_right` as it is."""
+    """Whether the operator takes this call with a `causal_lower_right` as it is."""
     return (
         all(overrides_nothing(t) and t.is_cuda and t.dim() == 4 for t in (query, key, value))
         and (query.size(2), key.size(2)) == (bias.seq_len_q, bias.seq_len_kv)
@@ -23,12 +22,6 @@ def _fits_lower_right(query: Tensor, key: Tensor, value: Tensor, bias: Any, grou
         and key.size(0) == query.size(0)
         and (grouped or key.size(1) == query.size(1))
     )
-
-
-def _is_served(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> bool:
-    """Whether the kernels take these. If not, PyTorch's function has its own way with the bias."""
-    answer: Tensor = ops._one_if_served.default(query, key, value, scale)
-    return answer.numel() == 1
 
 
 def scaled_dot_product_attention(
@@ -75,18 +68,8 @@ def scaled_dot_product_attention(
                 attn_mask, is_causal = None, True
             elif bias.seq_len_q == 1 and query.shape[-2:-1] == (1,):
                 attn_mask = None  # The last query sees every key.
-            elif _fits_lower_right(query, key, value, bias, enable_gqa) and _is_served(
-                query, key, value, scale
-            ):
-                return attention(
-                    query,
-                    key,
-                    value,
-                    causal=True,
-                    align="bottom_right",
-                    scale=scale,
-                    dropout_p=dropout_p,
-                )
+            elif _fits_lower_right(query, key, value, bias, enable_gqa):
+                return _operator(query, key, value, None, dropout_p, True, scale, enable_gqa, True)
             else:
                 reason = "bottom-right causal mask"
 

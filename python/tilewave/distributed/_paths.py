@@ -3,7 +3,6 @@
 import torch
 import torch.distributed as dist
 
-from tilewave import _stats
 from tilewave._device import HOPPER
 from tilewave._library import has_kernels, ops
 from tilewave.distributed import _plain
@@ -13,7 +12,7 @@ from tilewave.distributed._link import MOST_RUNS, Link
 from tilewave.distributed._planner import Planner
 
 _DTYPES = (torch.bfloat16, torch.float16)
-_count = ops._count_path.default
+_count = ops._count.default
 
 
 def planner_for(group: Group, device: torch.device) -> Planner | None:
@@ -50,7 +49,7 @@ def run_planned(planner: Planner, call: Call) -> Result:
         result = planner.link.baseline(call)
     else:
         result = planner.link.signalled(call, plan)
-    _count(_stats.BASELINE if plan is None else _stats.SIGNALLED)
+    _count("overlap.baseline" if plan is None else "overlap.signalled")
     return result
 
 
@@ -62,5 +61,5 @@ def run(group: Group, call: Call) -> Result:
     if planner is not None:
         planner.link.check()
     result = _plain.run(group.process_group, call)
-    _count(_stats.PLAIN if planner is None else _stats.BASELINE)
+    _count("overlap.plain" if planner is None else "overlap.baseline")
     return result

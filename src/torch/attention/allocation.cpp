@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <utility>
 
-#include "attention/call.h"
+#include "common/stats.h"
 #include "override/torch_cuda.h"
 
 namespace tilewave::binding {
@@ -48,22 +48,29 @@ at::Tensor empty_lse(const at::Tensor& q) {
   return at::empty_symint(q.sym_sizes().slice(0, 3), q.options().dtype(at::kFloat));
 }
 
-at::Tensor empty_dropout_state(const at::Tensor& q) {
-  return at::empty({2}, q.options().dtype(at::kLong));
+bool is_usable(const TensorView& view) {
+  return view.sizes[3] == padded_dim(view.sizes[3]) && is_addressable(view);
 }
 
-Gradients empty_gradients(const Operands& operands, bool mask_needs_grad) {
-  const std::optional<at::Tensor>& mask = operands.mask;
-  const std::optional<at::Tensor>& sinks = operands.extras.sinks;
-  return {.q = empty_in_order_of(operands.q),
-          .k = empty_in_order_of(operands.k),
-          .v = empty_in_order_of(operands.v),
-          .mask = mask && mask_needs_grad ? at::empty_symint(mask->sym_sizes(), mask->options())
-                                          : at::Tensor(),
-          .sinks = sinks ? at::empty_symint(sinks->sym_sizes(), sinks->options()) : at::Tensor()};
+at::Tensor usable_copy(const at::Tensor& tensor) {
+  copies_made.add();
+  const std::int64_t dim = tensor.size(3);
+  const at::Tensor source = unexpanded(tensor, /*dims=*/2);
+  const at::Tensor copy = empty_in_order_of(source, padded_dim(dim));
+  copy.slice(3, 0, dim).copy_(source);
+  copy.slice(3, dim).zero_();
+  return copy.expand({tensor.size(0), tensor.size(1), -1, -1});
 }
 
-Gradients with_placeholders(Gradients grads) {
+Inputs empty_gradients(const Call& call, bool mask_needs_grad) {
+  const auto dense = [](const at::Tensor& like) {
+    return like.defined() ? at::empty_symint(like.sym_sizes(), like.options()) : like;
+  };
+  return {empty_in_order_of(call.q), empty_in_order_of(call.k), empty_in_order_of(call.v),
+          mask_needs_grad ? dense(call.mask) : at::Tensor(), dense(call.sinks)};
+}
+
+Inputs with_placeholders(Inputs grads) {
   for (at::Tensor* optional : {&grads.mask, &grads.sinks}) {
     if (!optional->defined()) *optional = at::empty({0}, grads.q.options());
   }

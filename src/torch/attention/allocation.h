@@ -1,9 +1,10 @@
-// How results are laid out. Real and fake tensors go through the same functions.
+// How results and copies are laid out. Real and fake tensors go through the same functions.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
-#include "attention/launch.h"
+#include "attention/call.h"
+#include "tilewave/tensor.h"
 
 namespace tilewave::binding {
 
@@ -19,13 +20,17 @@ inline at::Tensor empty_in_order_of(const at::Tensor& like) {
 // An uninitialised contiguous float tensor, [batch, heads, q_len].
 at::Tensor empty_lse(const at::Tensor& q);
 
-// An uninitialised tensor for dropout's seed and offset, on the device of `q`.
-at::Tensor empty_dropout_state(const at::Tensor& q);
+// Whether the kernels take this view's layout and its head dim as they are.
+bool is_usable(const TensorView& view);
+
+// A usable copy of a 4-D tensor, with columns of zeros up to padded_dim(), counted in stats(). A
+// batch or head that the tensor is expanded over is copied once, and expanded again.
+at::Tensor usable_copy(const at::Tensor& tensor);
 
 // Uninitialised gradients. `mask` and `sinks` are undefined unless they are wanted.
-Gradients empty_gradients(const Operands& operands, bool mask_needs_grad);
+Inputs empty_gradients(const Call& call, bool mask_needs_grad);
 
 // With an empty tensor for each that is undefined, as the operators return them.
-Gradients with_placeholders(Gradients grads);
+Inputs with_placeholders(Inputs grads);
 
 }  // namespace tilewave::binding

@@ -1,71 +1,121 @@
-// A call of scaled_dot_product_attention, and the questions asked of it. All are answered from
-// host metadata, and all accept the symbolic sizes of a graph that is being traced.
+// The binding's one description of an attention call, and the table of its options.
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/grad_mode.h>
 
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
 #include <optional>
-#include <string>
+#include <tuple>
+
+#include "common/tensors.h"
 
 namespace tilewave::binding {
 
-// It borrows its tensors from the operator's arguments.
+// The inputs that can have a gradient, or those gradients. `mask` and `sinks` may be undefined.
+struct Inputs {
+  at::Tensor q, k, v, mask, sinks;
+
+  Tensors list() const { return {q, k, v, mask, sinks}; }
+};
+
+// Both functions and every override fill this in, and it reaches the core with 4-D tensors. A
+// tensor that was not given is undefined. tilewave/attention.h says what the options mean. Sizes
+// are symbolic while a graph is traced.
 struct Call {
-  const at::Tensor& query;
-  const at::Tensor& key;
-  const at::Tensor& value;
-  const std::optional<at::Tensor>& attn_mask;
+  at::Tensor q, k, v;
+  at::Tensor mask = {};
   double dropout_p = 0;
-  bool is_causal = false;
-  std::optional<double> scale;
-  bool enable_gqa = false;
+  bool causal = false;
+  std::optional<double> scale = {};
+  std::optional<std::int64_t> window_left = {}, window_right = {};
+  bool bottom_right = false;
+  double softcap = 0;
+  at::Tensor sinks = {};                     // For the kernels, float32.
+  at::Tensor q_starts = {}, kv_starts = {};  // For the kernels, int32.
+  bool deterministic = false;                // Even if PyTorch's setting is not.
+  bool differentiable_lse = false;
+  bool enable_gqa = true;  // Only scaled_dot_product_attention can turn it off.
 
-  const at::Tensor* mask() const {
-    return attn_mask && attn_mask->defined() ? &*attn_mask : nullptr;
-  }
+  bool is_packed() const { return q_starts.defined(); }
+  Inputs inputs() const { return {q, k, v, mask, sinks}; }
 
-  // The same options for other tensors, which it borrows too.
-  Call with(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-            const std::optional<at::Tensor>& other_mask) const {
-    return {q, k, v, other_mask, dropout_p, is_causal, scale, enable_gqa};
+  // The same options for other inputs.
+  Call with(const Inputs& other) const {
+    Call call = *this;
+    std::tie(call.q, call.k, call.v, call.mask, call.sinks) =
+        std::tie(other.q, other.k, other.v, other.mask, other.sinks);
+    return call;
   }
 
   template <typename Predicate>
-  bool any_tensor(Predicate holds) const {
-    return holds(query) || holds(key) || holds(value) || (mask() != nullptr && holds(*mask()));
+  bool any_input(Predicate holds) const {
+    return holds(q) || holds(k) || holds(v) || (mask.defined() && holds(mask)) ||
+           (sinks.defined() && holds(sinks));
   }
 
+  bool needs_backward() const {
+    return at::GradMode::is_enabled() &&
+           any_input([](const at::Tensor& t) { return t.requires_grad(); });
+  }
+
+  // The factor on q k^T. With no columns every score is 0, whatever the factor.
+  double scale_or_default() const {
+    const std::int64_t head_dim = q.sym_size(-1).guard_int(__FILE__, __LINE__);
+    return scale.value_or(1 / std::sqrt(static_cast<double>(std::max<std::int64_t>(head_dim, 1))));
+  }
+
+  // For a function with the arguments of scaled_dot_product_attention.
   template <typename Function>
   auto pass_to(Function& function) const {
-    return function(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa);
+    return function(q, k, v, if_defined(mask), dropout_p, causal, scale, enable_gqa);
   }
 };
 
-using Shape = c10::SymDimVector;
+template <typename Value>
+struct Option {
+  Value Call::* member;
+  const char* name;          // In the operators' schemas.
+  bool keeps_dtype = false;  // Under autocast.
+};
 
-// What is wrong with arguments for which attention is not defined, or nothing.
-std::optional<std::string> why_invalid(const Call& call);
+// This gives the operators their schemas and signatures, and autograd what it saves and restores.
+// An option is off at the default value of its type, which must be one that ops.cpp lists. Python
+// passes them in this order.
+inline constexpr std::tuple kOptions{
+    Option{&Call::mask, "mask"},
+    Option{&Call::dropout_p, "dropout_p"},
+    Option{&Call::causal, "causal"},
+    Option{&Call::scale, "scale"},
+    Option{&Call::window_left, "window_size_left"},
+    Option{&Call::window_right, "window_size_right"},
+    Option{&Call::bottom_right, "bottom_right"},
+    Option{&Call::softcap, "softcap"},
+    Option{.member = &Call::sinks, .name = "sinks", .keeps_dtype = true},
+    Option{&Call::q_starts, "cu_seqlens_q"},
+    Option{&Call::kv_starts, "cu_seqlens_k"},
+    Option{&Call::deterministic, "deterministic"},
+    Option{&Call::differentiable_lse, "differentiable_lse"},
+};
 
-// For a valid call: the reason that tilewave.stats() reports, or nothing if the kernels take it.
-std::optional<std::string> why_not_served(const Call& call);
-
-// The same for an input that needs a derivative which tilewave::attention cannot give.
-std::optional<std::string> why_no_derivative(const at::Tensor& input);
-
-// Either of those two.
-std::optional<std::string> why_not_own_op(const Call& call);
-
-// For a valid call: the sizes of its result before length and value dim.
-Shape leading_sizes(const Call& call);
-
-// Whether `tensor` stands for another in a trace. Python keeps other subclasses from our function.
-inline bool is_traced(const at::Tensor& tensor) {
-  return tensor.key_set().has(c10::DispatchKey::Python);
+template <typename Visit>
+void for_each_option(Visit visit) {
+  std::apply([&](const auto&... option) { (visit(option), ...); }, kOptions);
 }
 
-// The name that Python users know, such as "float32".
-inline std::string dtype_name(const at::Tensor& tensor) {
-  return std::string(c10::getDtypeNames(tensor.scalar_type()).first);
-}
+// Results of the forward pass, and inputs of the backward pass.
+struct Saved {
+  at::Tensor out;
+  at::Tensor lse = {};
+  at::Tensor dropout_state = {};
+};
+
+// The gradients of the forward pass's results.
+struct Upstream {
+  at::Tensor out;
+  at::Tensor lse = {};
+};
 
 }  // namespace tilewave::binding

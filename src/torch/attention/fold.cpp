@@ -7,12 +7,13 @@
 #include <cstdint>
 #include <functional>
 #include <numeric>
+#include <optional>
 #include <utility>
 
+#include "attention/check.h"
 #include "attention/kept_mask.h"
 #include "attention/staging.h"
 #include "common/stats.h"
-#include "common/views.h"
 #include "override/backend_restriction.h"
 
 namespace tilewave::binding {
@@ -20,7 +21,7 @@ namespace {
 
 // In a traced graph the copy is an operator of PyTorch's, which runs without us.
 at::Tensor counted(at::Tensor copy) {
-  if (!is_traced(copy)) count_copy();
+  if (!is_traced(copy)) copies_made.add();
   return copy;
 }
 
@@ -32,11 +33,10 @@ at::Tensor with_rank(at::Tensor tensor, std::size_t rank) {
 at::Tensor usable_mask(const at::Tensor& mask, const Call& call, std::size_t rank) {
   // PyTorch takes a scalar from the CPU. It also takes a mask that was made in inference mode,
   // which autograd refuses to save.
-  const bool will_be_saved = mask.is_inference() && at::GradMode::is_enabled() &&
-                             call.any_tensor([](const at::Tensor& t) { return t.requires_grad(); });
-  if (mask.device() == call.query.device() && !will_be_saved) return with_rank(mask, rank);
+  const bool will_be_saved = mask.is_inference() && call.needs_backward();
+  if (mask.device() == call.q.device() && !will_be_saved) return with_rank(mask, rank);
   const at::Tensor copy = unexpanded(mask, mask.dim())
-                              .to(call.query.device(), mask.scalar_type(), /*non_blocking=*/false,
+                              .to(call.q.device(), mask.scalar_type(), /*non_blocking=*/false,
                                   /*copy=*/true);
   return with_rank(counted(copy), rank);
 }
@@ -133,12 +133,12 @@ Fold fold_around(const at::Tensor& mask) {
 }
 
 // The fold that copies the fewest inputs, among those that leave the mask a view.
-Fold best_fold(const Shape& leading, at::TensorList inputs, const std::optional<at::Tensor>& mask) {
+Fold best_fold(const Shape& leading, at::TensorList inputs, const at::Tensor& mask) {
   std::optional<Fold> best;
   std::ptrdiff_t fewest = std::ssize(inputs) + 1;
   for (std::size_t split = leading.size() - 1; split > 0 && fewest > 0; --split) {
     const Fold fold(unpermuted(leading.size() + 2), split);
-    if (mask && !fold.is_view(fold.expand_mask(*mask, leading))) continue;
+    if (mask.defined() && !fold.is_view(fold.expand_mask(mask, leading))) continue;
     const std::ptrdiff_t copies =
         std::ranges::count_if(inputs, [&](const at::Tensor& t) { return !fold.is_view(t); });
     if (copies < fewest) {
@@ -146,31 +146,27 @@ Fold best_fold(const Shape& leading, at::TensorList inputs, const std::optional<
       fewest = copies;
     }
   }
-  return best ? *best : fold_around(mask.value_or(at::Tensor()));
+  return best ? *best : fold_around(mask);
 }
 
 at::Tensor serve_in_four_dims(const Call& call) {
-  return stage_and_attend({call.query, call.key, call.value, kernel_mask(call), call.dropout_p,
-                           call.is_causal, call.scale})
-      .out;
+  if (!call.mask.defined()) return stage_and_attend(call).out;
+  return stage_and_attend(call.with({call.q, call.k, call.v, kernel_mask(call), call.sinks})).out;
 }
 
 // The kernels' backward pass reads `out` and an additive mask. Unfused, PyTorch's reads neither.
 bool must_keep_own_copies(const Call& call) {
-  if (!at::GradMode::is_enabled() ||
-      !call.any_tensor([](const at::Tensor& t) { return t.requires_grad(); })) {
-    return false;
-  }
+  if (!call.needs_backward()) return false;
   if (!has_kernel_shapes(call)) return true;
-  if (call.mask() != nullptr && call.mask()->dim() < 2) return false;  // PyTorch raises.
+  if (call.mask.defined() && call.mask.dim() < 2) return false;  // PyTorch raises.
   // Asking PyTorch takes host time, which the usual call is spared, and puts guards on a trace.
-  const at::Tensor& q = call.query;
+  const at::Tensor& q = call.q;
   const bool is_usual =
       is_traced(q) ||
-      (q.scalar_type() != at::kFloat && call.mask() == nullptr && q.size(3) == call.value.size(3) &&
-       (call.enable_gqa || q.size(1) == call.key.size(1)) &&
-       (!call.is_causal || q.size(2) == call.key.size(2)) &&
-       !call.any_tensor([](const at::Tensor& t) { return t.stride(3) != 1; }));
+      (q.scalar_type() != at::kFloat && !call.mask.defined() && q.size(3) == call.v.size(3) &&
+       (call.enable_gqa || q.size(1) == call.k.size(1)) &&
+       (!call.causal || call.bottom_right || q.size(2) == call.k.size(2)) &&
+       !call.any_input([](const at::Tensor& t) { return t.stride(3) != 1; }));
   return !is_usual && goes_unfused(call);
 }
 
@@ -182,43 +178,40 @@ at::Tensor fold_and_attend(const Call& call, at::Tensor (*attend)(const Call&)) 
   while (leading.size() < 2) leading.insert(leading.begin(), 1);
   const std::size_t rank = leading.size() + 2;
 
-  at::Tensor k = with_rank(call.key, rank);
-  at::Tensor v = with_rank(call.value, rank);
+  at::Tensor k = with_rank(call.k, rank);
+  at::Tensor v = with_rank(call.v, rank);
   Shape kv_leading = leading;
   kv_leading.back() = common_heads(k.sym_size(-3), v.sym_size(-3));
   k = expanded(with_heads(k, kv_leading.back()), kv_leading);
   v = expanded(with_heads(v, kv_leading.back()), kv_leading);
-  const at::Tensor q = expanded(call.query, leading);
+  const at::Tensor q = expanded(call.q, leading);
 
-  std::optional<at::Tensor> mask;
-  if (const at::Tensor* given = call.mask()) {
+  at::Tensor mask = call.mask;
+  if (mask.defined()) {
     // Each element of an expanded bias has a gradient of its own.
-    mask =
-        usable_mask(given->requires_grad() ? *given : unexpanded(*given, given->dim()), call, rank);
+    mask = usable_mask(mask.requires_grad() ? mask : unexpanded(mask, mask.dim()), call, rank);
   }
   const Fold fold = best_fold(leading, {q, k, v}, mask);
-  if (mask) mask = fold(fold.expand_mask(*mask, leading));
+  if (mask.defined()) mask = fold(fold.expand_mask(mask, leading));
 
-  const bool is_grouped = kv_leading.back() != leading.back();
-  at::Tensor out = fold.unfold(attend({fold(q), fold(k), fold(v), mask, call.dropout_p,
-                                       call.is_causal, call.scale, is_grouped}),
-                               q);
+  Call folded = call.with({fold(q), fold(k), fold(v), mask, call.sinks});
+  folded.enable_gqa = kv_leading.back() != leading.back();
+  at::Tensor out = fold.unfold(attend(folded), q);
   while (std::cmp_greater(out.dim(), own_rank)) out = out.squeeze(0);
   return out;
 }
 
 bool has_kernel_shapes(const Call& call) {
-  if (call.query.dim() != 4 || call.key.dim() != 4 || call.value.dim() != 4) return false;
-  const c10::SymIntArrayRef q = call.query.sym_sizes();
-  const c10::SymIntArrayRef k = call.key.sym_sizes();
-  const c10::SymIntArrayRef v = call.value.sym_sizes();
+  if (call.q.dim() != 4 || call.k.dim() != 4 || call.v.dim() != 4) return false;
+  const c10::SymIntArrayRef q = call.q.sym_sizes();
+  const c10::SymIntArrayRef k = call.k.sym_sizes();
+  const c10::SymIntArrayRef v = call.v.sym_sizes();
   // One key head that is broadcast over the query heads is a single group.
   return k[0] == q[0] && v[0] == q[0] && k[1] == v[1] && (q[1] != 1 || k[1] == 1);
 }
 
-std::optional<at::Tensor> kernel_mask(const Call& call) {
-  if (call.mask() == nullptr) return std::nullopt;
-  return usable_mask(*call.mask(), call, /*rank=*/4);
+at::Tensor kernel_mask(const Call& call) {
+  return call.mask.defined() ? usable_mask(call.mask, call, /*rank=*/4) : call.mask;
 }
 
 at::Tensor serve(const Call& call) {
@@ -226,12 +219,11 @@ at::Tensor serve(const Call& call) {
     return has_kernel_shapes(call) ? serve_in_four_dims(call)
                                    : fold_and_attend(call, serve_in_four_dims);
   }
-  std::optional<at::Tensor> mask = call.attn_mask;
-  if (call.mask() != nullptr && mask->is_floating_point() && !mask->is_inference()) {
-    mask = mask->requires_grad() ? mask->clone() : own_copy(*mask);
+  Call own = call;
+  if (own.mask.defined() && own.mask.is_floating_point() && !own.mask.is_inference()) {
+    own.mask = mask_copy(own.mask);
   }
-  return fold_and_attend(call.with(call.query, call.key, call.value, mask), serve_in_four_dims)
-      .clone();
+  return fold_and_attend(own, serve_in_four_dims).clone();
 }
 
 }  // namespace tilewave::binding

@@ -1,14 +1,12 @@
 #include "attention/kept_mask.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
 #include <cstdint>
 
-#include "attention/call.h"
 #include "attention/launch.h"
-#include "common/views.h"
+#include "common/find_op.h"
 #include "tilewave/tensor.h"
 
 namespace tilewave::binding {
@@ -31,17 +29,23 @@ at::Tensor summarise(const at::Tensor& mask) {
   return summary;
 }
 
+at::Tensor copy(const at::Tensor& tensor) { return tensor.clone(); }
+
 }  // namespace
 
-at::Tensor own_copy(const at::Tensor& mask) { return unexpanded(mask, mask.dim()).clone(); }
+at::Tensor own_copy(const at::Tensor& tensor) {
+  static const auto op = find_op<copy>("tilewave::_copy");
+  return is_traced(tensor) && !tensor.requires_grad() ? op.call(tensor) : tensor.clone();
+}
+
+at::Tensor mask_copy(const at::Tensor& mask) {
+  return own_copy(mask.requires_grad() ? mask : unexpanded(mask, mask.dim()));
+}
 
 at::Tensor kept_mask(const at::Tensor& mask) {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("tilewave::_summarise_mask", "")
-                             .typed<decltype(summarise)>();
+  static const auto op = find_op<summarise>("tilewave::_summarise_mask");
   const at::Tensor own = unexpanded(mask, mask.dim());
-  // A compiler would drop the copy.
-  if (is_traced(own)) return op.call(own);
+  if (is_traced(own)) return op.call(own);  // Comparing the sizes would put guards on them.
   const Shape sizes = summary_sizes(own);
   const std::int64_t bytes = 4 * c10::multiply_integers(C10_AS_INTARRAYREF_SLOW(sizes));
   return bytes < own.numel() ? op.call(own) : own.clone();
@@ -60,6 +64,9 @@ at::Tensor mask_of_summary(const at::Tensor& summary, std::int64_t q_len, std::i
 }
 
 TORCH_LIBRARY_FRAGMENT(tilewave, library) {
+  library.def("_copy(Tensor tensor) -> Tensor",
+              {at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides});
+  library.impl("_copy", c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(copy));
   library.def("_summarise_mask(Tensor mask) -> Tensor", {at::Tag::pt2_compliant_tag});
   library.impl("_summarise_mask", c10::DispatchKey::CUDA, TORCH_FN(summarise));
   library.impl("_summarise_mask", c10::DispatchKey::Meta, TORCH_FN(empty_summary));

@@ -1,5 +1,5 @@
-// What a backward pass keeps of a boolean mask. The caller may refill the mask itself once the
-// forward pass is queued, as with PyTorch, which keeps an additive copy.
+// What a backward pass keeps of a mask. The caller may refill a boolean mask once the forward pass
+// is queued, as with PyTorch, which keeps an additive copy.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,8 +9,11 @@ namespace tilewave::binding {
 // The core's MaskSummary travels as int32 [batch, heads, query blocks, key blocks, words].
 inline bool is_summary(const at::Tensor& mask) { return mask.scalar_type() == at::kInt; }
 
-// A copy of a 4-D mask at its own size.
-at::Tensor own_copy(const at::Tensor& mask);
+// A copy that no compiler drops, unless it needs a gradient.
+at::Tensor own_copy(const at::Tensor& tensor);
+
+// The same, at the mask's own size. But each element of an expanded bias has a gradient of its own.
+at::Tensor mask_copy(const at::Tensor& mask);
 
 // For the kernels: a boolean mask's summary, which both passes then share, or a copy if that is
 // smaller.

@@ -1,98 +1,118 @@
 // tilewave's own operators, called through the dispatcher so that tracing sees them. They take the
-// shapes of the core. tilewave::attention runs the kernels, and never hands a call back.
-// tilewave::_fallback runs PyTorch's operators on any call.
+// shapes of the core, and the arguments q, k, v and then kOptions.
+//
+//   tilewave::attention   runs the kernels, and never hands a call back
+//   tilewave::_fallback   runs PyTorch's operators on any call
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <torch/library.h>
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <tuple>
+#include <type_traits>
 #include <utility>
+#include <vector>
 
-#include "attention/launch.h"
+#include "attention/call.h"
+#include "common/find_op.h"
 
 namespace tilewave::binding {
 
-// What tilewave::attention returns: out, lse and, with dropout, its state.
-using ForwardTuple = std::tuple<at::Tensor, at::Tensor, std::optional<at::Tensor>>;
-
-// What tilewave::attention_backward returns. None is optional, or vmap could not loop over it.
-using BackwardTuple = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
-
-// tilewave::attention. It is differentiable in `out`, and on request in `lse`.
-Saved attention_op(const Operands& operands);
-
-// tilewave::_fallback. With dropout it takes an int64 seed, which becomes its `dropout_state`.
-Saved fallback_op(const Operands& operands, const at::Tensor& seed);
-
 enum class Engine : bool { kKernels, kFallback };
 
-// The backward operator of either. The result has a `mask` and `sinks` in any case, which are empty
-// unless wanted. The fallback needs neither `out` nor `lse`.
-Gradients backward_op(Engine engine, const Operands& operands, const Saved& saved,
-                      const Upstream& upstream, bool mask_needs_grad);
+// The result is differentiable in `out`, and on request in `lse`. With dropout the fallback takes
+// an int64 `seed`, which its backward pass takes as `dropout_state`.
+Saved forward_op(Engine engine, const Call& call, const at::Tensor& seed = {});
 
-// The members of Extras, as the last arguments of a schema.
-inline constexpr const char* kExtrasSchema =
-    "int? window_size_left=None, int? window_size_right=None, bool bottom_right=False, "
-    "float softcap=0., Tensor? sinks=None, Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, "
-    "bool deterministic=False, bool differentiable_lse=False";
+// The result has a `mask` and `sinks` in any case, which are empty unless wanted. The fallback
+// needs neither `out` nor `lse`.
+Inputs backward_op(Engine engine, const Call& call, const Saved& saved, const Upstream& upstream,
+                   bool mask_needs_grad);
+
+// For an operator that only calls others. The last two are vmap's.
+inline constexpr std::array kCompositeKeys{c10::DispatchKey::CompositeImplicitAutograd,
+                                           c10::DispatchKey::FuncTorchBatchedDecomposition,
+                                           c10::DispatchKey::FuncTorchVmapMode};
+
+// Defines an operator whose schema has q, k, v and the options between `start` and `end`.
+void define_with_options(torch::Library& library, const char* start, const char* end,
+                         const std::vector<at::Tag>& tags);
+void cast_options_under_autocast(torch::Library& library, const char* op);
 
 // Kernels with the operators' signatures, which gather their arguments and call `kRun`.
-template <typename... Extra>
-struct KernelsEndingIn {
-  template <Saved (*kRun)(const Operands&)>
-  static ForwardTuple forward(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                              const std::optional<at::Tensor>& mask, double dropout_p, bool causal,
-                              std::optional<double> scale, const std::optional<at::Tensor>& /*tag*/,
-                              Extra... extras) {
-    Saved saved = kRun({q, k, v, mask, dropout_p, causal, scale, {extras...}});
+template <std::size_t... kIndex>
+class KernelsFor {
+  using Tensor = at::Tensor;
+  using Optional = std::optional<Tensor>;
+
+  template <std::size_t kAt>
+  static constexpr auto kMember = std::get<kAt>(kOptions).member;
+  template <std::size_t kAt, typename Value = decltype(std::declval<Call>().*kMember<kAt>)>
+  using Argument =
+      std::conditional_t<std::is_same_v<Value, Tensor&&>, const Optional&, std::decay_t<Value>>;
+
+  static Tensor member(const Optional& tensor) { return tensor.value_or(Tensor()); }
+  static auto member(const auto& value) { return value; }
+  static Optional argument(const Tensor& tensor) { return if_defined(tensor); }
+  static auto argument(const auto& value) { return value; }
+
+  static Call gather(const Tensor& q, const Tensor& k, const Tensor& v,
+                     Argument<kIndex>... options) {
+    Call call{q, k, v};
+    ((call.*kMember<kIndex> = member(options)), ...);
+    return call;
+  }
+
+ public:
+  // The reverse: calls `op` with its own arguments on either side of those of `call`.
+  static auto spread(const auto& op, const auto& first, const Call& call, const auto&... last) {
+    const auto with_first = [&](const auto&... own) {
+      return op.call(own..., call.q, call.k, call.v, argument(call.*kMember<kIndex>)..., last...);
+    };
+    return std::apply(with_first, first);
+  }
+
+  template <Saved (*kRun)(Call)>
+  static std::tuple<Tensor, Tensor> attend(const Tensor& q, const Tensor& k, const Tensor& v,
+                                           Argument<kIndex>... options) {
+    Saved saved = kRun(gather(q, k, v, options...));
+    return {std::move(saved.out), std::move(saved.lse)};
+  }
+
+  template <Saved (*kRun)(const Call&, const Tensor&)>
+  static std::tuple<Tensor, Tensor, Optional> forward(const Tensor& q, const Tensor& k,
+                                                      const Tensor& v, Argument<kIndex>... options,
+                                                      const Optional& seed) {
+    Saved saved = kRun(gather(q, k, v, options...), member(seed));
     return {std::move(saved.out), std::move(saved.lse), if_defined(saved.dropout_state)};
   }
 
-  template <Gradients (*kRun)(const Operands&, const Saved&, const Upstream&, bool)>
-  static BackwardTuple backward(const at::Tensor& grad_out, const at::Tensor& q,
-                                const at::Tensor& k, const at::Tensor& v,
-                                const std::optional<at::Tensor>& mask,
-                                const std::optional<at::Tensor>& out,
-                                const std::optional<at::Tensor>& lse,
-                                const std::optional<at::Tensor>& dropout_state, double dropout_p,
-                                bool causal, std::optional<double> scale, bool mask_needs_grad,
-                                const std::optional<at::Tensor>& grad_lse, Extra... extras) {
-    Gradients grads = kRun({q, k, v, mask, dropout_p, causal, scale, {extras...}},
-                           {out.value_or(at::Tensor()), lse.value_or(at::Tensor()),
-                            dropout_state.value_or(at::Tensor())},
-                           {grad_out, grad_lse.value_or(at::Tensor())}, mask_needs_grad);
-    return {std::move(grads.q), std::move(grads.k), std::move(grads.v), std::move(grads.mask),
-            std::move(grads.sinks)};
+  // Neither of these has an optional result, or vmap could not loop over it.
+  template <Saved (*kRun)(const Call&, const Tensor&)>
+  static std::tuple<Tensor, Tensor> fallback(const Tensor& q, const Tensor& k, const Tensor& v,
+                                             Argument<kIndex>... options, const Optional& seed) {
+    const auto [out, lse, state] = forward<kRun>(q, k, v, options..., seed);
+    return {out, lse};
   }
 
-  template <Saved (*kRun)(const Operands&, const at::Tensor&)>
-  static std::tuple<at::Tensor, at::Tensor> fallback(
-      const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-      const std::optional<at::Tensor>& mask, double dropout_p, bool causal,
-      std::optional<double> scale, const std::optional<at::Tensor>& seed, Extra... extras) {
-    Saved saved =
-        kRun({q, k, v, mask, dropout_p, causal, scale, {extras...}}, seed.value_or(at::Tensor()));
-    return {std::move(saved.out), std::move(saved.lse)};
-  }
-
-  // That of tilewave::attend, which is behind tilewave.attention().
-  template <Saved (*kRun)(const Operands&)>
-  static std::tuple<at::Tensor, at::Tensor> attend(const at::Tensor& q, const at::Tensor& k,
-                                                   const at::Tensor& v,
-                                                   const std::optional<at::Tensor>& mask,
-                                                   double dropout_p, bool causal,
-                                                   std::optional<double> scale, Extra... extras) {
-    Saved saved = kRun({q, k, v, mask, dropout_p, causal, scale, {extras...}});
-    return {std::move(saved.out), std::move(saved.lse)};
+  template <Inputs (*kRun)(const Call&, const Saved&, const Upstream&, bool)>
+  static std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> backward(
+      const Tensor& grad_out, const Optional& grad_lse, const Optional& out, const Optional& lse,
+      const Optional& dropout_state, bool mask_needs_grad, const Tensor& q, const Tensor& k,
+      const Tensor& v, Argument<kIndex>... options) {
+    const Inputs grads =
+        kRun(gather(q, k, v, options...), {member(out), member(lse), member(dropout_state)},
+             {grad_out, member(grad_lse)}, mask_needs_grad);
+    return {grads.q, grads.k, grads.v, grads.mask, grads.sinks};
   }
 };
 
+template <std::size_t... kIndex>
+KernelsFor<kIndex...> kernels_for(std::index_sequence<kIndex...>);
 using Kernels =
-    KernelsEndingIn<std::optional<std::int64_t>, std::optional<std::int64_t>, bool, double,
-                    const std::optional<at::Tensor>&, const std::optional<at::Tensor>&,
-                    const std::optional<at::Tensor>&, bool, bool>;
+    decltype(kernels_for(std::make_index_sequence<std::tuple_size_v<decltype(kOptions)>>()));
 
 }  // namespace tilewave::binding

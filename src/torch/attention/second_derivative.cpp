@@ -7,30 +7,30 @@
 
 #include <cmath>
 
+#include "attention/counts.h"
 #include "attention/fallback/query_blocks.h"
 #include "attention/kept_mask.h"
 #include "attention/ops.h"
 #include "common/differentiate.h"
-#include "common/stats.h"
 
 namespace tilewave::binding {
 namespace {
 
 // Which weights the forward pass kept. The backward kernel tells: with equal scores, a positive
 // grad_out v^T and an `out` of 0, the gradient of a score is positive if it is kept and 0 if not.
-at::Tensor kept_weights(const Operands& operands, const Saved& saved) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!operands.extras.q_starts,
+at::Tensor kept_weights(const Call& call, const Saved& saved) {
+  TORCH_CHECK_NOT_IMPLEMENTED(!call.is_packed(),
                               "attention: packed sequences with dropout have no second derivative");
   const at::NoGradGuard no_grad;
-  const at::Tensor q = at::zeros_like(operands.q);
-  const at::Tensor k = at::zeros_like(operands.k);
-  const at::Tensor v = at::ones_like(operands.v);
-  const std::optional<at::Tensor> bias =
+  const at::Tensor q = at::zeros_like(call.q);
+  const at::Tensor k = at::zeros_like(call.k);
+  const at::Tensor v = at::ones_like(call.v);
+  const at::Tensor bias =
       at::zeros({}, saved.lse.options()).expand({q.size(0), q.size(1), q.size(2), k.size(2)});
   const Saved uniform{.out = at::zeros_like(saved.out),
                       .lse = at::full_like(saved.lse, std::log(static_cast<double>(k.size(2)))),
                       .dropout_state = saved.dropout_state};
-  const Operands probe{q, k, v, bias, operands.dropout_p, /*causal=*/false, operands.scale};
+  const Call probe{q, k, v, bias, call.dropout_p, /*causal=*/false, call.scale};
   return backward_op(Engine::kKernels, probe, uniform, {at::ones_like(saved.out)},
                      /*mask_needs_grad=*/true)
       .mask.gt(0);
@@ -44,36 +44,36 @@ at::Tensor as_variable(const at::Tensor& tensor) {
 
 }  // namespace
 
-std::vector<at::Tensor> second_derivative(Engine engine, const Operands& operands,
-                                          const Saved& saved, const Upstream& upstream,
-                                          const Gradients& of_gradients) {
+std::vector<at::Tensor> second_derivative(Engine engine, const Call& call, const Saved& saved,
+                                          const Upstream& upstream, const Inputs& of_gradients) {
   const bool was_served = engine == Engine::kKernels;
   if (was_served) count_handed_back(Pass::kBackward, "second derivative", upstream.out.is_cuda());
   const bool create_graph = at::GradMode::is_enabled();
   const at::AutoGradMode with_grad(true);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
 
-  const at::Tensor none;
-  Tensors inputs{as_variable(operands.q), as_variable(operands.k), as_variable(operands.v),
-                 as_variable(of_gradients.mask.defined() ? operands.mask.value_or(none) : none),
-                 as_variable(operands.extras.sinks.value_or(none))};
-  std::optional<at::Tensor> mask = inputs[3].defined() ? inputs[3] : operands.mask;
-  if (mask && is_summary(*mask))
-    mask = mask_of_summary(*mask, operands.q.size(2), operands.k.size(2));
-  Operands variables{inputs[0],          inputs[1],       inputs[2],      mask,
-                     operands.dropout_p, operands.causal, operands.scale, operands.extras};
-  variables.extras.sinks = if_defined(inputs[4]);
-  variables.extras.differentiable_lse = upstream.lse.defined();
-  const Saved results = differentiable_attention(variables, was_served && operands.dropout_p != 0
-                                                                ? kept_weights(operands, saved)
+  Call variables = call;
+  for (at::Tensor* input : {&variables.q, &variables.k, &variables.v, &variables.sinks}) {
+    *input = as_variable(*input);
+  }
+  Inputs wanted = variables.inputs();
+  wanted.mask = of_gradients.mask.defined() ? as_variable(call.mask) : at::Tensor();
+  if (wanted.mask.defined()) {
+    variables.mask = wanted.mask;
+  } else if (call.mask.defined() && is_summary(call.mask)) {
+    variables.mask = mask_of_summary(call.mask, call.q.size(2), call.k.size(2));
+  }
+  variables.differentiable_lse = upstream.lse.defined();
+  const Saved results = differentiable_attention(variables, was_served && call.dropout_p != 0
+                                                                ? kept_weights(call, saved)
                                                                 : saved.dropout_state);
 
+  Tensors inputs = wanted.list();
   const Tensors weights{as_variable(upstream.out), as_variable(upstream.lse)};
   const Tensors grads =
       differentiate({results.out, results.lse}, weights, inputs, /*create_graph=*/true);
   inputs.insert(inputs.end(), weights.begin(), weights.end());
-  const auto& [q, k, v, of_mask, sinks] = of_gradients;
-  return differentiate(grads, {q, k, v, of_mask, sinks}, inputs, create_graph);
+  return differentiate(grads, of_gradients.list(), inputs, create_graph);
 }
 
 }  // namespace tilewave::binding

@@ -2,13 +2,11 @@
 
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/autograd/custom_function.h>
-#include <torch/csrc/autograd/functions/utils.h>
 
 #include <cstdint>
 
 #include "attention/allocation.h"
 #include "attention/ops.h"
-#include "common/copies.h"
 #include "common/views.h"
 
 namespace tilewave::binding {
@@ -31,30 +29,30 @@ struct UsableCopy : torch::autograd::Function<UsableCopy> {
   }
 };
 
-bool needs_copy(const at::Tensor& tensor) { return !is_usable(view_of("an input", tensor)); }
-
-at::Tensor staged(const at::Tensor& tensor) {
-  return needs_copy(tensor) ? UsableCopy::apply(tensor) : tensor;
+bool needs_copy(const at::Tensor& tensor) {
+  return !is_usable(view_of("attention", "an input", tensor));
 }
 
-bool gains_from_staging(const Operands& operands) {
-  const auto& [q, k, v, mask, dropout_p, causal, scale, extras] = operands;
+bool gains_from_staging(const Call& call) {
   // A traced tensor has no address yet.
-  return torch::autograd::compute_requires_grad(q, k, v, mask) && !at::isTensorSubclassLike(q) &&
-         !at::isTensorSubclassLike(k) && !at::isTensorSubclassLike(v) &&
-         (needs_copy(q) || needs_copy(k) || needs_copy(v));
+  return call.needs_backward() && !at::isTensorSubclassLike(call.q) &&
+         !at::isTensorSubclassLike(call.k) && !at::isTensorSubclassLike(call.v) &&
+         (needs_copy(call.q) || needs_copy(call.k) || needs_copy(call.v));
 }
 
 }  // namespace
 
-Saved stage_and_attend(const Operands& operands) {
-  if (!gains_from_staging(operands)) return attention_op(operands);
-  const auto& [q, k, v, mask, dropout_p, causal, scale, extras] = operands;
-  Saved saved = attention_op(
-      {staged(q), staged(k), staged(v), mask, dropout_p, causal, scale_of(operands), extras});
-  const std::int64_t value_dim = v.size(3);
+Saved stage_and_attend(const Call& call) {
+  if (!gains_from_staging(call)) return forward_op(Engine::kKernels, call);
+  Call staged = call;
+  staged.scale = call.scale_or_default();
+  for (at::Tensor* input : {&staged.q, &staged.k, &staged.v}) {
+    if (needs_copy(*input)) *input = UsableCopy::apply(*input);
+  }
+  Saved saved = forward_op(Engine::kKernels, staged);
+  const std::int64_t value_dim = call.v.size(3);
   if (saved.out.size(3) != value_dim) {
-    saved.out = empty_in_order_of(q, value_dim).copy_(saved.out.slice(3, 0, value_dim));
+    saved.out = empty_in_order_of(call.q, value_dim).copy_(saved.out.slice(3, 0, value_dim));
   }
   return saved;
 }

@@ -4,11 +4,11 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "attention/launch.h"
+#include "attention/call.h"
 
 namespace tilewave::binding {
 
-// tilewave::attention, for operands that the kernels take.
-Saved stage_and_attend(const Operands& operands);
+// tilewave::attention, for a call that the kernels take.
+Saved stage_and_attend(const Call& call);
 
 }  // namespace tilewave::binding

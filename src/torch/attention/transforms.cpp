@@ -10,6 +10,7 @@
 #include <tuple>
 #include <vector>
 
+#include "attention/check.h"
 #include "attention/fold.h"
 #include "attention/stock_mask.h"
 #include "common/python_ops.h"
@@ -17,9 +18,9 @@
 namespace tilewave::binding {
 namespace {
 
-// Their names, and of the innermost, its level and whether each sample draws its own random
-// numbers.
-using Transforms = std::tuple<std::vector<std::string>, std::int64_t, bool>;
+// Their names, and of the innermost: its level, its number of samples if it is a vmap, and whether
+// each of those draws its own random numbers.
+using Transforms = std::tuple<std::vector<std::string>, std::int64_t, c10::SymInt, bool>;
 
 // Python tells, since torch's wheels lack a header that functorch's need.
 Transforms transforms() {
@@ -38,39 +39,44 @@ bool is_under(std::string_view transform) {
   return is_under_a_transform() && std::ranges::count(std::get<0>(transforms()), transform) > 0;
 }
 
-bool is_mapped(const Call& call) {
-  if (!is_under_a_transform()) return false;
-  const std::int64_t level = std::get<1>(transforms());
-  return call.any_tensor([&](const at::Tensor& t) { return mapped_at(level, t) != nullptr; });
+at::Tensor as_mapped(const at::Tensor& tensor) {
+  const auto [names, level, samples, differs] = transforms();
+  if (mapped_at(level, tensor) != nullptr) return tensor;
+  Shape sizes(tensor.dim() + 1, -1);
+  sizes.front() = samples;
+  return at::functorch::makeBatched(tensor.expand_symint(sizes), /*dim=*/0, level);
 }
 
 at::Tensor attend_mapped(const Call& call, at::Tensor (*attend)(const Call&)) {
   const Transforms vmap = transforms();
   const std::int64_t level = std::get<1>(vmap);
-  if (call.dropout_p != 0 && !std::get<2>(vmap)) {
+  if (call.dropout_p != 0 && !std::get<3>(vmap)) {
     // Only PyTorch's unfused dropout repeats one pattern, or raises vmap's error.
     return std::get<0>(at::_scaled_dot_product_attention_math(
-        call.query, call.key, call.value, additive_mask(call), call.dropout_p, call.is_causal,
-        std::nullopt, call.scale, call.enable_gqa));
+        call.q, call.k, call.v, if_defined(additive_mask(call.mask, call.q)), call.dropout_p,
+        call.causal, std::nullopt, call.scale, call.enable_gqa));
   }
 
   Shape sizes(leading_sizes(call).size() + 3, -1);
+  sizes.front() = std::get<2>(vmap);
   const c10::impl::ExcludeDispatchKeyGuard below_vmap(c10::DispatchKeySet(
       {c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchVmapMode}));
-  const auto unwrapped = [&](const at::Tensor& given) {
-    const auto* mapped = mapped_at(level, given);
-    at::Tensor tensor =
-        mapped != nullptr ? mapped->value().movedim(mapped->bdim(), 0) : given.unsqueeze(0);
-    if (mapped != nullptr) sizes.front() = tensor.sym_size(0);
-    while (tensor.dim() < std::ssize(sizes)) tensor = tensor.unsqueeze(1);
-    return tensor;
-  };
-  const at::Tensor q = unwrapped(call.query), k = unwrapped(call.key), v = unwrapped(call.value);
-  const auto mask = call.mask() != nullptr ? std::optional(unwrapped(*call.mask())) : std::nullopt;
-  const at::Tensor out = fold_and_attend(call.with(q.expand_symint(sizes), k, v, mask), attend);
-  return at::functorch::makeBatched(out, /*dim=*/0, level);
+  const auto is_mapped = [&](const at::Tensor& t) { return mapped_at(level, t) != nullptr; };
+  if (call.dropout_p == 0 && !call.any_input(is_mapped)) return attend(call);
+
+  Call whole = call;
+  for (at::Tensor* tensor : {&whole.q, &whole.k, &whole.v, &whole.mask}) {
+    if (!tensor->defined()) continue;
+    const auto* mapped = mapped_at(level, *tensor);
+    *tensor = mapped != nullptr ? mapped->value().movedim(mapped->bdim(), 0) : tensor->unsqueeze(0);
+    while (tensor->dim() < std::ssize(sizes)) *tensor = tensor->unsqueeze(1);
+  }
+  whole.q = whole.q.expand_symint(sizes);
+  return at::functorch::makeBatched(fold_and_attend(whole, attend), /*dim=*/0, level);
 }
 
-TORCH_LIBRARY_FRAGMENT(tilewave, library) { library.def("_transforms() -> ((str[], int, bool))"); }
+TORCH_LIBRARY_FRAGMENT(tilewave, library) {
+  library.def("_transforms() -> ((str[], int, SymInt, bool))");
+}
 
 }  // namespace tilewave::binding

@@ -16,11 +16,19 @@ inline bool is_under_a_transform() {
 // By PyTorch's name for it, such as "Vmap" or "Jvp".
 bool is_under(std::string_view transform);
 
-// Whether the innermost transform is a vmap over a tensor of this call.
-bool is_mapped(const Call& call);
+// Whether the dispatcher is running an operator for a vmap, with or without mapped arguments.
+inline bool is_in_vmap() {
+  constexpr c10::DispatchKey kKey = c10::DispatchKey::FuncTorchVmapMode;
+  return c10::impl::tls_is_dispatch_key_included(kKey) &&
+         !c10::impl::tls_is_dispatch_key_excluded(kKey);
+}
 
-// Runs such a call, if it is valid, as one call of `attend`, whose batch includes vmap's. PyTorch's
-// own rule cannot see that a backward pass will follow, and has its kernels leave out the lse.
+// In a vmap: `tensor`, repeated for each sample unless it is mapped already. Dropout needs a mapped
+// query, or it would not follow vmap's `randomness`.
+at::Tensor as_mapped(const at::Tensor& tensor);
+
+// In a vmap: runs a valid call as one call of `attend`, whose batch includes vmap's. PyTorch's own
+// rule cannot see that a backward pass will follow, and has its kernels leave out the lse.
 at::Tensor attend_mapped(const Call& call, at::Tensor (*attend)(const Call&));
 
 }  // namespace tilewave::binding

@@ -4,11 +4,9 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/InferenceMode.h>
 
-#include <vector>
+#include "common/tensors.h"
 
 namespace tilewave::binding {
-
-using Tensors = std::vector<at::Tensor>;
 
 // While one is alive, operators make autograd nodes, even inside another operator's kernel.
 class WithAutograd {

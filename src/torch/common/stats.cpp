@@ -2,112 +2,72 @@
 
 #include <torch/library.h>
 
-#include <array>
-#include <atomic>
+#include <algorithm>
 #include <cstdlib>
 #include <map>
 #include <mutex>
 #include <string_view>
 #include <tuple>
+#include <utility>
 #include <vector>
 
-#include "attention/call.h"
 #include "common/state_lock.h"
 
 namespace tilewave::binding {
 namespace {
 
-using Counter = std::atomic<std::int64_t>;
 using Counts = c10::Dict<std::string, std::int64_t>;
+using NamedCounter = std::pair<std::string_view, Counter*>;
 
-struct PassCounters {
-  Counter forward = 0;
-  Counter backward = 0;
-
-  void add(Pass pass) { ++(pass == Pass::kForward ? forward : backward); }
-};
-
-struct Counters {
-  PassCounters served;
-  Counter copies = 0;
-  std::array<Counter, static_cast<std::size_t>(Path::kPlain) + 1> paths{};
-
-  // The state lock keeps these two in step.
-  PassCounters handed_back;
-  std::map<std::string, std::int64_t> reasons;
-};
-
-Counters& counters() {
-  static Counters instance;
-  return instance;
+// In the order of their definitions. It is complete once the library has loaded.
+std::vector<NamedCounter>& counters() {
+  static std::vector<NamedCounter> all;
+  return all;
 }
 
-std::int64_t read(Counter& counter, bool reset) {
-  return reset ? counter.exchange(0) : counter.load();
+std::map<std::string, std::int64_t>& reasons() {
+  static std::map<std::string, std::int64_t> all;
+  return all;
 }
 
-Counts read(PassCounters& passes, bool reset) {
-  Counts counts;
-  counts.insert("forward", read(passes.forward, reset));
-  counts.insert("backward", read(passes.backward, reset));
-  return counts;
-}
-
-// Served calls, handed-back calls, reasons, copies and paths.
-std::tuple<Counts, Counts, Counts, std::int64_t, std::vector<std::int64_t>> read_stats(bool reset) {
-  Counters& all = counters();
+std::tuple<Counts, Counts> read_stats(bool reset) {
   const std::scoped_lock lock(state_mutex);
-  Counts reasons;
-  for (const auto& [reason, count] : all.reasons) reasons.insert(reason, count);
-  if (reset) all.reasons.clear();
-  std::vector<std::int64_t> paths;
-  paths.reserve(all.paths.size());
-  for (Counter& path : all.paths) paths.push_back(read(path, reset));
-  return {read(all.served, reset), read(all.handed_back, reset), reasons, read(all.copies, reset),
-          paths};
+  Counts by_name, by_reason;
+  for (const auto& [name, counter] : counters()) {
+    by_name.insert(std::string(name), counter->read(reset));
+  }
+  for (const auto& [reason, count] : reasons()) by_reason.insert(reason, count);
+  if (reset) reasons().clear();
+  return {by_name, by_reason};
 }
 
-bool is_strict() {
-  const char* value = std::getenv("TILEWAVE_STRICT");
-  return value != nullptr && !std::string_view(value).empty() && std::string_view(value) != "0";
+// For the operators that are written in Python.
+void count_by_name(std::string_view name) {
+  const auto found = std::ranges::find(counters(), name, &NamedCounter::first);
+  TORCH_CHECK(found != counters().end(), "tilewave has no counter named ", name);
+  found->second->add();
 }
 
 }  // namespace
 
-void count_served(Pass pass) { counters().served.add(pass); }
+Counter::Counter(const char* name) { counters().emplace_back(name, this); }
 
-void count_copy() { ++counters().copies; }
-
-void count_path(Path path) { ++counters().paths.at(static_cast<std::size_t>(path)); }
+void Counter::add(const std::string& reason) {
+  const std::scoped_lock lock(state_mutex);
+  add();
+  ++reasons()[reason];
+}
 
 void refuse_if_strict(const char* call, const std::string& reason) {
-  TORCH_CHECK(!is_strict(), "tilewave: TILEWAVE_STRICT is set, and this ", call,
-              " would be handed back to PyTorch. Reason: ", reason);
-}
-
-void refuse_if_strict(Pass pass, const std::string& reason) {
-  refuse_if_strict(pass == Pass::kForward ? "attention forward" : "attention backward", reason);
-}
-
-void count_handed_back(Pass pass, const std::string& reason, bool on_cuda) {
-  if (on_cuda) refuse_if_strict(pass, reason);
-  Counters& all = counters();
-  const std::scoped_lock lock(state_mutex);
-  all.handed_back.add(pass);
-  ++all.reasons[reason];
-}
-
-void count_direct_hand_back(const at::Tensor& q, const std::string& reason) {
-  if (!is_traced(q)) {
-    count_handed_back(Pass::kForward, reason, q.is_cuda());
-  } else if (q.is_cuda()) {
-    refuse_if_strict(Pass::kForward, reason);
-  }
+  const char* value = std::getenv("TILEWAVE_STRICT");
+  const std::string_view setting = value != nullptr ? value : "";
+  TORCH_CHECK(setting.empty() || setting == "0", "tilewave: TILEWAVE_STRICT is set, and this ",
+              call, " would be handed back to PyTorch. Reason: ", reason);
 }
 
 TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   library.def("_stats", &read_stats);
-  library.def("_count_path", [](std::int64_t path) { count_path(static_cast<Path>(path)); });
+  library.def("_count", &count_by_name);
 }
 
 }  // namespace tilewave::binding

@@ -1,4 +1,4 @@
-// From torch's dtypes, head dims and tensors to the core's.
+// From torch's dtypes and tensors to the core's.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "attention/call.h"
+#include "common/tensors.h"
 #include "tilewave/tensor.h"
 
 namespace tilewave::binding {
@@ -27,36 +27,30 @@ inline std::optional<DType> core_dtype(const at::Tensor& tensor) {
   }
 }
 
-// Checks only what a view cannot express; the core checks the rest.
-inline TensorView view_of(const char* name, const at::Tensor& tensor) {
+// A tensor of any rank as the core's four dimensions, where it lies. A lower rank gets leading
+// sizes of 1, and of a higher one the leading dimensions are merged. This checks only what a view
+// cannot express, and the core checks the rest.
+inline TensorView view_of(const char* operation, const char* name, const at::Tensor& tensor) {
   const std::optional<DType> dtype = core_dtype(tensor);
-  if (!dtype || tensor.dim() != 4) {
-    C10_THROW_ERROR(ValueError,
-                    c10::str("attention: ", name, " is ", dtype_name(tensor), tensor.sizes(),
-                             ", but must be 4-D, and float16, bfloat16, float32 or (a mask) bool"));
-  }
+  TORCH_CHECK_VALUE(dtype.has_value(), operation, ": ", name, " is ", dtype_name(tensor),
+                    ", but must be float16, bfloat16, float32 or bool");
   // The core writes only to results, which are new and share no storage.
-  TensorView view{.data = const_cast<void*>(tensor.const_data_ptr()), .dtype = *dtype};
-  std::ranges::copy(tensor.sizes(), view.sizes.begin());
-  std::ranges::copy(tensor.strides(), view.strides.begin());
-  return view;
-}
-
-// The head dim that the kernels run at. Columns of zeros change neither scores nor results.
-constexpr std::int64_t padded_dim(std::int64_t dim) {
-  constexpr std::int64_t kMultiple = 8;
-  return std::max(kMultiple, (dim + kMultiple - 1) / kMultiple * kMultiple);
-}
-
-// Packed tokens [tokens, heads, dim] as a batch of one, [1, heads, tokens, dim].
-inline at::Tensor as_batch(const at::Tensor& packed) { return packed.unsqueeze(0).transpose(1, 2); }
-
-// A view with one element along each of the first `dims` dimensions that `tensor` is expanded over.
-inline at::Tensor unexpanded(at::Tensor tensor, std::int64_t dims) {
-  for (std::int64_t dim = 0; dim < dims; ++dim) {
-    if (tensor.sym_stride(dim) == 0 && tensor.sym_size(dim) > 1) tensor = tensor.narrow(dim, 0, 1);
+  TensorView view{.data = const_cast<void*>(tensor.const_data_ptr()),
+                  .dtype = dtype.value_or(DType::kBool),
+                  .sizes = {1, 1, 1, 1}};
+  const c10::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  for (std::int64_t dim = std::ssize(sizes) - 1, own = 3; dim >= 0; --dim, --own) {
+    if (own >= 0 || view.sizes[0] == 1) {
+      view.sizes[std::max<std::int64_t>(own, 0)] = sizes[dim];
+      view.strides[std::max<std::int64_t>(own, 0)] = strides[dim];
+      continue;
+    }
+    TORCH_CHECK_VALUE(sizes[dim] <= 1 || strides[dim] == view.sizes[0] * view.strides[0], operation,
+                      ": ", name, " has sizes ", sizes, " and strides ", strides,
+                      ", but all before its last three dimensions must merge into one");
+    view.sizes[0] *= sizes[dim];
   }
-  return tensor;
+  return view;
 }
 
 }  // namespace tilewave::binding

@@ -1,26 +1,25 @@
 #include "gemm/gemm_launch.h"
 
 #include <ATen/ops/empty.h>
-#include <c10/cuda/CUDAGuard.h>
-#include <c10/cuda/CUDAStream.h>
 #include <torch/library.h>
 
 #include <cstdint>
 #include <vector>
 
-#include "common/core_errors.h"
+#include "common/launch.h"
 #include "gemm/gemm_op.h"
 #include "gemm/matrices.h"
+#include "tilewave/device.h"
 
 namespace tilewave::binding {
 namespace {
 
 at::Tensor multiply(const at::Tensor& a, const at::Tensor& b, const std::optional<at::Tensor>& bias,
                     const GemmOptions& options) {
-  const c10::cuda::CUDAGuard on_device(a.device());
+  const Launch launch("gemm", a);
   const Factors factors(a, b, bias, LeftLayout::kAny);
   const at::Tensor out = at::empty({a.size(0), factors.n()}, a.options());
-  call_core([&] { gemm(factors.into(out), options, c10::cuda::getCurrentCUDAStream()); });
+  call_core([&] { gemm(factors.into(out), options, launch.stream()); });
   return unpadded(out, b.size(1));
 }
 
@@ -48,6 +47,14 @@ at::Tensor banded_gemm(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef
 }
 
 }  // namespace
+
+Problem why_gemm_refuses(const at::Tensor& a) {
+  if (a.scalar_type() != at::kHalf && a.scalar_type() != at::kBFloat16) {
+    return "dtype " + dtype_name(a);
+  }
+  if (!is_supported_device(a.device().index())) return "device not Hopper";
+  return std::nullopt;
+}
 
 at::Tensor launch_gemm(const at::Tensor& a, const at::Tensor& b,
                        const std::optional<at::Tensor>& bias, int free_sms) {

@@ -1,17 +1,14 @@
 // tilewave::gemm: its checks, its choice of kernel and its gradient.
 #include "gemm/gemm_op.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
-#include <string>
-
-#include "attention/call.h"
-#include "attention/check/kernel_limits.h"
+#include "common/autocast.h"
+#include "common/find_op.h"
 #include "common/stats.h"
 #include "gemm/gemm_launch.h"
 
@@ -22,17 +19,17 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 using Bias = std::optional<at::Tensor>;
 
-std::optional<std::string> why_left_to_pytorch(const at::Tensor& a) {
-  if (!a.is_cuda()) return "device " + c10::DeviceTypeName(a.device().type(), /*lower_case=*/true);
-  return why_gemm_refuses(a);
-}
+Counter gemms_served("gemm.served"), gemms_handed_back("gemm.handed_back");
+
+// The paths of tilewave.distributed, which Python counts.
+Counter signalled("overlap.signalled"), baseline("overlap.baseline"), plain("overlap.plain");
 
 at::Tensor gemm_real(const at::Tensor& a, const at::Tensor& b, const Bias& bias,
                      std::int64_t free_sms) {
   check_product(a, b, bias, free_sms);
-  if (const std::optional<std::string> reason = why_left_to_pytorch(a)) {
+  if (const Problem reason = a.is_cuda() ? why_gemm_refuses(a) : device_reason(a)) {
     if (a.is_cuda()) refuse_if_strict("gemm", *reason);
-    count_path(Path::kGemmHandedBack);
+    gemms_handed_back.add();
     return bias ? at::addmm(*bias, a, b) : at::mm(a, b);
   }
   at::Tensor out;
@@ -42,7 +39,7 @@ at::Tensor gemm_real(const at::Tensor& a, const at::Tensor& b, const Bias& bias,
   } else {
     out = launch_gemm(a, b, bias, static_cast<int>(free_sms));
   }
-  count_path(Path::kGemmServed);
+  gemms_served.add();
   return out;
 }
 
@@ -54,9 +51,7 @@ at::Tensor gemm_fake(const at::Tensor& a, const at::Tensor& b, const Bias& bias,
 
 at::Tensor gemm_op(const at::Tensor& a, const at::Tensor& b, const Bias& bias,
                    std::int64_t free_sms) {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("tilewave::gemm", "")
-                             .typed<decltype(gemm_real)>();
+  static const auto op = find_op<gemm_real>("tilewave::gemm");
   return op.call(a, b, bias, free_sms);
 }
 
@@ -128,6 +123,7 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   library.impl("gemm", c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(gemm_real));
   library.impl("gemm", c10::DispatchKey::Meta, TORCH_FN(gemm_fake));
   library.impl("gemm", c10::DispatchKey::Autograd, TORCH_FN(gemm_with_gradient));
+  cast_under_autocast(library, "gemm");
 }
 
 }  // namespace tilewave::binding

@@ -10,7 +10,7 @@ namespace {
 
 // `matrix`, then zeros up to these sizes, in rows that are aligned.
 at::Tensor copy_by_rows(const at::Tensor& matrix, std::int64_t rows, std::int64_t columns) {
-  count_copy();
+  copies_made.add();
   const at::Tensor copy = at::zeros({rows, padded_dim(columns)}, matrix.options());
   copy.narrow(0, 0, matrix.size(0)).narrow(1, 0, matrix.size(1)).copy_(matrix);
   return copy.narrow(1, 0, columns);
@@ -62,7 +62,7 @@ Product Factors::into(const at::Tensor& out) const {
 
 at::Tensor unpadded(const at::Tensor& matrix, std::int64_t columns) {
   if (matrix.size(1) == columns) return matrix;
-  count_copy();
+  copies_made.add();
   return matrix.narrow(1, 0, columns).clone(at::MemoryFormat::Contiguous);
 }
 

@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <optional>
 
-#include "attention/call.h"
 #include "common/node_id.h"
 #include "meter/entry.h"
 #include "meter/metering.h"
@@ -15,10 +14,8 @@ namespace tilewave::binding::meter {
 
 class AttentionScope {
  public:
-  // `band` applies beside the call's is_causal.
-  explicit AttentionScope(const Call& call, const Band& band = {}) : call_(call), band_(band) {
-    if (is_metering()) open();
-  }
+  AttentionScope() = default;  // Has no effect.
+  AttentionScope(const AttentionSizes& sizes, bool has_mask);
   AttentionScope(const AttentionScope&) = delete;
   AttentionScope& operator=(const AttentionScope&) = delete;
   ~AttentionScope() {
@@ -32,13 +29,12 @@ class AttentionScope {
   void claim(Entry& entry);
 
  private:
-  void open();
   void close();
 
-  const Call& call_;
-  Band band_;
+  AttentionSizes sizes_;
+  bool has_mask_ = false;
   bool is_open_ = false;
-  std::optional<AttentionSizes> sizes_;  // Known from the first operator on.
+  bool is_counted_ = false;
   std::uint64_t first_sequence_nr_ = 0;
   std::optional<NodeId> last_node_;
 };

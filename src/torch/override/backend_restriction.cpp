@@ -57,8 +57,7 @@ LiftedRestriction::~LiftedRestriction() {
 }
 
 bool goes_unfused(const Call& call) {
-  return call.query.is_cuda() && at::globalContext().userEnabledMathSDP() &&
-         chooses_math_backend(call);
+  return call.q.is_cuda() && at::globalContext().userEnabledMathSDP() && chooses_math_backend(call);
 }
 
 }  // namespace tilewave::binding

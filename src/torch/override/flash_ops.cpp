@@ -7,12 +7,10 @@
 #include <cstdint>
 #include <string_view>
 
-#include "attention/call.h"
-#include "attention/check/attend_checks.h"
+#include "attention/check.h"
 #include "attention/launch.h"
-#include "attention/ops.h"
+#include "attention/lengths.h"
 #include "common/boxed_arguments.h"
-#include "common/views.h"
 #include "override/override_op.h"
 #include "override/overrides.h"
 
@@ -37,23 +35,17 @@ class FlashCall {
         k_(arguments.tensor("key")),
         v_(arguments.tensor("value")) {}
 
-  std::optional<std::string> why_handed_back() const {
+  Problem why_handed_back() const {
     if (const auto name = arguments_.other_than(kFlashArguments)) return "argument " + *name;
     if (arguments_.flag("return_debug_mask")) return "return_debug_mask";
     // Nothing in the saved state says whose forward made it, and the two drop different weights.
     if (arguments_.number("dropout_p") != 0) return "dropout in a private operator";
     if (!has_valid_form()) return "invalid arguments";
-    const at::Tensor q = heads_first(q_), k = heads_first(k_), v = heads_first(v_);
-    const Operands call = operands(q, k, v);
-    if (why_operands_are_invalid(call)) return "invalid arguments";
-    return why_not_served(
-        {.query = q, .key = k, .value = v, .attn_mask = no_mask_, .scale = call.scale});
+    const Call whole = call();
+    return why_invalid(whole, Function::kTilewave) ? "invalid arguments" : why_not_served(whole);
   }
 
-  Stack run() const {
-    const at::Tensor q = heads_first(q_), k = heads_first(k_), v = heads_first(v_);
-    return pass_ == Pass::kForward ? forward(operands(q, k, v)) : backward(operands(q, k, v));
-  }
+  Stack run() const { return pass_ == Pass::kForward ? forward(call()) : backward(call()); }
 
  private:
   bool has_valid_form() const {
@@ -79,39 +71,37 @@ class FlashCall {
     return size >= 0 && size < keys ? std::optional(size) : std::nullopt;
   }
 
-  Operands operands(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) const {
-    return {.q = q,
-            .k = k,
-            .v = v,
-            .mask = no_mask_,
+  Call call() const {
+    return {.q = heads_first(q_),
+            .k = heads_first(k_),
+            .v = heads_first(v_),
             .causal = arguments_.flag("is_causal"),
             .scale = arguments_.number("scale"),
-            .extras = {.left = window("window_size_left"),
-                       .right = window("window_size_right"),
-                       .bottom_right = true,
-                       .q_starts = if_defined(arguments_.tensor("cum_seq_q")),
-                       .kv_starts = if_defined(arguments_.tensor("cum_seq_k"))}};
+            .window_left = window("window_size_left"),
+            .window_right = window("window_size_right"),
+            .bottom_right = true,
+            .q_starts = arguments_.tensor("cum_seq_q"),
+            .kv_starts = arguments_.tensor("cum_seq_k")};
   }
 
-  Stack forward(const Operands& operands) const {
+  Stack forward(const Call& call) const {
     const auto empty = [&](c10::IntArrayRef sizes, at::ScalarType dtype) {
       return at::empty(sizes, q_.options().dtype(dtype));
     };
     const at::Tensor out = at::empty_like(q_);
     const at::Tensor lse =
-        empty(operands.q.sizes().slice(is_packed_ ? 1 : 0, is_packed_ ? 2 : 3), at::kFloat);
-    launch_forward(operands, {.out = heads_first(out), .lse = batched(lse), .dropout_state = {}});
+        empty(call.q.sizes().slice(is_packed_ ? 1 : 0, is_packed_ ? 2 : 3), at::kFloat);
+    launch_forward(call, {.out = heads_first(out), .lse = batched(lse)});
     return {out, lse, empty({2}, at::kUInt64), empty({}, at::kUInt64),
             empty({0}, q_.scalar_type())};
   }
 
-  Stack backward(const Operands& operands) const {
+  Stack backward(const Call& call) const {
     const at::Tensor q = at::empty_like(q_), k = at::empty_like(k_), v = at::empty_like(v_);
     const Saved saved{.out = heads_first(arguments_.tensor("out")),
-                      .lse = batched(arguments_.tensor("logsumexp")),
-                      .dropout_state = {}};
+                      .lse = batched(arguments_.tensor("logsumexp"))};
     launch_backward(
-        operands, saved, {heads_first(arguments_.tensor("grad_out"))},
+        call, saved, {heads_first(arguments_.tensor("grad_out"))},
         {.q = heads_first(q), .k = heads_first(k), .v = heads_first(v), .mask = {}, .sinks = {}});
     return {q, k, v};
   }
@@ -120,7 +110,6 @@ class FlashCall {
   Arguments arguments_;
   bool is_packed_;
   at::Tensor q_, k_, v_;
-  std::optional<at::Tensor> no_mask_;
 };
 
 }  // namespace

@@ -15,7 +15,7 @@
 #include <utility>
 
 #include "attention/allocation.h"
-#include "attention/call.h"
+#include "attention/check.h"
 #include "attention/fold.h"
 #include "attention/launch.h"
 #include "common/boxed_arguments.h"
@@ -43,22 +43,16 @@ class FusedCall {
       : backend_(backend),
         pass_(pass),
         arguments_(arguments),
-        q_(arguments.tensor("query")),
-        k_(arguments.tensor("key")),
-        v_(arguments.tensor("value")),
-        bias_(arguments.tensor("attn_bias")),
-        call_{.query = q_,
-              .key = k_,
-              .value = v_,
-              .attn_mask = bias_,
+        call_{.q = arguments.tensor("query"),
+              .k = arguments.tensor("key"),
+              .v = arguments.tensor("value"),
+              .mask = arguments.tensor("attn_bias"),
               .dropout_p = arguments.number("dropout_p").value_or(0),
-              .is_causal = arguments.flag("is_causal"),
+              .causal = arguments.flag("is_causal"),
               .scale = arguments.number("scale"),
-              .enable_gqa = true} {}
-  FusedCall(const FusedCall&) = delete;  // `call_` refers to the other members.
-  FusedCall& operator=(const FusedCall&) = delete;
+              .bottom_right = backend == Backend::kFlash} {}
 
-  std::optional<std::string> why_handed_back() const {
+  Problem why_handed_back() const {
     if (arguments_.tensor("cum_seq_q").defined()) return "nested tensor";
     if (why_invalid(call_)) return "invalid arguments";
     if (auto reason = why_not_served(call_)) return reason;
@@ -67,24 +61,19 @@ class FusedCall {
     if (!has_kernel_shapes(call_)) return "broadcast in a trace";
     if (const auto name = arguments_.other_than(kKnownArguments)) return "argument " + *name;
     if (arguments_.flag("return_debug_mask")) return "return_debug_mask";
-    if (backend_ == Backend::kEfficient && call_.mask() != nullptr && call_.mask()->dim() != 4) {
+    if (backend_ == Backend::kEfficient && call_.mask.defined() && call_.mask.dim() != 4) {
       return "invalid arguments";
     }
-    if (backend_ == Backend::kFlash && q_.size(3) != v_.size(3)) return "invalid arguments";
+    if (backend_ == Backend::kFlash && call_.q.size(3) != call_.v.size(3))
+      return "invalid arguments";
     return std::nullopt;
   }
 
   Stack run() const { return pass_ == Pass::kForward ? forward() : backward(); }
 
  private:
-  Operands operands(const std::optional<at::Tensor>& mask) const {
-    return {.q = q_,
-            .k = k_,
-            .v = v_,
-            .mask = mask,
-            .causal = call_.is_causal,
-            .scale = call_.scale,
-            .extras = {.bottom_right = backend_ == Backend::kFlash}};
+  Call kernel_call() const {
+    return call_.with({call_.q, call_.k, call_.v, kernel_mask(call_), {}});
   }
 
   // For the gradient of `input`, or with the query and the value dim, for `out`.
@@ -106,30 +95,30 @@ class FusedCall {
   }
 
   Saved attend() const {
-    Saved saved{.out = empty_result(q_, v_.size(3)), .lse = empty_lse(q_), .dropout_state = {}};
-    launch_forward(operands(kernel_mask(call_)), saved);
+    Saved saved{.out = empty_result(call_.q, call_.v.size(3)), .lse = empty_lse(call_.q)};
+    launch_forward(kernel_call(), saved);
     return saved;
   }
 
   // For the random state and the debug mask, which nothing reads when there is no dropout.
   at::Tensor placeholder(c10::IntArrayRef sizes, at::ScalarType dtype) const {
-    return at::empty(sizes, q_.options().dtype(dtype));
+    return at::empty(sizes, call_.q.options().dtype(dtype));
   }
 
   // The efficient operators keep rows of `lse` padded to a multiple of 32.
   at::Tensor padded(const at::Tensor& lse) const {
     if (!arguments_.flag("compute_log_sumexp")) {
-      return placeholder({q_.size(0), q_.size(1), 0}, at::kFloat);
+      return placeholder({call_.q.size(0), call_.q.size(1), 0}, at::kFloat);
     }
-    const std::int64_t padding = (32 - (q_.size(2) % 32)) % 32;
+    const std::int64_t padding = (32 - (call_.q.size(2) % 32)) % 32;
     if (padding == 0) return lse;
-    count_copy();
+    copies_made.add();
     return at::constant_pad_nd(lse, {0, padding}, std::numeric_limits<double>::infinity());
   }
 
   Stack forward() const {
     const auto [out, lse, dropout_state] = attend();
-    if (call_.mask() != nullptr && arguments_.flag("compute_log_sumexp")) {
+    if (call_.mask.defined() && arguments_.flag("compute_log_sumexp")) {
       // PyTorch writes 0 for a row with no key: its backward would make NaN of minus infinity.
       lse.nan_to_num_(/*nan=*/std::numeric_limits<double>::quiet_NaN(),
                       /*posinf=*/std::numeric_limits<double>::infinity(), /*neginf=*/0);
@@ -140,12 +129,13 @@ class FusedCall {
     }
     const at::Tensor none;
     const bool is_cudnn = backend_ == Backend::kCudnn;
-    Stack results{out, is_cudnn ? lse.unsqueeze(3) : lse, none, none, q_.size(2), k_.size(2)};
+    Stack results{
+        out, is_cudnn ? lse.unsqueeze(3) : lse, none, none, call_.q.size(2), call_.k.size(2)};
     if (is_cudnn) {
       torch::jit::push(results, placeholder({}, at::kLong), placeholder({}, at::kLong), none);
     } else {
       torch::jit::push(results, placeholder({2}, at::kUInt64), placeholder({}, at::kUInt64),
-                       placeholder({0}, q_.scalar_type()));
+                       placeholder({0}, call_.q.scalar_type()));
     }
     return results;
   }
@@ -153,18 +143,18 @@ class FusedCall {
   Stack backward() const {
     const bool is_efficient = backend_ == Backend::kEfficient;
     const at::Tensor grad_out = arguments_.tensor(is_efficient ? "grad_out_" : "grad_out");
-    Gradients grads;
+    Inputs grads;
     at::Tensor grad_bias;
     if (grad_out.defined()) {
-      const std::optional<at::Tensor> mask = kernel_mask(call_);
-      grads.q = empty_result(q_, q_.size(3));
-      grads.k = empty_result(k_, k_.size(3));
-      grads.v = empty_result(v_, v_.size(3));
-      if (mask && arguments_.flag("grad_input_mask", 3)) {
-        grad_bias = empty_bias_gradient(arguments_.tensor("attn_bias"));
-        grads.mask = grad_bias.view(mask->sizes());
+      const Call call = kernel_call();
+      grads.q = empty_result(call_.q, call_.q.size(3));
+      grads.k = empty_result(call_.k, call_.k.size(3));
+      grads.v = empty_result(call_.v, call_.v.size(3));
+      if (call.mask.defined() && arguments_.flag("grad_input_mask", 3)) {
+        grad_bias = empty_bias_gradient(call_.mask);
+        grads.mask = grad_bias.view(call.mask.sizes());
       }
-      launch_backward(operands(mask), saved(), {grad_out}, grads);
+      launch_backward(call, saved(), {grad_out}, grads);
     }
     Stack results{grads.q, grads.k, grads.v};
     if (is_efficient) results.emplace_back(grad_bias);
@@ -176,17 +166,15 @@ class FusedCall {
     if (lse.dim() == 4) lse = lse.squeeze(3);
     if (backend_ == Backend::kEfficient) {
       // PyTorch does not ask the forward for `lse` if only the bias needs a gradient.
-      if (lse.size(2) < q_.size(2)) return attend();
-      lse = lse.slice(2, 0, q_.size(2));
+      if (lse.size(2) < call_.q.size(2)) return attend();
+      lse = lse.slice(2, 0, call_.q.size(2));
     }
-    return {.out = arguments_.tensor("out"), .lse = lse, .dropout_state = {}};
+    return {.out = arguments_.tensor("out"), .lse = lse};
   }
 
   Backend backend_;
   Pass pass_;
   Arguments arguments_;
-  at::Tensor q_, k_, v_;
-  std::optional<at::Tensor> bias_;
   Call call_;
 };
 
@@ -196,7 +184,7 @@ class InnerCall {
  public:
   InnerCall(Pass /*pass*/, const Arguments& arguments) : arguments_(arguments) {}
 
-  std::optional<std::string> why_handed_back() const {
+  Problem why_handed_back() const {
     constexpr std::int64_t kCausalFromBottomRight = 2;
     if (arguments_.any_tensor({"cum_seq_q", "cu_seqlens_q"}).defined()) return "nested tensor";
     if (arguments_.integer("custom_mask_type") == kCausalFromBottomRight) {

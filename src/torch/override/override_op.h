@@ -11,8 +11,8 @@
 #include <tuple>
 #include <utility>
 
+#include "attention/counts.h"
 #include "common/boxed_arguments.h"
-#include "common/stats.h"
 #include "override/switch.h"
 
 namespace tilewave::binding {
@@ -36,7 +36,7 @@ class Override final : public c10::OperatorKernel {
     const OpCall call = std::apply(
         [&](Options... options) { return OpCall(pass_, Arguments(schema, stack), options...); },
         options_);
-    if (const std::optional<std::string> reason = call.why_handed_back()) {
+    if (const Problem reason = call.why_handed_back()) {
       count_handed_back(pass_, *reason, /*on_cuda=*/true);
       return false;
     }

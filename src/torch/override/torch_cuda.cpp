@@ -15,12 +15,12 @@ at::Tensor empty_unfilled(c10::IntArrayRef sizes, c10::IntArrayRef strides,
 }
 
 bool fused_backends_refuse(const Call& call) {
-  const sdp::sdp_params params{.query = call.query,
-                               .key = call.key,
-                               .value = call.value,
-                               .attn_mask = call.attn_mask,
+  const sdp::sdp_params params{.query = call.q,
+                               .key = call.k,
+                               .value = call.v,
+                               .attn_mask = if_defined(call.mask),
                                .dropout = call.dropout_p,
-                               .is_causal = call.is_causal,
+                               .is_causal = call.causal,
                                .enable_gqa = call.enable_gqa};
   // In PyTorch's order on Hopper, since each question may put guards on symbolic sizes.
   return !sdp::can_use_cudnn_attention(params, /*debug=*/false) &&

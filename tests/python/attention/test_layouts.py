@@ -21,7 +21,7 @@ def fake_results(q, k, v):
     options = {"mask": None, "dropout_p": 0.0, "causal": False, "scale": None}
     out, lse, _ = torch.ops.tilewave.attention(q, k, v, **options)
     grads = torch.ops.tilewave.attention_backward(
-        out, q, k, v, out=out, lse=lse, dropout_state=None, mask_needs_grad=False, **options
+        out, None, out, lse, None, False, q, k, v, **options
     )
     return out, *grads[:3]
 

@@ -34,7 +34,8 @@ def forward(q, k, v, mask, dropout_p, causal, scale):
     return out, q.new_zeros(q.shape[:3]), state
 
 
-def backward(grad_out, q, k, v, mask, out, _lse, state, dropout_p, causal, scale, mask_needs_grad):
+def backward(grad_out, _grad_lse, out, _lse, state, mask_needs_grad, *inputs):
+    q, k, v, mask, dropout_p, causal, scale = inputs
     weights = weights_of(q, k, mask, causal, scale)
     factors = dropout_factors(weights, dropout_p, state)
     grad_scores = weights * (factors * (grad_out @ v.mT) - (grad_out * out).sum(-1, keepdim=True))

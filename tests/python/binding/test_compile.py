@@ -187,6 +187,6 @@ def test_opcheck_with_dropout_and_of_the_backward():
 
     inputs, options = [t.detach() for t in arguments[:4]], arguments[4:]
     saved = ops.attention(*inputs, *options)
-    arguments = (torch.randn_like(saved[0]), *inputs, *saved, *options, True)
+    arguments = (torch.randn_like(saved[0]), None, *saved, True, *inputs, *options)
     backward = torch.library.opcheck(ops.attention_backward.default, arguments)
     assert {*forward.values(), *backward.values()} == {"SUCCESS"}

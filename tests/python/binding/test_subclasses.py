@@ -8,7 +8,6 @@ from torch.nn.functional import scaled_dot_product_attention as pytorch_attentio
 import tilewave
 from inputs import Case
 from reference import assert_accurate, assert_served, forward_and_backward
-from tilewave._ops.scaled_dot_product_attention import _is_served
 
 # On the CPU, this reason shows that a call reached tilewave's operator.
 REACHED = "device cpu"
@@ -127,11 +126,16 @@ def test_lower_right_bias_is_served_in_the_dtype_of_autocast():
     assert torch.equal(out, tilewave.attention(*cast, causal=True, align="bottom_right"))
 
 
-def test_asking_whether_the_kernels_serve_a_call_breaks_no_graph():
-    def ask(q):
-        return q + 1 if _is_served(q, q, q, None) else q - 1
+@pytest.mark.usefixtures("lenient")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dim", [8, 264])
+def test_the_operator_takes_a_lower_right_mask_in_one_graph_and_under_vmap(device, dim):
+    def attend(q, k):
+        operator = torch.ops.tilewave.scaled_dot_product_attention
+        return operator(q, k, k, None, 0.0, True, None, False, lower_right=True)
 
-    q = torch.zeros(2, 2, 4, 8)
-    compiled = torch.compile(ask, fullgraph=True, dynamic=True, backend="aot_eager")
-    assert torch.equal(compiled(q), q - 1)
-    assert torch.equal(torch.func.vmap(ask)(q[None])[0], q - 1)
+    q, k = (torch.randn(2, 2, length, dim, device=device) for length in (4, 7))
+    expected = pytorch_attention(q, k, k, causal_lower_right(4, 7)._materialize(device))
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    for out in (compiled(q, k), torch.func.vmap(attend)(q[None], k[None])[0]):
+        torch.testing.assert_close(out, expected, atol=1e-4, rtol=1e-4)

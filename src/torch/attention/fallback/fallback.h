@@ -5,11 +5,12 @@
 //   unfused.h        the definition, for a block that no fused kernel takes
 #pragma once
 
-#include "attention/launch.h"
+#include "attention/call.h"
 
 namespace tilewave::binding {
 
-// For valid 4-D operands. `lse` has no elements unless it is to be differentiable.
-Saved fallback_attention(const Operands& operands);
+// For a valid call with 4-D tensors, and both lengths or neither. `lse` has no elements unless it
+// is to be differentiable.
+Saved fallback_attention(const Call& call);
 
 }  // namespace tilewave::binding

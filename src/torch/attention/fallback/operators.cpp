@@ -12,43 +12,38 @@
 namespace tilewave::binding {
 namespace {
 
-Saved empty_results(const Operands& operands, const at::Tensor& /*seed*/) {
-  const at::Tensor& q = operands.q;
-  const at::Tensor lse = no_lse(q);
-  return {.out = empty_in_order_of(q, operands.v.sym_size(3)),
-          .lse = operands.extras.differentiable_lse
-                     ? at::empty_symint(q.sym_sizes().slice(0, 3), lse.options())
-                     : lse,
-          .dropout_state = {}};
+Saved empty_results(const Call& call, const at::Tensor& /*seed*/) {
+  const at::Tensor lse = no_lse(call.q);
+  return {empty_in_order_of(call.q, call.v.sym_size(3)),
+          call.differentiable_lse ? at::empty_symint(call.q.sym_sizes().slice(0, 3), lse.options())
+                                  : lse};
 }
 
-Gradients empty_fallback_gradients(const Operands& operands, const Saved& /*saved*/,
-                                   const Upstream& /*upstream*/, bool mask_needs_grad) {
-  return with_placeholders(empty_gradients(operands, mask_needs_grad));
+Inputs empty_fallback_gradients(const Call& call, const Saved& /*saved*/,
+                                const Upstream& /*upstream*/, bool mask_needs_grad) {
+  return with_placeholders(empty_gradients(call, mask_needs_grad));
 }
 
 // Compiled code asserts the strides of the empty results, so the real ones are copied into those.
-Saved run_fallback(const Operands& operands, const at::Tensor& seed) {
+Saved run_fallback(const Call& call, const at::Tensor& seed) {
   const HandBackScope scope;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::NoGradGuard no_grad;
-  const Saved found = forward_in_blocks(operands, seed);
-  Saved results = empty_results(operands, seed);
+  const Saved found = forward_in_blocks(call, seed);
+  Saved results = empty_results(call, seed);
   results.out.copy_(found.out);
   results.lse.copy_(found.lse);
   return results;
 }
 
-Gradients run_fallback_backward(const Operands& operands, const Saved& saved,
-                                const Upstream& upstream, bool mask_needs_grad) {
+Inputs run_fallback_backward(const Call& call, const Saved& saved, const Upstream& upstream,
+                             bool mask_needs_grad) {
   const HandBackScope scope;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::NoGradGuard no_grad;
-  const Gradients sums =
-      backward_in_blocks(operands, saved.dropout_state, upstream, mask_needs_grad);
-  const Gradients grads = empty_gradients(operands, mask_needs_grad);
-  for (const auto part :
-       {&Gradients::q, &Gradients::k, &Gradients::v, &Gradients::mask, &Gradients::sinks}) {
+  const Inputs sums = backward_in_blocks(call, saved.dropout_state, upstream, mask_needs_grad);
+  const Inputs grads = empty_gradients(call, mask_needs_grad);
+  for (const auto part : {&Inputs::q, &Inputs::k, &Inputs::v, &Inputs::mask, &Inputs::sinks}) {
     if ((grads.*part).defined()) (grads.*part).copy_(sums.*part);
   }
   return with_placeholders(grads);

@@ -12,10 +12,10 @@
 #include <limits>
 #include <optional>
 
-#include "attention/check/attend_checks.h"
 #include "attention/fallback/fused.h"
 #include "attention/fallback/sequences.h"
 #include "attention/fallback/unfused.h"
+#include "attention/lengths.h"
 #include "common/differentiate.h"
 
 namespace tilewave::binding {
@@ -35,7 +35,7 @@ struct Block {
 
 // The parts of a call's tensors that belong to a block. `mask` and `sinks` may be undefined. The
 // inputs and their gradients are cut alike.
-Gradients part_of(const Gradients& whole, const Block& block) {
+Inputs part_of(const Inputs& whole, const Block& block) {
   const auto cut = [](const at::Tensor& tensor, int dim, Range range) {
     return tensor.slice(dim, range.begin, range.end);
   };
@@ -58,31 +58,29 @@ at::Tensor hashed(const at::Tensor& seed, const at::Tensor& rows, const at::Tens
 class Blocks {
  public:
   // Lengths on a GPU are read only if it `may_wait`.
-  Blocks(const Operands& operands, const at::Tensor& dropout, bool may_fuse, bool may_wait)
-      : operands_(operands),
+  Blocks(const Call& call, const at::Tensor& dropout, bool may_fuse, bool may_wait)
+      : call_(call),
         dropout_(dropout),
         // A fused kernel's dropout could not be repeated.
-        fuses_(may_fuse && operands.dropout_p == 0 && has_fused_options(operands)),
-        inputs_{operands.q, operands.k, operands.v, operands.mask.value_or(at::Tensor()),
-                operands.extras.sinks.value_or(at::Tensor())} {
-    const Range queries{0, operands.q.size(2)}, keys{0, operands.k.size(2)};
-    const auto& q_starts = operands.extras.q_starts;
-    const auto& kv_starts = operands.extras.kv_starts;
+        fuses_(may_fuse && call.dropout_p == 0 && has_fused_options(call)),
+        inputs_(call.inputs()) {
+    const Range queries{0, call.q.size(2)}, keys{0, call.k.size(2)};
+    const at::Tensor &q_starts = call.q_starts, &kv_starts = call.kv_starts;
     const auto is_read = [&](const at::Tensor& t) {
       return is_readable(t) && (may_wait || t.is_cpu());
     };
-    if (!q_starts || !kv_starts) {
+    if (!call.is_packed()) {
       add_sequence(queries, keys);
-    } else if (is_read(*q_starts) && is_read(*kv_starts)) {
-      const auto q_edges = checked_starts("cu_seqlens_q", *q_starts, queries.end);
-      const auto kv_edges = checked_starts("cu_seqlens_k", *kv_starts, keys.end);
+    } else if (is_read(q_starts) && is_read(kv_starts)) {
+      const auto q_edges = checked_starts("cu_seqlens_q", q_starts, queries.end);
+      const auto kv_edges = checked_starts("cu_seqlens_k", kv_starts, keys.end);
       blocks_.push_back({{0, q_edges.front()}, {0, 0}, 0, /*is_padding=*/true});
       for (std::size_t end = 1; end < q_edges.size(); ++end) {
         add_sequence({q_edges[end - 1], q_edges[end]}, {kv_edges[end - 1], kv_edges[end]});
       }
       blocks_.push_back({{q_edges.back(), queries.end}, {0, 0}, 0, /*is_padding=*/true});
     } else {
-      UnreadSequences& unread = unread_.emplace(operands);
+      UnreadSequences& unread = unread_.emplace(call);
       inputs_.q = unread.finite_queries(inputs_.q);
       inputs_.k = unread.finite_keys(inputs_.k);
       inputs_.v = unread.finite_keys(inputs_.v);
@@ -94,12 +92,12 @@ class Blocks {
     std::vector<Saved> parts;
     parts.reserve(blocks_.size());
     for (const Block& block : blocks_) parts.push_back(attend(block, part_of(inputs_, block)));
-    Saved results = joined(parts, operands_.q);
+    Saved results = joined(parts, call_.q);
     if (unread_) unread_->finish(results);
     return results;
   }
 
-  Gradients backward(Upstream upstream, bool mask_needs_grad) {
+  Inputs backward(Upstream upstream, bool mask_needs_grad) {
     if (unread_) {
       upstream.out = unread_->finite_queries(upstream.out);
       if (upstream.lse.defined()) upstream.lse = unread_->finite_lse_gradient(upstream.lse);
@@ -108,12 +106,11 @@ class Blocks {
       if (!like.defined()) return like;
       return at::zeros_like(like, c10::promoteTypes(like.scalar_type(), at::kFloat));
     };
-    Gradients sums{at::zeros_like(inputs_.q), zeros(inputs_.k), zeros(inputs_.v),
-                   mask_needs_grad ? zeros(inputs_.mask) : at::Tensor(), zeros(inputs_.sinks)};
+    Inputs sums{at::zeros_like(inputs_.q), zeros(inputs_.k), zeros(inputs_.v),
+                mask_needs_grad ? zeros(inputs_.mask) : at::Tensor(), zeros(inputs_.sinks)};
     for (const Block& block : blocks_) {
-      const auto [q, k, v, mask, sinks] = part_of(sums, block);
       const Tensors terms = gradients_of(block, upstream, mask_needs_grad);
-      const Tensors targets{q, k, v, mask, sinks};
+      const Tensors targets = part_of(sums, block).list();
       for (std::size_t index = 0; index < terms.size(); ++index) {
         if (terms[index].defined()) targets[index].add_(terms[index]);
       }
@@ -126,7 +123,7 @@ class Blocks {
   // A fused kernel needs many queries to fill a GPU, and only their mask takes memory. Unfused, a
   // block has several tensors of its scores alive at once.
   std::int64_t rows_per_block(std::int64_t keys) const {
-    const at::Tensor& q = operands_.q;
+    const at::Tensor& q = call_.q;
     const std::int64_t scores = q.is_cuda() ? 1 << 24 : 1 << 20;
     const std::int64_t fitting = scores / std::max<std::int64_t>(q.size(0) * q.size(1) * keys, 1);
     return fuses_ ? 1024 : std::max<std::int64_t>(fitting, 32);
@@ -134,13 +131,12 @@ class Blocks {
 
   // There is a block even for no queries, so that the results depend on every input.
   void add_sequence(Range queries, Range keys) {
-    const Extras& extras = operands_.extras;
     const std::int64_t endless = queries.size() + keys.size();
-    const std::int64_t left = std::min(extras.left.value_or(endless), endless);
+    const std::int64_t left = std::min(call_.window_left.value_or(endless), endless);
     const std::int64_t right =
-        operands_.causal ? 0 : std::min(extras.right.value_or(endless), endless);
+        call_.causal ? 0 : std::min(call_.window_right.value_or(endless), endless);
     const std::int64_t shift =
-        extras.bottom_right ? keys.end - queries.end : keys.begin - queries.begin;
+        call_.bottom_right ? keys.end - queries.end : keys.begin - queries.begin;
     const std::int64_t rows = rows_per_block(keys.size());
     for (std::int64_t first = queries.begin; first == queries.begin || first < queries.end;
          first += rows) {
@@ -152,10 +148,10 @@ class Blocks {
   }
 
   at::Tensor positions(Range range) const {
-    return at::arange(range.begin, range.end, operands_.q.options().dtype(at::kLong));
+    return at::arange(range.begin, range.end, call_.q.options().dtype(at::kLong));
   }
 
-  // Which of its keys each of a block's queries sees, by the band and the sequences. Undefined if
+  // Which of its keys each of a block's queries sees, by the window and the sequences. Undefined if
   // the call has neither.
   at::Tensor visible(const Block& block) const {
     VisibleKeys seen;
@@ -164,11 +160,11 @@ class Blocks {
         return t.slice(0, block.queries.begin, block.queries.end);
       };
       seen = {cut(unread_->visible_keys().first), cut(unread_->visible_keys().limit)};
-    } else if (operands_.causal || operands_.extras.left || operands_.extras.right) {
+    } else if (call_.causal || call_.window_left || call_.window_right) {
       const at::Tensor diagonal =
           positions({block.diagonal, block.diagonal + block.queries.size()});
-      seen = within_band(operands_, diagonal,
-                         {at::zeros_like(diagonal), at::full_like(diagonal, block.keys.end)});
+      seen = within_window(call_, diagonal,
+                           {at::zeros_like(diagonal), at::full_like(diagonal, block.keys.end)});
     } else {
       return {};
     }
@@ -177,20 +173,20 @@ class Blocks {
   }
 
   at::Tensor kept(const Block& block) const {
-    if (operands_.dropout_p == 0) return {};
+    if (call_.dropout_p == 0) return {};
     if (dropout_.scalar_type() == at::kBool) {
       return dropout_.slice(2, block.queries.begin, block.queries.end)
           .slice(3, block.keys.begin, block.keys.end);
     }
-    const at::Tensor& q = operands_.q;
+    const at::Tensor& q = call_.q;
     const at::Tensor heads = positions({0, q.size(0) * q.size(1)}).view({q.size(0), q.size(1), 1});
     const at::Tensor rows = heads.mul(q.size(2)).add(positions(block.queries)).unsqueeze(3);
-    const double share = std::min(operands_.dropout_p, 1 - 0x1p-53) - 0.5;
-    return hashed(dropout_, rows.mul(operands_.k.size(2)), positions(block.keys))
+    const double share = std::min(call_.dropout_p, 1 - 0x1p-53) - 0.5;
+    return hashed(dropout_, rows.mul(call_.k.size(2)), positions(block.keys))
         .ge(static_cast<std::int64_t>(std::ldexp(share, 64)));
   }
 
-  Saved attend(const Block& block, const Gradients& inputs) const {
+  Saved attend(const Block& block, const Inputs& inputs) const {
     at::Tensor mask = inputs.mask;
     if (const at::Tensor seen = visible(block); seen.defined() && !mask.defined()) {
       mask = seen;
@@ -198,20 +194,12 @@ class Blocks {
       mask = mask.is_floating_point() ? mask.where(seen, -std::numeric_limits<double>::infinity())
                                       : mask.logical_and(seen);
     }
-    const std::optional<at::Tensor> whole_mask = if_defined(mask);
-    const Extras& extras = operands_.extras;
-    const Operands call{inputs.q,
-                        inputs.k,
-                        inputs.v,
-                        whole_mask,
-                        operands_.dropout_p,
-                        /*causal=*/false,
-                        operands_.scale,
-                        {.softcap = extras.softcap,
-                         .sinks = if_defined(inputs.sinks),
-                         .differentiable_lse = extras.differentiable_lse}};
+    Call call = call_.with({inputs.q, inputs.k, inputs.v, mask, inputs.sinks});
+    call.causal = call.bottom_right = false;  // The mask now says all of these.
+    call.window_left = call.window_right = std::nullopt;
+    call.q_starts = call.kv_starts = at::Tensor();
     if (const auto out = fuses_ ? fused_attention(call) : std::nullopt) {
-      return {.out = *out, .lse = no_lse(inputs.q), .dropout_state = {}};
+      return {.out = *out, .lse = no_lse(inputs.q)};
     }
     return unfused_attention(call, kept(block));
   }
@@ -222,7 +210,7 @@ class Blocks {
       return t.defined() ? t.detach().requires_grad_(wanted) : t;
     };
     const auto [q, k, v, mask, sinks] = part_of(inputs_, block);
-    const Gradients leaves{leaf(q), leaf(k), leaf(v), leaf(mask, mask_needs_grad), leaf(sinks)};
+    const Inputs leaves{leaf(q), leaf(k), leaf(v), leaf(mask, mask_needs_grad), leaf(sinks)};
     const Saved results = attend(block, leaves);
     const auto cut = [&](const at::Tensor& t) {
       return t.defined() ? t.detach().slice(2, block.queries.begin, block.queries.end) : t;
@@ -233,28 +221,28 @@ class Blocks {
         /*create_graph=*/false);
   }
 
-  const Operands& operands_;
+  const Call& call_;
   const at::Tensor& dropout_;
   bool fuses_;
-  Gradients inputs_;
+  Inputs inputs_;
   std::optional<UnreadSequences> unread_;
   std::vector<Block> blocks_;
 };
 
 }  // namespace
 
-Saved differentiable_attention(const Operands& operands, const at::Tensor& dropout) {
-  return Blocks(operands, dropout, /*may_fuse=*/false, /*may_wait=*/true).forward();
+Saved differentiable_attention(const Call& call, const at::Tensor& dropout) {
+  return Blocks(call, dropout, /*may_fuse=*/false, /*may_wait=*/true).forward();
 }
 
-Saved forward_in_blocks(const Operands& operands, const at::Tensor& dropout) {
-  return Blocks(operands, dropout, /*may_fuse=*/true, /*may_wait=*/false).forward();
+Saved forward_in_blocks(const Call& call, const at::Tensor& dropout) {
+  return Blocks(call, dropout, /*may_fuse=*/true, /*may_wait=*/false).forward();
 }
 
-Gradients backward_in_blocks(const Operands& operands, const at::Tensor& dropout,
-                             const Upstream& upstream, bool mask_needs_grad) {
-  Operands again = operands;
-  again.extras.differentiable_lse = upstream.lse.defined();
+Inputs backward_in_blocks(const Call& call, const at::Tensor& dropout, const Upstream& upstream,
+                          bool mask_needs_grad) {
+  Call again = call;
+  again.differentiable_lse = upstream.lse.defined();
   return Blocks(again, dropout, /*may_fuse=*/true, /*may_wait=*/false)
       .backward(upstream, mask_needs_grad);
 }
@@ -265,9 +253,7 @@ Saved joined(const std::vector<Saved>& parts, const at::Tensor& q) {
     outs.push_back(part.out.transpose(1, 2));
     lses.push_back(part.lse);
   }
-  return {.out = in_order_of(q, at::cat(outs, 1).transpose(1, 2)),
-          .lse = at::cat(lses, 2),
-          .dropout_state = {}};
+  return {.out = in_order_of(q, at::cat(outs, 1).transpose(1, 2)), .lse = at::cat(lses, 2)};
 }
 
 }  // namespace tilewave::binding

@@ -6,21 +6,21 @@
 
 #include <vector>
 
-#include "attention/launch.h"
+#include "attention/call.h"
 
 namespace tilewave::binding {
 
-// Each takes valid operands that have both `q_starts` and `kv_starts`, or neither. With dropout,
+// Each takes a valid call that has both `q_starts` and `kv_starts`, or neither. With dropout,
 // `dropout` is an int64 seed, or a boolean tensor that says which of all the weights remain.
 
 // On differentiable operators, and unfused. Autograd keeps memory for all the scores.
-Saved differentiable_attention(const Operands& operands, const at::Tensor& dropout);
+Saved differentiable_attention(const Call& call, const at::Tensor& dropout);
 
 // The kernels of tilewave::_fallback and its backward, which computes each block again. They use a
 // fused kernel where they can, and never wait for the device.
-Saved forward_in_blocks(const Operands& operands, const at::Tensor& dropout);
-Gradients backward_in_blocks(const Operands& operands, const at::Tensor& dropout,
-                             const Upstream& upstream, bool mask_needs_grad);
+Saved forward_in_blocks(const Call& call, const at::Tensor& dropout);
+Inputs backward_in_blocks(const Call& call, const at::Tensor& dropout, const Upstream& upstream,
+                          bool mask_needs_grad);
 
 // The results of consecutive queries as one.
 Saved joined(const std::vector<Saved>& parts, const at::Tensor& q);

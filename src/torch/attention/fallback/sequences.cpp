@@ -34,21 +34,20 @@ at::Tensor fill_tokens(const at::Tensor& tensor, const at::Tensor& wanted, doubl
 
 }  // namespace
 
-VisibleKeys within_band(const Operands& operands, const at::Tensor& diagonal, VisibleKeys keys) {
+VisibleKeys within_window(const Call& call, const at::Tensor& diagonal, VisibleKeys keys) {
   constexpr std::int64_t kEndless = std::int64_t{1} << 62;
-  const std::optional<std::int64_t> left = operands.extras.left;
-  const std::optional<std::int64_t> right = operands.causal ? 0 : operands.extras.right;
+  const std::optional<std::int64_t> left = call.window_left;
+  const std::optional<std::int64_t> right = call.causal ? 0 : call.window_right;
   if (left) keys.first = keys.first.maximum(diagonal.sub(std::min(*left, kEndless)));
   if (right) keys.limit = keys.limit.minimum(diagonal.add(std::min(*right, kEndless) + 1));
   return keys;
 }
 
-UnreadSequences::UnreadSequences(const Operands& operands) {
-  const Extras& extras = operands.extras;
-  const at::Tensor q_edges = edges_of(extras.q_starts.value_or(at::Tensor()), operands.q);
-  const at::Tensor kv_edges = edges_of(extras.kv_starts.value_or(at::Tensor()), operands.k);
-  of_query_ = pieces_of(q_edges, operands.q);
-  of_key_ = pieces_of(kv_edges, operands.k);
+UnreadSequences::UnreadSequences(const Call& call) {
+  const at::Tensor q_edges = edges_of(call.q_starts, call.q);
+  const at::Tensor kv_edges = edges_of(call.kv_starts, call.k);
+  of_query_ = pieces_of(q_edges, call.q);
+  of_key_ = pieces_of(kv_edges, call.k);
   is_malformed_ = q_edges.diff().lt(0).logical_or(kv_edges.diff().lt(0)).any();
 
   const c10::SymInt pieces = q_edges.sym_size(0) - 1;
@@ -56,12 +55,12 @@ UnreadSequences::UnreadSequences(const Operands& operands) {
   is_sequence_ = piece.gt(0).logical_and(piece.lt(pieces - 1)).logical_and(~is_malformed_);
   is_spoilt_ = at::zeros_like(is_sequence_);
 
-  const at::Tensor aligned = of_query_.add(extras.bottom_right ? 1 : 0);
-  const at::Tensor diagonal = at::arange(operands.q.sym_size(2), q_edges.options())
+  const at::Tensor aligned = of_query_.add(call.bottom_right ? 1 : 0);
+  const at::Tensor diagonal = at::arange(call.q.sym_size(2), q_edges.options())
                                   .add(kv_edges.sub(q_edges).gather(0, aligned));
   const at::Tensor limits = kv_edges.slice(0, 1).mul(is_sequence_);
-  visible_ = within_band(operands, diagonal,
-                         {kv_edges.gather(0, of_query_).clamp_min(0), limits.gather(0, of_query_)});
+  visible_ = within_window(
+      call, diagonal, {kv_edges.gather(0, of_query_).clamp_min(0), limits.gather(0, of_query_)});
 }
 
 at::Tensor UnreadSequences::finite(const at::Tensor& tensor, const at::Tensor& pieces) {
@@ -86,7 +85,7 @@ void UnreadSequences::finish(Saved& results) const {
   results.lse = fill_tokens(results.lse, is_lost, kNan);
 }
 
-void UnreadSequences::finish(Gradients& grads) const {
+void UnreadSequences::finish(Inputs& grads) const {
   grads.q = fill_tokens(grads.q, is_spoilt_.gather(0, of_query_), kNan);
   grads.k = fill_tokens(grads.k, is_spoilt_.gather(0, of_key_), kNan);
   grads.v = fill_tokens(grads.v, is_spoilt_.gather(0, of_key_), kNan);

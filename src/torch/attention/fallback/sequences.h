@@ -4,7 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "attention/launch.h"
+#include "attention/call.h"
 
 namespace tilewave::binding {
 
@@ -14,11 +14,11 @@ struct VisibleKeys {
 };
 
 // `diagonal` has each query's own key, and `keys` the range of its sequence.
-VisibleKeys within_band(const Operands& operands, const at::Tensor& diagonal, VisibleKeys keys);
+VisibleKeys within_window(const Call& call, const at::Tensor& diagonal, VisibleKeys keys);
 
 class UnreadSequences {
  public:
-  explicit UnreadSequences(const Operands& operands);
+  explicit UnreadSequences(const Call& call);
 
   const VisibleKeys& visible_keys() const { return visible_; }
 
@@ -32,7 +32,7 @@ class UnreadSequences {
 
   // These put NaN in spoilt sequences, and treat padding and malformed lengths as the kernels do.
   void finish(Saved& results) const;
-  void finish(Gradients& grads) const;
+  void finish(Inputs& grads) const;
 
  private:
   at::Tensor finite(const at::Tensor& tensor, const at::Tensor& pieces);

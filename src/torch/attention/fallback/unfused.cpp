@@ -13,17 +13,16 @@ namespace {
 constexpr double kHidden = -std::numeric_limits<double>::infinity();
 
 // The sinks, if any, are the last column.
-at::Tensor logits_of(const Operands& operands, const at::Tensor& scores) {
-  const auto& [q, k, v, mask, dropout_p, causal, scale, extras] = operands;
-  at::Tensor logits = scores.mul(scale_of(operands));
-  if (extras.softcap != 0) logits = logits.div(extras.softcap).tanh().mul(extras.softcap);
-  if (mask) {
-    logits = mask->is_floating_point() ? logits.add(*mask)
-                                       : logits.masked_fill(mask->logical_not(), kHidden);
+at::Tensor logits_of(const Call& call, const at::Tensor& scores) {
+  at::Tensor logits = scores.mul(call.scale_or_default());
+  if (call.softcap != 0) logits = logits.div(call.softcap).tanh().mul(call.softcap);
+  if (const at::Tensor& mask = call.mask; mask.defined()) {
+    logits = mask.is_floating_point() ? logits.add(mask)
+                                      : logits.masked_fill(mask.logical_not(), kHidden);
   }
-  if (!extras.sinks) return logits;
-  const at::Tensor sinks = extras.sinks->to(logits.scalar_type()).unsqueeze(1).unsqueeze(2);
-  return at::cat({logits, sinks.expand_symint({q.sym_size(0), -1, q.sym_size(2), 1})}, 3);
+  if (!call.sinks.defined()) return logits;
+  const at::Tensor sinks = call.sinks.to(logits.scalar_type()).unsqueeze(1).unsqueeze(2);
+  return at::cat({logits, sinks.expand_symint({call.q.sym_size(0), -1, call.q.sym_size(2), 1})}, 3);
 }
 
 // The gradient of logsumexp() is exp(logit - lse). That is NaN in a row that is all hidden, and
@@ -57,22 +56,20 @@ at::Tensor in_order_of(const at::Tensor& q, const at::Tensor& out) {
   return is_tokens_first ? out.transpose(1, 2).contiguous().transpose(1, 2) : out.contiguous();
 }
 
-Saved unfused_attention(const Operands& operands, const at::Tensor& kept) {
-  const at::Tensor& q = operands.q;
+Saved unfused_attention(const Call& call, const at::Tensor& kept) {
+  const at::Tensor& q = call.q;
   const at::ScalarType dtype = c10::promoteTypes(q.scalar_type(), at::kFloat);
   const auto per_query_head = [&](const at::Tensor& t) {
     return repeat_groups(t.to(dtype), q.sym_size(1));
   };
 
-  const at::Tensor logits =
-      logits_of(operands, q.to(dtype).matmul(per_query_head(operands.k).mT()));
-  at::Tensor weights = at::_safe_softmax(logits, 3).slice_symint(3, 0, operands.k.sym_size(2));
-  if (const double p = operands.dropout_p; p != 0) {
+  const at::Tensor logits = logits_of(call, q.to(dtype).matmul(per_query_head(call.k).mT()));
+  at::Tensor weights = at::_safe_softmax(logits, 3).slice_symint(3, 0, call.k.sym_size(2));
+  if (const double p = call.dropout_p; p != 0) {
     weights = weights.mul(kept).mul(p < 1 ? 1 / (1 - p) : 0);
   }
-  return {.out = weights.matmul(per_query_head(operands.v)).to(q.scalar_type()),
-          .lse = operands.extras.differentiable_lse ? lse_of(logits) : no_lse(q),
-          .dropout_state = {}};
+  return {.out = weights.matmul(per_query_head(call.v)).to(q.scalar_type()),
+          .lse = call.differentiable_lse ? lse_of(logits) : no_lse(q)};
 }
 
 }  // namespace tilewave::binding

@@ -4,13 +4,13 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "attention/launch.h"
+#include "attention/call.h"
 
 namespace tilewave::binding {
 
-// For valid operands, whose mask alone says which keys a query sees. With dropout, `kept` says
+// For a valid call whose mask alone says which keys a query sees. With dropout, `kept` says
 // which weights remain.
-Saved unfused_attention(const Operands& operands, const at::Tensor& kept);
+Saved unfused_attention(const Call& call, const at::Tensor& kept);
 
 // A key or value with each head repeated for the query heads that share it.
 at::Tensor repeat_groups(const at::Tensor& grouped, const c10::SymInt& heads);
