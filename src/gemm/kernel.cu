@@ -2,17 +2,17 @@
 //
 // The two blocks of a cluster compute tiles of 128 rows in the same columns. Each loads its own
 // rows of a, and half of their common part of b for both. In a block:
-//   - one thread draws tickets and loads 64 terms of the sums at a time into a ring of stages;
-//   - two warpgroups multiply, 64 rows each;
-//   - two warps store the results and signal finished bands (output.cuh).
+//   - the producer draws tickets and loads 64 terms of the sums at a time into a ring of stages;
+//   - two consumer warpgroups multiply, 64 rows each;
+//   - two warps store the results and signal finished bands (epilogue/store.cuh).
 // A stage is `filled` when all its bytes are there, and `drained` when both blocks have read it.
 #include <cstdint>
 #include <type_traits>
 
 #include "gemm/arguments.h"
+#include "gemm/epilogue/store.cuh"
 #include "gemm/kernel.h"
-#include "gemm/output.cuh"
-#include "gemm/tickets.cuh"
+#include "gemm/scheduler/dynamic.cuh"
 #include "gemm/tuning.h"
 #include "runtime/ticket_counter.h"
 #include "sm90/global_memory.cuh"
@@ -25,15 +25,15 @@ namespace {
 
 using sm90::kPanelColumns;
 
-constexpr int kThreads = (1 + kComputingGroups) * sm90::kWarpgroupThreads;
-constexpr int kDepth = kPanelColumns;
+constexpr int kThreads = (1 + kConsumers) * sm90::kWarpgroupThreads;
+constexpr int kTileK = kPanelColumns;
 
 // A stage's part of one operand: `kExtent` rows of a, or columns of b. `kAlongK` tells whether the
 // terms of a sum are adjacent in memory. wgmma can read both forms, so nothing is transposed.
 template <class T, int kExtent, bool kAlongK>
-struct Slab {
-  std::conditional_t<kAlongK, sm90::SharedTile<T, kExtent, kDepth>,
-                     sm90::SharedTile<T, kDepth, kExtent>>
+struct OperandTile {
+  std::conditional_t<kAlongK, sm90::SharedTile<T, kExtent, kTileK>,
+                     sm90::SharedTile<T, kTileK, kExtent>>
       tile;
 
   // Loads this block's share of what `kBlocks` blocks have in common.
@@ -45,7 +45,7 @@ struct Slab {
 #pragma unroll
     for (int box = 0; box < kShare; box += kAlongK ? kShare : kPanelColumns) {
       const int at = origin + first + box;
-      sm90::load_box<kBlocks>(tile.elements + ((first + box) * kDepth), source,
+      sm90::load_box<kBlocks>(tile.elements + ((first + box) * kTileK), source,
                               kAlongK ? sm90::Corner{k, at} : sm90::Corner{at, k}, filled);
     }
   }
@@ -62,8 +62,8 @@ struct Slab {
 template <class Element, int kTileColumns, bool kAAlongK, bool kBAlongK>
 struct Config {
   using T = Element;
-  using SlabA = Slab<T, kGemmTileRows, kAAlongK>;
-  using SlabB = Slab<T, kTileColumns, kBAlongK>;
+  using TileA = OperandTile<T, kGemmTileRows, kAAlongK>;
+  using TileB = OperandTile<T, kTileColumns, kBAlongK>;
   static constexpr int kColumns = kTileColumns;
   static constexpr int kStages = kColumns == kWideTileColumns ? 4 : 6;
   static_assert(kStages + 2 <= TicketInbox::kSlots);
@@ -76,36 +76,37 @@ struct Params {
   const std::uint32_t* bias_pairs;
   int steps;
   bool leaves_sms;
-  TicketSource tickets;
+  SchedulerParams tickets;
   TileOrder order;
 };
 
 template <class C>
 struct Shared {
-  typename C::SlabA a[C::kStages];
-  typename C::SlabB b[C::kStages];
-  PieceTile<typename C::T> pieces[kComputingGroups];
+  typename C::TileA a[C::kStages];
+  typename C::TileB b[C::kStages];
+  SubtileBuffer<typename C::T> buffers[kConsumers];
   GemmTile tiles[C::kStages];  // Set in a tile's first stage. A negative band ends the work.
   sm90::Pipe<C::kStages> pipe;
-  Outbox outboxes[kComputingGroups];
+  BufferPipe buffer_pipes[kConsumers];
   TicketInbox inbox;
 };
 
 template <class C>
-__device__ __forceinline__ void load(const Params& params, Shared<C>& shared) {
+__device__ __forceinline__ void produce(const Params& params, Shared<C>& shared) {
   sm90::Stage<C::kStages> stage;
-  TicketTaker taker(params.tickets, shared.inbox);
-  for (int ticket = taker.first(); ticket < params.tickets.tickets; ticket = taker.next(ticket)) {
+  TileScheduler scheduler(params.tickets, shared.inbox);
+  for (int ticket = scheduler.first(); ticket < params.tickets.tickets;
+       ticket = scheduler.next(ticket)) {
     const GemmTile tile = params.order.tile(ticket, sm90::block_in_cluster());
 #pragma unroll 1
     for (int step = 0; step < params.steps; ++step, stage.advance()) {
-      if (step == params.steps - 1) taker.draw();
+      if (step == params.steps - 1) scheduler.draw();
       sm90::Barrier& filled = shared.pipe.claim(stage);
       if (step == 0) shared.tiles[stage.index] = tile;
       filled.arrive_expecting(sizeof(shared.a[0]) + sizeof(shared.b[0]));
-      shared.a[stage.index].template load<1>(params.a, tile.a_row, step * kDepth, filled);
+      shared.a[stage.index].template load<1>(params.a, tile.a_row, step * kTileK, filled);
       shared.b[stage.index].template load<kGemmClusterBlocks>(
-          params.b, tile.column_tile * C::kColumns, step * kDepth, filled);
+          params.b, tile.column_tile * C::kColumns, step * kTileK, filled);
     }
   }
 
@@ -120,47 +121,48 @@ __device__ __forceinline__ void load(const Params& params, Shared<C>& shared) {
 }
 
 template <class T, int kColumns>
-__device__ __forceinline__ void add_bias(sm90::Accumulator<kColumns>& sums, const Params& params,
-                                         int first_column) {
+__device__ __forceinline__ void add_bias(sm90::Accumulator<kColumns>& accumulator,
+                                         const Params& params, int first_column) {
   const int own = first_column + sm90::fragment_column(sm90::lane_index(), 0);
 #pragma unroll
-  for (int i = 0; i < sums.kSize; i += 4) {
+  for (int i = 0; i < accumulator.kSize; i += 4) {
     const int column = smaller(own + sm90::fragment_column(0, i), params.out.columns - 2);
     const float2 bias = sm90::unpack_pair<T>(params.bias_pairs[column / 2]);
-    sums[i] += bias.x;
-    sums[i + 1] += bias.y;
-    sums[i + 2] += bias.x;
-    sums[i + 3] += bias.y;
+    accumulator[i] += bias.x;
+    accumulator[i + 1] += bias.y;
+    accumulator[i + 2] += bias.x;
+    accumulator[i + 3] += bias.y;
   }
 }
 
 // A warpgroup's finished rows. They stay in registers until the next tile's products are under
 // way, so the tensor cores wait only for the rounding.
 template <class C>
-struct Finished {
-  static constexpr int kPieces = C::kColumns / kPieceColumns;
+struct PendingEpilogue {
+  static constexpr int kSubtiles = C::kColumns / kSubtileColumns;
   sm90::PackedTile<typename C::T, C::kColumns> rows{};
   GemmTile tile{.band = -1};
-  sm90::Stage<1> turn;
+  sm90::Stage<1> phase;
 
-  template <int kPiece>
-  __device__ __forceinline__ void hand_over(Shared<C>& shared, int group) {
-    if constexpr (kPiece < kPieces) {
+  template <int kSubtile>
+  __device__ __forceinline__ void write_subtile(Shared<C>& shared, int consumer) {
+    if constexpr (kSubtile < kSubtiles) {
       if (tile.band < 0) return;
-      const Piece piece{.row = tile.out_row + (group * kPieceRows),
-                        .column = (tile.column_tile * C::kColumns) + (kPiece * kPieceColumns),
-                        .rows = tile.rows - (group * kPieceRows),
-                        .band = tile.band,
-                        .ends_tile = kPiece == kPieces - 1};
-      shared.outboxes[group].put(turn, piece, [&] {
+      const Subtile subtile{
+          .row = tile.out_row + (consumer * kSubtileRows),
+          .column = (tile.column_tile * C::kColumns) + (kSubtile * kSubtileColumns),
+          .rows = tile.rows - (consumer * kSubtileRows),
+          .band = tile.band,
+          .ends_tile = kSubtile == kSubtiles - 1};
+      shared.buffer_pipes[consumer].put(phase, subtile, [&] {
 #pragma unroll
-        for (int panel = 0; panel < kPiecePanels; ++panel) {
+        for (int panel = 0; panel < kSubtilePanels; ++panel) {
           sm90::PackedTile<typename C::T, kPanelColumns> part;
 #pragma unroll
           for (int r = 0; r < part.kSize; ++r) {
-            part.pairs[r] = rows.pairs[(((kPiece * kPiecePanels) + panel) * part.kSize) + r];
+            part.pairs[r] = rows.pairs[(((kSubtile * kSubtilePanels) + panel) * part.kSize) + r];
           }
-          sm90::write_rows(shared.pieces[group], static_cast<int>(threadIdx.x / 32 % 4 * 16),
+          sm90::write_rows(shared.buffers[consumer], static_cast<int>(threadIdx.x / 32 % 4 * 16),
                            panel * kPanelColumns, part);
         }
       });
@@ -169,14 +171,14 @@ struct Finished {
 };
 
 template <class C>
-__device__ __forceinline__ void compute(const Params& params, Shared<C>& shared, int group) {
-  // By then the store of the first piece has left the outbox.
-  constexpr int kStepsBeforeSecondPiece = 3;
+__device__ __forceinline__ void consume(const Params& params, Shared<C>& shared, int consumer) {
+  // By then the store of the first subtile has left its buffer.
+  constexpr int kStepsBeforeSecondSubtile = 3;
   sm90::Stage<C::kStages> stage;
-  sm90::Accumulator<C::kColumns> sums;
-  Finished<C> finished;
+  sm90::Accumulator<C::kColumns> accumulator;
+  PendingEpilogue<C> epilogue;
 
-  const auto left = [&] { return shared.a[stage.index].from(group * kPieceRows); };
+  const auto left = [&] { return shared.a[stage.index].from(consumer * kSubtileRows); };
   const auto right = [&] { return shared.b[stage.index].from(0); };
   const auto release = [&](int index) {
     sm90::arrive_in_every_block<kGemmClusterBlocks>(shared.pipe.drained[index]);
@@ -187,7 +189,7 @@ __device__ __forceinline__ void compute(const Params& params, Shared<C>& shared,
       const int previous = stage.index;
       stage.advance();
       shared.pipe.wait(stage);
-      sm90::multiply_add(sums, left(), right());
+      sm90::multiply_add(accumulator, left(), right());
       sm90::wait_for_products<1>();
       release(previous);
     }
@@ -198,23 +200,23 @@ __device__ __forceinline__ void compute(const Params& params, Shared<C>& shared,
     const GemmTile tile = shared.tiles[stage.index];
     if (sm90::uniform(tile.band) < 0) break;
 
-    sm90::multiply(sums, left(), right());
-    finished.template hand_over<0>(shared, group);
-    add_steps(smaller(params.steps, kStepsBeforeSecondPiece) - 1);
-    finished.template hand_over<1>(shared, group);
-    add_steps(params.steps - kStepsBeforeSecondPiece);
-    sm90::wait_for_products<0>(sums);
+    sm90::multiply(accumulator, left(), right());
+    epilogue.template write_subtile<0>(shared, consumer);
+    add_steps(smaller(params.steps, kStepsBeforeSecondSubtile) - 1);
+    epilogue.template write_subtile<1>(shared, consumer);
+    add_steps(params.steps - kStepsBeforeSecondSubtile);
+    sm90::wait_for_products<0>(accumulator);
     release(stage.index);
 
     if (params.bias_pairs != nullptr) {
-      add_bias<typename C::T>(sums, params, tile.column_tile * C::kColumns);
+      add_bias<typename C::T>(accumulator, params, tile.column_tile * C::kColumns);
     }
-    finished.rows = sm90::pack<typename C::T>(sums);
-    finished.tile = tile;
+    epilogue.rows = sm90::pack<typename C::T>(accumulator);
+    epilogue.tile = tile;
   }
-  finished.template hand_over<0>(shared, group);
-  finished.template hand_over<1>(shared, group);
-  shared.outboxes[group].put(finished.turn, {.band = -1}, [] {});
+  epilogue.template write_subtile<0>(shared, consumer);
+  epilogue.template write_subtile<1>(shared, consumer);
+  shared.buffer_pipes[consumer].put(epilogue.phase, {.band = -1}, [] {});
 }
 
 template <class C>
@@ -224,8 +226,8 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kGemmClusterBloc
   auto& shared = sm90::shared_memory<Shared<C>>();
   const int warp = sm90::warp_index();
   if (threadIdx.x == 0) {
-    shared.pipe.init(1, kGemmClusterBlocks * kComputingGroups * sm90::kWarpgroupThreads / 32);
-    for (Outbox& outbox : shared.outboxes) outbox.init();
+    shared.pipe.init(1, kGemmClusterBlocks * kConsumers * sm90::kWarpgroupThreads / 32);
+    for (BufferPipe& buffer_pipe : shared.buffer_pipes) buffer_pipe.init();
     shared.inbox.init();
   } else if (threadIdx.x == 32) {
     sm90::prefetch(params.a);
@@ -239,13 +241,14 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kGemmClusterBloc
   if (warp < 4) {
     sm90::shrink_registers<40>();
     if (warp == 0) {
-      if (sm90::elect_one()) load(params, shared);
-    } else if (warp <= kComputingGroups) {
-      store_pieces(params.out, params.order, shared.outboxes[warp - 1], shared.pieces[warp - 1]);
+      if (sm90::elect_one()) produce(params, shared);
+    } else if (warp <= kConsumers) {
+      store_subtiles(params.out, params.order, shared.buffer_pipes[warp - 1],
+                     shared.buffers[warp - 1]);
     }
   } else {
     sm90::grow_registers<232>();
-    compute(params, shared, (warp / 4) - 1);
+    consume(params, shared, (warp / 4) - 1);
   }
 }
 
@@ -273,9 +276,9 @@ void launch_gemm(const GemmJob& job) {
   const bool a_along_k = is_stored_by_rows(product.a);
   const bool b_along_k = !is_stored_by_rows(product.b);
   const Params params{
-      .a = map_of(product.a, a_along_k ? kGemmTileRows : kDepth),
-      .b = map_of(product.b, b_along_k ? job.tile_columns / kGemmClusterBlocks : kDepth),
-      .out = {.map = map_of(product.out, kPieceRows),
+      .a = map_of(product.a, a_along_k ? kGemmTileRows : kTileK),
+      .b = map_of(product.b, b_along_k ? job.tile_columns / kGemmClusterBlocks : kTileK),
+      .out = {.map = map_of(product.out, kSubtileRows),
               .data = static_cast<std::uint16_t*>(product.out.data),
               .row_stride = product.out.row_stride,
               .rows = static_cast<int>(product.out.rows),
@@ -283,7 +286,7 @@ void launch_gemm(const GemmJob& job) {
               .signals = job.signals,
               .delay_ns = job.store_delay_ns},
       .bias_pairs = static_cast<const std::uint32_t*>(product.bias),
-      .steps = static_cast<int>(ceil_div(product.a.columns, kDepth)),
+      .steps = static_cast<int>(ceil_div(product.a.columns, kTileK)),
       .leaves_sms = job.leaves_sms,
       .tickets = {.counter = stream_ticket_counter(job.stream),
                   .tickets = job.order.tickets(),

@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "gemm/tile_order.h"
+#include "gemm/scheduler/tile_order.h"
 #include "tilewave/gemm.h"
 
 namespace tilewave {

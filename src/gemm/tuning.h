@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "gemm/tile_order.h"
+#include "gemm/scheduler/tile_order.h"
 
 namespace tilewave {
 

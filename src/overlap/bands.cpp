@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "gemm/tile_order.h"
+#include "gemm/scheduler/tile_order.h"
 #include "runtime/require.h"
 
 namespace tilewave::overlap {

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "gemm/tile_order.h"
+#include "gemm/scheduler/tile_order.h"
 #include "runtime/cuda_check.h"
 #include "runtime/require.h"
 

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "gemm/arguments.h"
-#include "gemm/tile_order.h"
+#include "gemm/scheduler/tile_order.h"
 #include "overlap/transfer.h"
 #include "support/random.h"
 #include "support/refusal.h"

@@ -9,7 +9,7 @@
 #include <tuple>
 #include <vector>
 
-#include "gemm/tile_order.h"
+#include "gemm/scheduler/tile_order.h"
 #include "gemm/tuning.h"
 #include "support/random.h"
 

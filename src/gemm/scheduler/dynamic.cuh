@@ -4,19 +4,19 @@
 // kernel keeps waiting then holds no tile back. Without a counter, clusters take turns.
 #pragma once
 
-#include "gemm/tile_order.h"
+#include "gemm/scheduler/tile_order.h"
 #include "sm90/cluster.cuh"
 
 namespace tilewave::gemm_kernel {
 
-struct TicketSource {
+struct SchedulerParams {
   unsigned* counter;  // May be null.
   int tickets;
   // A draw takes about 1 us, so only a product that signals pays for it on its first tile.
   bool draws_first;
 };
 
-// No barrier frees a slot. The first block's loader leads the second's by at most the stages of
+// No barrier frees a slot. The first block's producer leads the second's by at most the stages of
 // the ring, and a tile takes at least one stage.
 struct TicketInbox {
   static constexpr int kSlots = 8;
@@ -29,9 +29,9 @@ struct TicketInbox {
 };
 
 // For the one thread of each block that loads.
-class TicketTaker {
+class TileScheduler {
  public:
-  __device__ __forceinline__ TicketTaker(const TicketSource& source, TicketInbox& inbox)
+  __device__ __forceinline__ TileScheduler(const SchedulerParams& source, TicketInbox& inbox)
       : source_(source), inbox_(inbox) {}
 
   __device__ __forceinline__ int first() {
@@ -70,7 +70,7 @@ class TicketTaker {
     return static_cast<int>(gridDim.x) / kGemmClusterBlocks;
   }
 
-  const TicketSource& source_;
+  const SchedulerParams& source_;
   TicketInbox& inbox_;
   sm90::Stage<TicketInbox::kSlots> slot_;
   unsigned drawn_ = 0;
