@@ -42,8 +42,7 @@ target_sources(
   attention/plan/plan.cpp
   attention/plan/work_order.cpp
   gemm/arguments.cpp
-  gemm/gemm.cpp
-  gemm/kernel.cu
+  gemm/dense.cu
   overlap/bands.cpp
   overlap/communicators.cpp
   overlap/end_call.cu

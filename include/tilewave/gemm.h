@@ -35,6 +35,9 @@ struct Product {
 
 inline constexpr int kMaxBands = 16;
 inline constexpr int kMaxRowRuns = 128;
+// The largest tile, which one SM computes at a time. These are tuning, and may change.
+inline constexpr int kGemmTileRows = 128;
+inline constexpr int kWideTileColumns = 256;
 
 // Consecutive rows of `a`, and where their results go. If `a` is stored by columns, `a_row` is a
 // multiple of 8. Rows are computed 128 at a time, so other lengths waste some work.

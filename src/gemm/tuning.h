@@ -1,13 +1,14 @@
-// The choice of tile for a product.
+// The choice of a GEMM's tile width and grid.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <span>
 
 #include "gemm/scheduler/tile_order.h"
 
 namespace tilewave {
 
-inline constexpr int kWideTileColumns = 256;
 inline constexpr int kNarrowTileColumns = 128;
 
 // With 66 pairs of wide tiles in flight, groups of 8 make them a square. Once a group's rows of `a`
@@ -17,7 +18,7 @@ constexpr int group_pairs(std::int64_t k) { return k > 16384 ? 4 : 8; }
 
 constexpr int gemm_clusters(int sms, int free_sms) { return (sms - free_sms) / kGemmClusterBlocks; }
 
-// The rounds that the clusters need for so many rows of pairs.
+// In a wave, each cluster computes one pair of tiles.
 constexpr std::int64_t gemm_waves(std::int64_t pair_rows, std::int64_t n, int tile_columns,
                                   int clusters) {
   return ceil_div(pair_rows * ceil_div(n, tile_columns), clusters);
@@ -31,6 +32,23 @@ constexpr int choose_tile_columns(std::int64_t pair_rows, std::int64_t n, int cl
     return gemm_waves(pair_rows, n, columns, clusters) * wave_cost(columns);
   };
   return cost(kNarrowTileColumns) < cost(kWideTileColumns) ? kNarrowTileColumns : kWideTileColumns;
+}
+
+struct Tiling {
+  TileOrder order;
+  int columns = 0;  // Of a tile.
+  int clusters = 0;
+};
+
+// For checked arguments, and at most so many clusters.
+inline Tiling choose_tiling(const Product& product, std::span<const RowRun> runs, int clusters) {
+  const RowRun all{.rows = product.a.rows};
+  Tiling tiling{{runs.empty() ? std::span(&all, 1) : runs, 1, group_pairs(product.a.columns)}};
+  const int pair_rows = tiling.order.tickets();  // It has one column of tiles so far.
+  tiling.columns = choose_tile_columns(pair_rows, product.b.columns, clusters);
+  tiling.order.column_tiles = static_cast<int>(ceil_div(product.b.columns, tiling.columns));
+  tiling.clusters = std::min(clusters, tiling.order.tickets());
+  return tiling;
 }
 
 }  // namespace tilewave

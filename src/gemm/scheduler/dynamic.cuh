@@ -1,7 +1,8 @@
-// How the two blocks of a cluster come by the same tickets.
+// A dynamic tile scheduler, for the producer's one thread. tile_order.h has its arithmetic.
 //
-// The first block draws each from a counter, and sends it to the second. A cluster that a foreign
-// kernel keeps waiting then holds no tile back. Without a counter, clusters take turns.
+// A cluster's first block draws each ticket from a counter in global memory, and sends it to the
+// second. So a cluster that has to wait for another kernel's SMs holds up no tile. Without a
+// counter, as in a captured graph, each cluster strides through the tickets.
 #pragma once
 
 #include "gemm/scheduler/tile_order.h"
@@ -9,71 +10,81 @@
 
 namespace tilewave::gemm_kernel {
 
-struct SchedulerParams {
-  unsigned* counter;  // May be null.
-  int tickets;
-  // A draw takes about 1 us, so only a product that signals pays for it on its first tile.
-  bool draws_first;
-};
-
-// No barrier frees a slot. The first block's producer leads the second's by at most the stages of
-// the ring, and a tile takes at least one stage.
-struct TicketInbox {
-  static constexpr int kSlots = 8;
-  sm90::Barrier filled[kSlots];
-  int tickets[kSlots];
-
-  __device__ __forceinline__ void init() {
-    for (sm90::Barrier& barrier : filled) barrier.init(1);
-  }
-};
-
-// For the one thread of each block that loads.
-class TileScheduler {
+class DynamicScheduler {
  public:
-  __device__ __forceinline__ TileScheduler(const SchedulerParams& source, TicketInbox& inbox)
-      : source_(source), inbox_(inbox) {}
+  struct Params {
+    int k_steps;
+    unsigned* counter;  // May be null.
+    Tickets tickets;
+    TileOrder order;
 
-  __device__ __forceinline__ int first() {
-    const int own = static_cast<int>(blockIdx.x) / kGemmClusterBlocks;
-    if (source_.counter == nullptr || !source_.draws_first) return own;
-    draw();
-    return next(own);
+    __device__ __forceinline__ int tiles_in(int band) const {
+      return order.tickets_in(band) * kGemmClusterBlocks;
+    }
+  };
+
+  // The ring through which tickets reach the second block. No barrier frees a slot: the first
+  // block's producer leads by at most the number of stages, and a tile takes at least one stage.
+  static constexpr int kSlots = 8;
+  static constexpr int kMaxStages = kSlots - 2;
+  struct Shared {
+    sm90::Barrier filled[kSlots];
+    int tickets[kSlots];
+
+    __device__ __forceinline__ void init() {
+      for (sm90::Barrier& barrier : filled) barrier.init(1);
+    }
+  };
+
+  // The consumers ask this too.
+  static __device__ __forceinline__ int k_steps(const Params& params, const GemmTile& /*tile*/) {
+    return params.k_steps;
   }
 
-  // Precedes next(), by enough to hide the counter's latency. The last draw resets the counter.
-  __device__ __forceinline__ void draw() {
-    if (source_.counter == nullptr || sm90::block_in_cluster() != 0) return;
-    const int draws = source_.tickets + (source_.draws_first ? clusters() : 0);
-    drawn_ = atomicInc(source_.counter, draws - 1);
+  __device__ __forceinline__ DynamicScheduler(const Params& params, Shared& shared)
+      : params_(params), shared_(shared) {
+    if (params.counter == nullptr || !params.tickets.draws_first) return;
+    prefetch();
+    advance();
   }
 
-  __device__ __forceinline__ int next(int previous) {
-    if (source_.counter == nullptr) return previous + clusters();
-    sm90::Barrier& filled = inbox_.filled[slot_.index];
-    int& sent = inbox_.tickets[slot_.index];
-    int ticket = 0;
+  __device__ __forceinline__ bool has_tile() const { return ticket_ < params_.tickets.count; }
+  __device__ __forceinline__ GemmTile tile() const {
+    return params_.order.tile(ticket_, sm90::block_in_cluster());
+  }
+
+  // Starts the draw. Call it once before each advance(), early enough to hide the atomic's latency.
+  __device__ __forceinline__ void prefetch() {
+    if (params_.counter == nullptr || sm90::block_in_cluster() != 0) return;
+    drawn_ = atomicInc(params_.counter, params_.tickets.draws(blocks()) - 1);
+  }
+
+  __device__ __forceinline__ void advance() {
+    if (params_.counter == nullptr) {
+      ticket_ += blocks() / kGemmClusterBlocks;
+      return;
+    }
+    sm90::Barrier& filled = shared_.filled[slot_.index];
+    int& sent = shared_.tickets[slot_.index];
     if (sm90::block_in_cluster() == 0) {
-      ticket = static_cast<int>(drawn_) + (source_.draws_first ? 0 : clusters());
-      sm90::send_to_block(1, sent, ticket, filled);
+      ticket_ = params_.tickets.of_draw(static_cast<int>(drawn_), blocks());
+      sm90::send_to_block(1, sent, ticket_, filled);
     } else {
       filled.arrive_expecting(sizeof(sent));
       filled.wait(slot_.lap);
-      ticket = sent;
+      ticket_ = sent;
     }
     slot_.advance();
-    return ticket;
   }
 
  private:
-  static __device__ __forceinline__ int clusters() {
-    return static_cast<int>(gridDim.x) / kGemmClusterBlocks;
-  }
+  static __device__ __forceinline__ int blocks() { return static_cast<int>(gridDim.x); }
 
-  const SchedulerParams& source_;
-  TicketInbox& inbox_;
-  sm90::Stage<TicketInbox::kSlots> slot_;
+  const Params& params_;
+  Shared& shared_;
+  sm90::Stage<kSlots> slot_;
   unsigned drawn_ = 0;
+  int ticket_ = static_cast<int>(blockIdx.x) / kGemmClusterBlocks;
 };
 
 }  // namespace tilewave::gemm_kernel

@@ -1,8 +1,8 @@
-// The order in which a product's tiles are handed out.
+// The order in which a GEMM's tiles are handed out.
 //
-// A cluster of two blocks takes a pair of tiles that lie in the same columns. Bands come one after
-// another. Within a band, tickets walk down a group of rows, column by column, so that the pairs in
-// flight form a block whose operands meet in L2.
+// A cluster computes a pair of tiles: two tiles of rows, in the same columns. A ticket is a pair's
+// index in the order. Bands come one after another. Each is rasterised in groups of a few rows of
+// pairs, column by column, so that the pairs in flight share their operands in L2.
 #pragma once
 
 #include <span>
@@ -12,8 +12,8 @@
 
 namespace tilewave {
 
-inline constexpr int kGemmTileRows = 128;
 inline constexpr int kGemmClusterBlocks = 2;
+inline constexpr int kNoTile = -1;  // In place of a band. No other band is negative.
 
 struct GemmTile {
   int a_row;
@@ -21,6 +21,22 @@ struct GemmTile {
   int rows;  // 0 in the idle half of a band's last pair.
   int column_tile;
   int band;
+};
+
+// How values of the counter become tickets. A cluster draws once for each pair that it computes.
+struct Tickets {
+  int count;  // At least one for each cluster.
+  // Whether it also draws its first ticket, which is otherwise its own index. A draw takes about
+  // 1 us, so only a GEMM that signals pays for that.
+  bool draws_first;
+
+  // By all clusters of a grid of so many blocks. The last draw wraps the counter back to 0.
+  TILEWAVE_HOST_DEVICE int draws(int blocks) const {
+    return count + (draws_first ? blocks / kGemmClusterBlocks : 0);
+  }
+  TILEWAVE_HOST_DEVICE int of_draw(int drawn, int blocks) const {
+    return drawn + (draws_first ? 0 : blocks / kGemmClusterBlocks);
+  }
 };
 
 struct TileOrder {
@@ -32,7 +48,7 @@ struct TileOrder {
   };
 
   int column_tiles = 0;
-  int group_pairs = 0;  // The height of a group.
+  int group_pairs = 0;  // The height of a group, in pairs.
   int band_count = 0;
   int run_count = 0;
   int first_pair_row[kMaxBands + 1] = {};

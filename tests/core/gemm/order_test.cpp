@@ -129,6 +129,20 @@ TEST(GemmOrder, ReachesTheLastRowOfTheLargestProduct) {
   EXPECT_EQ(last.out_row + last.rows, 1 << 30);
 }
 
+// Whichever cluster draws, it stops at its first ticket past the end.
+TEST(GemmTickets, EachIsTakenOnceAndTheLastDrawResetsTheCounter) {
+  for (const Tickets tickets : {Tickets{5, false}, {5, true}, {23, false}, {23, true}}) {
+    constexpr int kClusters = 5;
+    int taken = tickets.draws_first ? 0 : kClusters;
+    int drawn = 0;
+    for (int working = kClusters; working > 0; ++drawn) {
+      ASSERT_EQ(tickets.of_draw(drawn, kClusters * kGemmClusterBlocks), taken);
+      if (taken++ >= tickets.count) --working;
+    }
+    EXPECT_EQ(drawn, tickets.draws(kClusters * kGemmClusterBlocks));
+  }
+}
+
 TEST(GemmTuning, LeavesAtLeastTheFreeSmsAndWastesAtMostOne) {
   for (const int sms : {114, 131, 132}) {
     for (int free_sms = 0; free_sms <= sms - 2; ++free_sms) {
@@ -158,8 +172,12 @@ TEST(GemmTuning, ChoosesTheWidthWhoseWavesCostLeast) {
 }
 
 TEST(GemmTuning, LargeProductsGetWideTilesAndSmallOnesNarrow) {
-  EXPECT_EQ(choose_tile_columns(16, 12288, 66), kWideTileColumns);
-  EXPECT_EQ(choose_tile_columns(2, 2048, 66), kNarrowTileColumns);
+  const auto chosen = [](int m, int n) {
+    const Tiling tiling = choose_tiling({.a = {.rows = m}, .b = {.columns = n}}, {}, 66);
+    return std::tuple(tiling.columns, tiling.order.tickets(), tiling.clusters);
+  };
+  EXPECT_EQ(chosen(4096, 12288), std::tuple(kWideTileColumns, 16 * 48, 66));
+  EXPECT_EQ(chosen(512, 2048), std::tuple(kNarrowTileColumns, 2 * 16, 32));
 }
 
 }  // namespace
