@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "gemm/scheduler/tile_order.h"
+#include "runtime/integers.h"
 #include "runtime/require.h"
 
 namespace tilewave::overlap {
@@ -11,14 +11,6 @@ namespace {
 
 constexpr int kMaxCommSms = 64;
 constexpr std::int64_t kMaxRows = std::int64_t{1} << 30;
-
-int count_of(BandEnds ends) { return static_cast<int>(ends.size()); }
-
-std::vector<int> one_each(BandEnds ends) {
-  std::vector<int> needed(ends.size());
-  std::iota(needed.begin(), needed.end(), 1);
-  return needed;
-}
 
 }  // namespace
 
@@ -56,9 +48,10 @@ std::vector<Rows> Sharding::pieces(Rows share_rows) const {
 BandedProduct for_all_reduce(BandEnds ends) { return for_reduce_scatter(ends, {1, ends.back()}); }
 
 BandedProduct for_reduce_scatter(BandEnds ends, const Sharding& sharding) {
-  BandedProduct banded{.runs = {}, .needed = one_each(ends)};
+  BandedProduct banded;
   std::int64_t staged = 0;
-  for (int band = 0; band < count_of(ends); ++band) {
+  for (int band = 0; band < std::ssize(ends); ++band) {
+    banded.needed.push_back(band + 1);
     const std::vector<Rows> pieces = sharding.pieces(band_of_share(ends, band, ends.back()));
     for (int rank = 0; rank < sharding.ranks; ++rank) {
       for (const Rows& piece : pieces) {
@@ -77,7 +70,7 @@ BandedProduct for_all_to_all(BandEnds ends, std::span<const std::int64_t> send_r
   std::vector<RowRun>& runs = banded.runs;
   const auto bands_so_far = [&] { return runs.empty() ? 0 : runs.back().band + 1; };
 
-  for (int band = 0; band < count_of(ends); ++band) {
+  for (int band = 0; band < std::ssize(ends); ++band) {
     const int run_band = bands_so_far();
     std::int64_t share_begin = 0;
     for (const std::int64_t length : send_rows) {
