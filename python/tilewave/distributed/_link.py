@@ -12,10 +12,7 @@ from tilewave._library import ops
 from tilewave.distributed import _plain
 from tilewave.distributed._call import Call, Collective, Result
 from tilewave.distributed._group import Group
-from tilewave.distributed._model import COLLECTIVES, Plan
-
-# The kernel takes this many runs of consecutive rows.
-MOST_RUNS = 128
+from tilewave.distributed._model import COLLECTIVES, Plan, limits
 
 
 def _close(handle: int) -> None:
@@ -56,7 +53,7 @@ class Link:
 
     def most_bands(self, call: Call) -> int:
         """With which the kernel can still address the ranks' shares where they lie."""
-        return MOST_RUNS // self.group.size - call.outer + 1
+        return limits().runs // self.group.size - call.outer + 1
 
     def signalled(self, call: Call, plan: Plan) -> Result:
         if call.outer == 1 or len(plan.band_ends) <= self.most_bands(call):

@@ -1,5 +1,6 @@
 """Plans, and the library's model of how long they take."""
 
+from functools import cache
 from typing import NamedTuple, get_args
 
 from tilewave._library import ops
@@ -7,6 +8,20 @@ from tilewave.distributed._call import Collective
 
 # The library's numbers for them.
 COLLECTIVES: dict[Collective, int] = {name: at for at, name in enumerate(get_args(Collective))}
+
+
+class Limits(NamedTuple):
+    bands: int
+    runs: int  # Of consecutive rows, in one launch of the kernel.
+    tile_rows: int
+    tile_columns: int
+    sms: int  # The model's default, which all ranks know without an exchange.
+
+
+@cache
+def limits() -> Limits:
+    """Only a build with the kernels has them."""
+    return Limits(*ops._plan_limits())
 
 
 class Curve(NamedTuple):

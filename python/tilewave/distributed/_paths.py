@@ -9,7 +9,8 @@ from tilewave._library import has_kernels, ops
 from tilewave.distributed import _plain
 from tilewave.distributed._call import Call, Result
 from tilewave.distributed._group import Group
-from tilewave.distributed._link import MOST_RUNS, Link
+from tilewave.distributed._link import Link
+from tilewave.distributed._model import limits
 from tilewave.distributed._planner import Planner
 
 _DTYPES = (torch.bfloat16, torch.float16)
@@ -22,7 +23,7 @@ def planner_for(group: Group, device: torch.device) -> Planner | None:
         is_able = (
             has_kernels
             and "nccl" in dist.get_backend_config(group.process_group)
-            and group.size <= MOST_RUNS
+            and group.size <= limits().runs
             and torch.cuda.get_device_capability(device) == HOPPER
             and ops._nccl_version() > 0
         )

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from functools import partial
 from typing import NamedTuple
 
-from tilewave.distributed import _calibration
+from tilewave.distributed import _calibration, _model
 from tilewave.distributed._call import Call, Collective
 from tilewave.distributed._link import Link
 from tilewave.distributed._model import Curve, Curves, Model, Plan, Shape, even_plan, wave_ns
@@ -21,10 +21,6 @@ _TIMED_MARGIN = 3
 _PREDICTED_MARGIN = 10
 _ROUNDS = 7
 _PINNED_COMM_SMS = 8
-_MOST_BANDS = 16
-_TILE_ROWS = 128
-# The elements that 132 SMs compute at once. In less, no band is finished before the others.
-_WAVE_ELEMENTS = 132 * _TILE_ROWS * 256
 # What the host needs to enqueue a signalled call, and each of its bands.
 _HOST_NS, _HOST_NS_PER_BAND = 50_000, 25_000
 
@@ -90,7 +86,7 @@ class Planner:
         return Model(self._records.sms, trial.wave, self.curves(call.collective))
 
     def _pinned(self, call: Call, bands: int) -> Plan:
-        ranks, bands = self.link.group.size, min(bands, _MOST_BANDS)
+        ranks, bands = self.link.group.size, min(bands, _model.limits().bands)
         if call.send_rows is None:
             return even_plan(shape_of(call, ranks), bands, _PINNED_COMM_SMS)
         return Plan(_PINNED_COMM_SMS, tuple(range(1, min(bands, self.link.most_bands(call)) + 1)))
@@ -112,11 +108,13 @@ class Planner:
 
     def obstacle(self, call: Call, shape: Shape) -> str | None:
         """Why the call is not worth measuring, if it is not."""
-        if shape.m * shape.n <= _WAVE_ELEMENTS:
+        limits = _model.limits()
+        # Within one wave, no band is finished before the others.
+        if shape.m * shape.n <= limits.sms * limits.tile_rows * limits.tile_columns:
             return "the product is a single wave of tiles"
         if shape.n % 8 or shape.k % 8:
             return "n or k is no multiple of 8, which would take copies"
-        if call.outer > 1 and shape.m % (shape.ranks * call.outer * _TILE_ROWS):
+        if call.outer > 1 and shape.m % (shape.ranks * call.outer * limits.tile_rows):
             return "a rank's rows lie in pieces that are not whole tiles"
         if self.link.most_bands(call) < 2:
             return "the ranks' rows lie in too many pieces"

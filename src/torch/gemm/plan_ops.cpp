@@ -2,6 +2,7 @@
 //   shape    collective, ranks, m, n, k
 //   timings  [sms, wave_ns], then for each curve [comm_sms, drag_percent, bytes, ns, ...]
 //   plan     comm_sms, then the ends of the bands
+//   limits   the most bands, the most runs, a tile's rows and columns, the model's default SMs
 #include <torch/library.h>
 
 #include <cstddef>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "common/core_errors.h"
+#include "tilewave/gemm.h"
 #include "tilewave/plan.h"
 
 namespace tilewave::binding {
@@ -49,6 +51,9 @@ Numbers numbers_of(const Plan& plan) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(tilewave, library) {
+  library.def("_plan_limits", [] {
+    return Numbers{kMaxBands, kMaxRowRuns, kGemmTileRows, kWideTileColumns, Timings{}.sms};
+  });
   library.def("_wave_ns", [](const Numbers& shape, std::int64_t sms, std::int64_t gemm_ns) {
     return call_core(
         [&] { return wave_ns_from(shape_from(shape), static_cast<int>(sms), gemm_ns); });

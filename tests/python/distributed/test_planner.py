@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 
 from ranks import GLOO_2, GLOO_4, on
-from tilewave.distributed import _cache, _calibration
+from tilewave.distributed import _cache, _calibration, _model
 from tilewave.distributed._call import Call
 from tilewave.distributed._group import group_named
-from tilewave.distributed._link import MOST_RUNS, Link
+from tilewave.distributed._link import Link
 from tilewave.distributed._model import COLLECTIVES, Curve, Model, Plan, Shape, even_plan, wave_ns
-from tilewave.distributed._planner import _MOST_BANDS, _TILE_ROWS, Planner
+from tilewave.distributed._planner import Planner
 
 pytestmark = pytest.mark.kernels  # The model of a plan is built with them.
 
@@ -335,11 +335,13 @@ def test_the_limits_in_python_are_those_of_the_library():
     def band_ends(ranks, share):
         return even_plan(Shape("reduce_scatter", ranks, ranks * share, 8, 8), 1000, 8).band_ends
 
-    assert len(band_ends(2, 1 << 20)) == _MOST_BANDS
-    assert band_ends(2, 2 * _TILE_ROWS) == (_TILE_ROWS, 2 * _TILE_ROWS)
-    assert len(band_ends(MOST_RUNS, 1 << 20)) == 1
-    with pytest.raises(ValueError, match=f"from 1 to {MOST_RUNS}$"):
-        band_ends(MOST_RUNS + 1, 1 << 20)
+    limits = _model.limits()
+    assert len(band_ends(2, 1 << 20)) == limits.bands
+    assert band_ends(2, 2 * limits.tile_rows) == (limits.tile_rows, 2 * limits.tile_rows)
+    assert (limits.tile_columns, limits.sms) == (256, 132)
+    assert len(band_ends(limits.runs, 1 << 20)) == 1
+    with pytest.raises(ValueError, match=f"from 1 to {limits.runs}$"):
+        band_ends(limits.runs + 1, 1 << 20)
 
 
 @pytest.mark.parametrize(
