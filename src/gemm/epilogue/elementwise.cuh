@@ -91,7 +91,7 @@ class ElementwiseEpilogue {
 
       params.signal.before_subtile();
       params.out.store(subtile, buffer);
-      source.pipe.release(phase);  // Its __syncwarp() also orders the lanes' stores before lane 0.
+      source.pipe.release(phase);  // Its __syncwarp() puts every lane's stores before the signal.
       if (leads && subtile.ends_tile) params.signal.after_tile(schedule, subtile.band);
       __syncwarp();
     }

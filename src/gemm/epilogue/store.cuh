@@ -58,7 +58,7 @@ struct Output {
             static_cast<int>(view.rows), static_cast<int>(view.columns)};
   }
 
-  // A whole warp calls this. Each lane returns when its reads of the buffer, and TMA's, are over.
+  // A whole warp calls this. Once all its lanes have returned, the buffer is free.
   template <class T>
   __device__ __forceinline__ void store(const Subtile& subtile,
                                         const SubtileBuffer<T>& buffer) const {
