@@ -1,0 +1,90 @@
+// A dynamic tile scheduler, for the producer's one thread. tile_order.h has its arithmetic.
+//
+// A cluster's first block draws each ticket from a counter in global memory, and sends it to the
+// second. So a cluster that has to wait for another kernel's SMs holds up no tile. Without a
+// counter, as in a captured graph, each cluster strides through the tickets.
+#pragma once
+
+#include "gemm/scheduler/tile_order.h"
+#include "sm90/cluster.cuh"
+
+namespace tilewave::gemm_kernel {
+
+class DynamicScheduler {
+ public:
+  struct Params {
+    int k_steps;
+    unsigned* counter;  // May be null.
+    Tickets tickets;
+    TileOrder order;
+
+    __device__ __forceinline__ int tiles_in(int band) const {
+      return order.tickets_in(band) * kGemmClusterBlocks;
+    }
+  };
+
+  // The ring through which tickets reach the second block. No barrier frees a slot: the first
+  // block's producer leads by at most the number of stages, and a tile takes at least one stage.
+  static constexpr int kSlots = 8;
+  static constexpr int kMaxStages = kSlots - 2;
+  struct Shared {
+    sm90::Barrier filled[kSlots];
+    int tickets[kSlots];
+
+    __device__ __forceinline__ void init() {
+      for (sm90::Barrier& barrier : filled) barrier.init(1);
+    }
+  };
+
+  // The consumers ask this too.
+  static __device__ __forceinline__ int k_steps(const Params& params, const GemmTile& /*tile*/) {
+    return params.k_steps;
+  }
+
+  __device__ __forceinline__ DynamicScheduler(const Params& params, Shared& shared)
+      : params_(params), shared_(shared) {
+    if (params.counter == nullptr || !params.tickets.draws_first) return;
+    prefetch();
+    advance();
+  }
+
+  __device__ __forceinline__ bool has_tile() const { return ticket_ < params_.tickets.count; }
+  __device__ __forceinline__ GemmTile tile() const {
+    return params_.order.tile(ticket_, sm90::block_in_cluster());
+  }
+
+  // Starts the draw. Call it once before each advance(), early enough to hide the atomic's latency.
+  __device__ __forceinline__ void prefetch() {
+    if (params_.counter == nullptr || sm90::block_in_cluster() != 0) return;
+    drawn_ = atomicInc(params_.counter, params_.tickets.draws(blocks()) - 1);
+  }
+
+  __device__ __forceinline__ void advance() {
+    if (params_.counter == nullptr) {
+      ticket_ += blocks() / kGemmClusterBlocks;
+      return;
+    }
+    sm90::Barrier& filled = shared_.filled[slot_.index];
+    int& sent = shared_.tickets[slot_.index];
+    if (sm90::block_in_cluster() == 0) {
+      ticket_ = params_.tickets.of_draw(static_cast<int>(drawn_), blocks());
+      sm90::send_to_block(1, sent, ticket_, filled);
+    } else {
+      filled.arrive_expecting(sizeof(sent));
+      filled.wait(slot_.lap);
+      ticket_ = sent;
+    }
+    slot_.advance();
+  }
+
+ private:
+  static __device__ __forceinline__ int blocks() { return static_cast<int>(gridDim.x); }
+
+  const Params& params_;
+  Shared& shared_;
+  sm90::Stage<kSlots> slot_;
+  unsigned drawn_ = 0;
+  int ticket_ = static_cast<int>(blockIdx.x) / kGemmClusterBlocks;
+};
+
+}  // namespace tilewave::gemm_kernel
