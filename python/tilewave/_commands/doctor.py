@@ -22,7 +22,12 @@ from tilewave.bench.failures import first_line
 from tilewave.bench.products import shapes
 from tilewave.bench.workloads import Workload
 
-_OPTIONAL = {"transformers": "demo, bench", "peft": "bench train", "matplotlib": "plots"}
+_OPTIONAL = {
+    "transformers": "demo, bench",
+    "chardet": "demo --text",
+    "peft": "bench train",
+    "matplotlib": "plots",
+}
 _ATTENTION = Workload(
     name="doctor", batch=2, heads=4, kv_heads=2, q_len=333, kv_len=333, head_dim=128, causal=True
 )

@@ -32,14 +32,13 @@ def whole_number(least: int, most: int) -> Callable[[str], int]:
     return parse
 
 
-def import_transformers(command: str) -> ModuleType:
-    """It is optional, and slow to import."""
+def import_optional(package: str, needed_by: str) -> ModuleType:
+    """A package of one of the extras, imported when it is needed."""
     try:
-        return importlib.import_module("transformers")
+        return importlib.import_module(package)
     except ImportError as error:
         raise CommandError(
-            f"{command} needs transformers, which did not import ({error}): "
-            "pip install transformers"
+            f"{needed_by} needs {package}, which did not import ({error}): pip install {package}"
         ) from error
 
 

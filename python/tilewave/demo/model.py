@@ -5,13 +5,13 @@
 
 import torch
 
-from tilewave._commands.terminal import import_transformers
+from tilewave._commands.terminal import import_optional
 from tilewave.demo.recipe import Recipe
 
 
 def build_llama(recipe: Recipe) -> torch.nn.Module:
     """A byte-level Llama in float32. A recipe always gives the same weights."""
-    transformers = import_transformers("the demo")
+    transformers = import_optional("transformers", "the demo")
     config = transformers.LlamaConfig.from_dict(
         {
             "vocab_size": 256,

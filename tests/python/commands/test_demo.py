@@ -14,7 +14,7 @@ from tilewave._commands.terminal import CommandError
 from tilewave.cli import main
 from tilewave.demo import command
 from tilewave.demo.recipe import CPU_RECIPE, GPU_RECIPE, make_batches
-from tilewave.demo.text import bundled_text, read_text
+from tilewave.demo.text import MAX_BYTES, bundled_text, read_text
 from tilewave.demo.training import Run, Step, mean_step_seconds
 
 TEXT = "A naïve café serves crème brûlée.\n" * 40
@@ -34,11 +34,17 @@ def test_marked_encodings_and_line_ends_give_the_same_tokens(encoding, line_end,
     assert read_text(path) == TEXT.encode()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_unmarked_text_trains_as_it_is(encoding, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+def test_unmarked_encodings_give_the_same_tokens(encoding, tmp_path):
     path = tmp_path / "text"
     path.write_bytes(TEXT.encode(encoding))
-    assert read_text(path) == TEXT.encode(encoding)
+    assert read_text(path) == TEXT.encode()
+
+
+def test_a_long_file_may_be_cut_inside_its_first_accents(tmp_path):
+    path, start = tmp_path / "text", "word\n" * (MAX_BYTES // 5 - 20)
+    path.write_bytes((start + "é" * 100).encode())
+    assert read_text(path)[len(start) :].decode() == "é" * 50 + "\ufffd"
 
 
 @pytest.mark.parametrize(
@@ -48,7 +54,7 @@ def test_unmarked_text_trains_as_it_is(encoding, tmp_path):
         pytest.param(b"\xef\xbb\xbf" + b" \n" * 1000, "is empty", id="blank"),
         pytest.param(b"hello", "too short", id="short"),
         pytest.param(random.Random(0).randbytes(5000), "is binary", id="binary"),
-        pytest.param(TEXT.encode("utf-16-le"), "UTF-16 without", id="unmarked-utf-16"),
+        pytest.param(bytes(5000), "is binary", id="zeros"),
     ],
 )
 def test_unusable_text_is_named(content, problem, tmp_path):
@@ -159,11 +165,12 @@ def test_unserved_calls_are_an_error_where_the_kernels_should_run(monkeypatch, c
 
 
 @pytest.mark.usefixtures("no_gpu")
-def test_missing_transformers_gets_one_line(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    assert main(["demo"]) == 1
+@pytest.mark.parametrize("package", ["transformers", "chardet"])
+def test_a_missing_package_gets_one_line(package, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, package, None)
+    assert main(["demo", "--text", __file__]) == 1
     (message,) = capsys.readouterr().err.splitlines()
-    assert "pip install transformers" in message
+    assert f"pip install {package}" in message
 
 
 @pytest.mark.gpu

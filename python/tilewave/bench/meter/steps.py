@@ -13,7 +13,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewave
-from tilewave._commands.terminal import import_transformers
+from tilewave._commands.terminal import import_optional
 
 PLAIN = "no meter"
 _STEPS_PER_TURN = 3
@@ -50,7 +50,7 @@ class Training:
     """A model and its optimizer, on one batch."""
 
     def __init__(self, job: Job) -> None:
-        transformers = import_transformers("the benchmark")
+        transformers = import_optional("transformers", "the benchmark")
         words = 50257 if job.width == Job.width else 64
         config = transformers.GPT2Config(
             n_embd=job.width, vocab_size=words, bos_token_id=0, eos_token_id=0, use_cache=False

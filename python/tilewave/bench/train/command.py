@@ -14,7 +14,7 @@ from tilewave import _device
 from tilewave._commands.terminal import (
     CommandError,
     check_meter_settings,
-    import_transformers,
+    import_optional,
     progress_bar,
 )
 from tilewave.bench import output
@@ -122,7 +122,7 @@ def _run_jobs(
 
 
 def _environment(device: torch.device) -> Json:
-    transformers = {"transformers": import_transformers("the benchmark").__version__}
+    transformers = {"transformers": import_optional("transformers", "the benchmark").__version__}
     if device.type == "cpu":
         versions = {"tilewave": tilewave.__version__, "torch": str(torch.__version__)}
         return {"gpu": None} | versions | transformers

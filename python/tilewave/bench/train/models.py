@@ -1,12 +1,11 @@
 """Unchanged `transformers` models with random weights, made on their device in their dtype."""
 
-import importlib
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from tilewave._commands.terminal import CommandError, import_transformers
+from tilewave._commands.terminal import import_optional
 from tilewave.bench.train.jobs import Job
 
 _LLAMA = {
@@ -38,8 +37,8 @@ _TAPPED_VISION_LAYERS = 5
 
 def build_model(job: Job, device: torch.device) -> Any:
     """The job's model, in training mode. Every call gives the same weights."""
-    transformers = import_transformers("the benchmark")
-    peft = _import_peft() if job.lora else None
+    transformers = import_optional("transformers", "the benchmark")
+    peft = import_optional("peft", "it") if job.lora else None
     factory = transformers.AutoModelForCausalLM
     if job.model == "GPT-2":
         config = _gpt2_config(job, transformers)
@@ -64,15 +63,6 @@ def build_model(job: Job, device: torch.device) -> Any:
         lora = peft.LoraConfig(task_type="CAUSAL_LM", r=8, target_modules=["q_proj", "v_proj"])
         model = peft.get_peft_model(model, lora, autocast_adapter_dtype=False)
     return model.train()
-
-
-def _import_peft() -> ModuleType:
-    try:
-        return importlib.import_module("peft")
-    except ImportError as error:
-        raise CommandError(
-            f"it needs peft, which did not import ({error}): pip install peft"
-        ) from error
 
 
 def _llama_settings(job: Job) -> dict[str, Any]:
