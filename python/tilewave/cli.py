@@ -10,9 +10,10 @@ import torch
 from tilewave import __version__
 from tilewave._commands import doctor, run
 from tilewave._commands.terminal import CommandError
+from tilewave.bench import flags
 from tilewave.bench.attention import command as bench_attention
+from tilewave.bench.kernel_table import KERNELS
 from tilewave.bench.meter import command as bench_meter
-from tilewave.bench.products import gemm as bench_gemm
 from tilewave.bench.products import overlap as bench_overlap
 from tilewave.bench.train import command as bench_train
 from tilewave.demo import command as demo
@@ -29,39 +30,35 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
 
+def _add(group: Any, name: str, command: Any, summary: str) -> argparse.ArgumentParser:
+    """A command has `add_arguments(parser)`, and `run(arguments)`, which gives the exit status."""
+    parser: argparse.ArgumentParser = group.add_parser(name, help=summary)
+    command.add_arguments(parser)
+    parser.set_defaults(run=command.run)
+    return parser
+
+
 def build_parser() -> argparse.ArgumentParser:
-    """Each command sets `run`, which takes the parsed arguments and returns the exit status."""
+    """The parsed arguments have the chosen command's `run`."""
     parser = _Parser(
         prog="tilewave",
         description="Attention, overlapped GEMMs and a FLOP meter for PyTorch on Hopper GPUs.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", required=True)
-    run.add_arguments(commands.add_parser("run", help="run a Python script with tilewave enabled"))
-    demo.add_arguments(
-        commands.add_parser(
-            "demo", help="train a small Llama on PyTorch's attention and on tilewave's"
-        )
-    )
-    doctor.add_arguments(
-        commands.add_parser("doctor", help="check the installation, the GPU and the kernels")
-    )
-    benchmarks = commands.add_parser("bench", help="time tilewave beside its peers").add_subparsers(
-        title="benchmarks", required=True
-    )
-    bench_attention.add_arguments(
-        benchmarks.add_parser("attention", help="time attention, forward and backward")
-    )
-    bench_gemm.add_arguments(benchmarks.add_parser("gemm", help="time the GEMM beside cuBLAS"))
-    bench_overlap.add_arguments(
-        benchmarks.add_parser("overlap", help="time the GEMM with its collective")
-    )
-    bench_meter.add_arguments(
-        benchmarks.add_parser("meter", help="time what the FLOP meter costs a training step")
-    )
-    bench_train.add_arguments(
-        benchmarks.add_parser("train", help="time whole training steps of transformers models")
-    )
+    _add(commands, "run", run, "run a Python script with tilewave enabled")
+    _add(commands, "demo", demo, "train a small Llama on PyTorch's attention and on tilewave's")
+    _add(commands, "doctor", doctor, "check the installation, the GPU and the kernels")
+    bench = commands.add_parser("bench", help="time tilewave beside its peers")
+    benchmarks = bench.add_subparsers(title="benchmarks", required=True)
+    for name, command, summary in (
+        ("attention", bench_attention, "time attention, forward and backward"),
+        *((kernel.name, kernel, kernel.summary) for kernel in KERNELS),
+        ("overlap", bench_overlap, "time the GEMM with its collective"),
+        ("meter", bench_meter, "time what the FLOP meter costs a training step"),
+        ("train", bench_train, "time whole training steps of transformers models"),
+    ):
+        flags.add_json(_add(benchmarks, name, command, summary))
     return parser
 
 

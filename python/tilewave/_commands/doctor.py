@@ -16,10 +16,10 @@ from tilewave import _device, _library
 from tilewave._commands.run import check_entry_point
 from tilewave._commands.terminal import CommandError, check_meter_settings, plain_console
 from tilewave._library import ops
-from tilewave.bench.attention.throughput import make_problem
+from tilewave.bench.attention import throughput
 from tilewave.bench.contenders import TILEWAVE_ENABLED
-from tilewave.bench.failures import first_line
-from tilewave.bench.products import shapes
+from tilewave.bench.failures import WrongResultError, first_line
+from tilewave.bench.kernel_table import GEMM
 from tilewave.bench.workloads import Workload
 
 _OPTIONAL = {
@@ -31,7 +31,8 @@ _OPTIONAL = {
 _ATTENTION = Workload(
     name="doctor", batch=2, heads=4, kv_heads=2, q_len=333, kv_len=333, head_dim=128, causal=True
 )
-_PRODUCT = shapes.Sizes(m=264, n=520, k=136)
+_PRODUCT = (264, 520, 136)
+_CUDA = torch.device("cuda")
 _REBUILD = "Build and install tilewave again, and report this output if that does not help."
 _NO_CUDA = "not checked, for lack of a torch with CUDA"
 _NO_KERNELS = "not checked, for lack of the kernels"
@@ -58,7 +59,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Print the GPU and the versions that matter, run each kernel once against a reference, "
         "and say what to do about each problem. The exit status is 1 if there is one."
     )
-    parser.set_defaults(run=run)
 
 
 def run(_arguments: argparse.Namespace) -> int:
@@ -93,6 +93,8 @@ def run(_arguments: argparse.Namespace) -> int:
 def _outcome(check: Callable[[], Finding]) -> Finding:
     try:
         return check()
+    except WrongResultError as error:
+        return Finding(f"wrong: {error}", _REBUILD)
     except Exception as error:  # Whatever one check meets, the others still have something to say.
         text = f"failed: {first_line(error)}"
         if "out of memory" in text:
@@ -216,21 +218,11 @@ def _on_hopper(check: Callable[[], Finding]) -> Finding:
 
 
 def _attention() -> Finding:
-    inputs, reference = make_problem(_ATTENTION, torch.bfloat16, torch.device("cuda"))
-    with TILEWAVE_ENABLED.scope():  # It raises unless our kernels serve the calls.
-        out = TILEWAVE_ENABLED.bind(inputs)()
-        gradients = inputs.gradients(out)
-    if problem := reference.mismatch([out, *gradients]):
-        return Finding(f"wrong: {problem}", _REBUILD)
+    throughput.check(TILEWAVE_ENABLED, *throughput.make_problem(_ATTENTION, torch.bfloat16, _CUDA))
     return Finding("forward and backward under enable() match a float32 reference")
 
 
 def _gemm() -> Finding:
-    a, b = shapes.operands(_PRODUCT, "x @ w.T", torch.bfloat16)
-    served = tilewave.stats()["gemm"]["served"]
-    product = tilewave.gemm(a, b)
-    if tilewave.stats()["gemm"]["served"] == served:
-        return Finding("tilewave's kernel did not serve the call", _REBUILD)
-    if not shapes.is_close(product, a @ b):
-        return Finding("wrong: it differs from cuBLAS's product", _REBUILD)
+    calls = GEMM.calls(_PRODUCT, "x @ w.T", torch.bfloat16, _CUDA)
+    GEMM.check({name: calls[name] for name in ("cuBLAS", "tilewave")})
     return Finding("matches cuBLAS")

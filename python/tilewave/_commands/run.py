@@ -38,7 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SCRIPT [ARGS ...]",
         help="the script or module, then its own arguments",
     )
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> NoReturn:

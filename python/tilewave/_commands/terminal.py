@@ -3,16 +3,19 @@
 import argparse
 import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from tilewave._meter.peaks import Peaks
+
+Row = Sequence[RenderableType]
 
 
 class CommandError(Exception):
@@ -32,11 +35,12 @@ def whole_number(least: int, most: int) -> Callable[[str], int]:
     return parse
 
 
-def import_optional(package: str, needed_by: str) -> ModuleType:
-    """A package of one of the extras, imported when it is needed."""
+def import_optional(module: str, needed_by: str) -> ModuleType:
+    """A module from one of the extras, imported when it is needed."""
     try:
-        return importlib.import_module(package)
+        return importlib.import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0]
         raise CommandError(
             f"{needed_by} needs {package}, which did not import ({error}): pip install {package}"
         ) from error
@@ -65,19 +69,25 @@ def plain_console(*, stderr: bool = False) -> Console:
     return _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def figures_table(label: str, *columns: str) -> Table:
+def figures_table(label: str, *columns: str, rows: Iterable[Row] = ()) -> Table:
     """A table with a column of labels, then columns of figures."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column(label, overflow="fold")
     for column in columns:
         table.add_column(column, justify="right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
     return table
 
 
-def progress_bar() -> Progress:
-    """A bar on stderr, drawn on `refresh=True` only: a drawing thread would disturb the timings."""
+@contextmanager
+def progress_bar(total: int | None, *, visible: bool = True) -> Iterator[Callable[[str], None]]:
+    """A bar on stderr. Gives a function that names the next of `total` stages.
+
+    The bar is drawn only then, since a drawing thread would disturb the timings.
+    """
     console = plain_console(stderr=True)
-    return Progress(
+    with Progress(
         BarColumn(),
         MofNCompleteColumn(),
         TimeElapsedColumn(),
@@ -85,5 +95,12 @@ def progress_bar() -> Progress:
         console=console,
         auto_refresh=False,
         transient=True,
-        disable=not console.is_terminal,
-    )
+        disable=not (visible and console.is_terminal),
+    ) as progress:
+        task = progress.add_task("", total=total)
+
+        def begin(stage: str) -> None:
+            progress.update(task, description=stage, refresh=True)
+            progress.advance(task)
+
+        yield begin

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as pytorch_sdpa
 
 import tilewave
+from tilewave.bench.masks import BOOLEAN_RULES
 from tilewave.bench.workloads import Inputs
 
 Forward = Callable[[], torch.Tensor]
@@ -81,6 +82,17 @@ def _bind_flash_attention_3(module: ModuleType, inputs: Inputs) -> Forward:
     return lambda: function(q, k, v, causal=inputs.causal).transpose(1, 2)
 
 
+def _bind_flex(mask_name: str, inputs: Inputs) -> Forward:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention  # Slow.
+
+    q, k, v = inputs.q, inputs.k, inputs.v
+    batch, heads, length, _ = q.shape
+    rule = BOOLEAN_RULES[mask_name](batch, length, q.device)
+    block_mask = create_block_mask(rule, batch, None, length, length, device=q.device)
+    compiled: Callable[..., Any] = torch.compile(flex_attention, fullgraph=True, dynamic=False)
+    return partial(compiled, q, k, v, block_mask=block_mask, enable_gqa=heads != k.shape[1])
+
+
 @contextmanager
 def _our_kernels_only() -> Iterator[None]:
     """Raise rather than let PyTorch's kernel be timed as ours."""
@@ -116,28 +128,32 @@ def _deterministic() -> Iterator[None]:
         torch.use_deterministic_algorithms(before)
 
 
+def _pinned(name: str, backend: SDPBackend) -> Contender:
+    return Contender(name, PYTORCH_DEFAULT.bind, partial(sdpa_kernel, backend))
+
+
+PYTORCH_DEFAULT = Contender("PyTorch", partial(bind_sdpa, pytorch_sdpa))
+CUDNN = _pinned("cuDNN", SDPBackend.CUDNN_ATTENTION)
+FLASH_ATTENTION_2 = _pinned("FA2", SDPBackend.FLASH_ATTENTION)
+MEMORY_EFFICIENT = _pinned("efficient", SDPBackend.EFFICIENT_ATTENTION)
 TILEWAVE = Contender(
     "tilewave", partial(bind_sdpa, tilewave.scaled_dot_product_attention), _our_kernels_only
 )
-TILEWAVE_ENABLED = Contender("tilewave.enable()", partial(bind_sdpa, pytorch_sdpa), _enabled)
+TILEWAVE_ENABLED = Contender("tilewave.enable()", PYTORCH_DEFAULT.bind, _enabled)
 TILEWAVE_DETERMINISTIC = Contender(
     "tilewave deterministic", TILEWAVE.bind, _deterministic, deterministic=True
-)
-PYTORCH_DEFAULT = Contender("PyTorch", partial(bind_sdpa, pytorch_sdpa))
-CUDNN = Contender(
-    "cuDNN", partial(bind_sdpa, pytorch_sdpa), partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION)
-)
-FLASH_ATTENTION_2 = Contender(
-    "FA2", partial(bind_sdpa, pytorch_sdpa), partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION)
-)
-MEMORY_EFFICIENT = Contender(
-    "efficient",
-    partial(bind_sdpa, pytorch_sdpa),
-    partial(sdpa_kernel, SDPBackend.EFFICIENT_ATTENTION),
 )
 TILEWAVE_OPTIONS = Contender(TILEWAVE.name, _bind_options, _our_kernels_only)
 TILEWAVE_VARLEN = Contender(TILEWAVE_ENABLED.name, _bind_pytorch_varlen, _enabled)
 PYTORCH_VARLEN = Contender(FLASH_ATTENTION_2.name, _bind_pytorch_varlen)
+
+
+def flex_contender(mask_name: str) -> Contender:
+    """FlexAttention for one of `BOOLEAN_RULES`. Its first call compiles it for that shape."""
+    # A compiled backward that may overwrite its saved tensors refuses `retain_graph=True`.
+    config = importlib.import_module("torch._functorch.config")
+    scope = partial(config.patch, donated_buffer=False)
+    return Contender("FlexAttention", partial(_bind_flex, mask_name), scope)
 
 
 def find_peers(*, packed: bool = False) -> tuple[list[Contender], dict[str, str]]:

@@ -5,9 +5,8 @@
 
 import itertools
 import platform
-import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -18,7 +17,6 @@ import tilewave
 Call = Callable[[], object]
 T = TypeVar("T")
 
-REST_SECONDS = 0.025
 HEAD_START_SECONDS = 0.01  # A host that has just slept can take over 0.5 ms to queue one call.
 _LONGER_HEAD_START = 5
 _CYCLES_PER_SECOND = 2e9
@@ -33,21 +31,7 @@ class Sample(NamedTuple):
     host_was_ahead: bool
 
 
-@dataclass(frozen=True)
-class Timing:
-    """A median device time. If `host_bound`, it may include the device waiting for the host."""
-
-    seconds: float
-    host_bound: bool = False
-
-
-def summarize(samples: Sequence[Sample]) -> Timing:
-    """The median of the samples in which the host was ahead; of all, if there is no such sample."""
-    clean = [sample for sample in samples if sample.host_was_ahead]
-    return Timing(statistics.median(sample.seconds for sample in clean or samples), not clean)
-
-
-class Stretch(NamedTuple):
+class SustainedTurn(NamedTuple):
     """Calls in a row, and the SM clock and power near their end, if those can be read."""
 
     samples: list[Sample]
@@ -73,18 +57,6 @@ class Gpu:
         self.device = torch.device("cuda", torch.cuda.current_device())
         l2_bytes = torch.cuda.get_device_properties(self.device).L2_cache_size
         self._flush = torch.zeros(_FLUSH_L2_SIZES * l2_bytes, dtype=torch.uint8, device=self.device)
-
-    def describe(self) -> dict[str, str]:
-        """The card and the software versions."""
-        cudnn = torch.backends.cudnn.version() or 0
-        return {
-            "gpu": torch.cuda.get_device_name(self.device),
-            "tilewave": tilewave.__version__,
-            "torch": str(torch.__version__),
-            "cuda": str(torch.version.cuda),
-            "cudnn": f"{cudnn // 10000}.{cudnn // 100 % 100}.{cudnn % 100}",
-            "python": platform.python_version(),
-        }
 
     def rest(self, seconds: float) -> None:
         """Let the device finish, then leave it idle."""
@@ -138,7 +110,7 @@ class Gpu:
                 raise RuntimeError(f"it could not be captured: {error}") from error
         return Replay(graph, call), results
 
-    def keep_busy(self, call: Call, seconds: float) -> Stretch:
+    def keep_busy(self, call: Call, seconds: float) -> SustainedTurn:
         """Repeat a call for about this long, with the next ones always queued, and time each."""
 
         def mark() -> torch.cuda.Event:
@@ -159,15 +131,11 @@ class Gpu:
         torch.cuda.synchronize()
         times = [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(marks)]
         watts = None if milliwatts is None else milliwatts / 1e3
-        return Stretch(list(map(Sample, times, ahead)), sm_mhz, watts)
+        return SustainedTurn(list(map(Sample, times, ahead)), sm_mhz, watts)
 
     def wall_seconds(self, call: Call) -> float:
         """The time from an idle device, through the call, to an idle device."""
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        call()
-        torch.cuda.synchronize()
-        return time.perf_counter() - start
+        return wall_seconds(call, self.device)
 
     def peak_bytes(self, call: Call) -> int:
         """The most memory that the call holds at once, its results included."""
@@ -182,6 +150,36 @@ class Gpu:
         sizes = [size_bytes] + [2**20] * 32
         blocks = [torch.empty(size, dtype=torch.uint8, device=self.device) for size in sizes]
         blocks.clear()
+
+
+def wall_seconds(call: Call, device: torch.device) -> float:
+    """The time from an idle device, through the call, to an idle device. It may be the CPU."""
+    synchronize(device)
+    start = time.perf_counter()
+    call()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait until it is idle."""
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def describe(on_gpu: bool) -> dict[str, str | None]:
+    """The current card and the software versions."""
+    versions = {"tilewave": tilewave.__version__, "torch": str(torch.__version__)}
+    if not on_gpu:
+        return {"gpu": None, **versions}
+    cudnn = torch.backends.cudnn.version() or 0
+    return {
+        "gpu": torch.cuda.get_device_name(),
+        **versions,
+        "cuda": str(torch.version.cuda),
+        "cudnn": f"{cudnn // 10000}.{cudnn // 100 % 100}.{cudnn % 100}",
+        "python": platform.python_version(),
+    }
 
 
 def _read(sensor: Callable[[], int]) -> int | None:

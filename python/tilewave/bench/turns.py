@@ -1,37 +1,29 @@
-"""The order in which contenders are measured."""
+"""The timing loop of every benchmark."""
 
 import random
 from collections.abc import Callable, Mapping
 from typing import TypeVar
-
-from tilewave.bench.failures import Failure, attempt
 
 K = TypeVar("K")
 S = TypeVar("S")
 
 
 def take_turns(
-    turns: Mapping[K, Callable[[], list[S]]],
-    *,
-    rounds: int,
-    rest: Callable[[], None],
-    rng: random.Random,
-) -> dict[K, list[S] | Failure]:
-    """Gather each entry's samples over rounds in shuffled order, with a rest before every turn.
+    turns: Mapping[K, Callable[[], S | None]], *, rounds: int, seed: str, mirrored: bool = False
+) -> dict[K, list[S]]:
+    """What each contender's turns measured. In a round each takes one, in shuffled order.
 
-    A card slows as it heats, so a fixed order would favour whoever goes first. An entry that fails
-    drops out, and the others go on.
+    A card slows as it heats, so a fixed order would favour whoever goes first. If `mirrored`, every
+    second round reverses the one before, which cancels a steady drift even in two rounds.
+
+    A turn brings its own instrument, and returns None to sit out. The same `seed` gives the same
+    order, on every rank too.
     """
+    rng, order = random.Random(seed), list(turns)
     samples: dict[K, list[S]] = {key: [] for key in turns}
-    failures: dict[K, Failure] = {}
-    for _ in range(rounds):
-        running = [key for key in turns if key not in failures]
-        rng.shuffle(running)
-        for key in running:
-            rest()
-            outcome = attempt(turns[key])
-            if isinstance(outcome, Failure):
-                failures[key] = outcome
-            else:
-                samples[key] += outcome
-    return {**samples, **failures}
+    for index in range(rounds):
+        order = order[::-1] if mirrored and index % 2 else rng.sample(list(turns), len(turns))
+        for key in order:
+            if (sample := turns[key]()) is not None:
+                samples[key].append(sample)
+    return samples

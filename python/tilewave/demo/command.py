@@ -20,7 +20,7 @@ from tilewave._commands.terminal import (
 from tilewave.demo import report
 from tilewave.demo.recipe import CPU_RECIPE, GPU_RECIPE, Recipe, make_batches
 from tilewave.demo.text import bundled_text, read_text
-from tilewave.demo.training import Run, metered_run, train_side_by_side, warm_up
+from tilewave.demo.training import Run, metered_run, warm_up
 
 _MIN_STEPS = 2 * len(GPU_RECIPE.lengths)  # Each length is timed when new and when repeated.
 _MAX_STEPS = 10_000  # All batches are made beforehand, on the device.
@@ -52,7 +52,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the seed of the weights and the batches, which both runs share (default: 0)",
     )
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -108,14 +107,13 @@ def _describe(recipe: Recipe, parameters: int) -> str:
 
 
 def _train(recipe: Recipe, text: bytes, pytorch: Run, ours: Run) -> None:
-    with progress_bar() as progress:
-        task = progress.add_task("warming up", total=recipe.steps)
-
-        def show_losses() -> None:
-            losses = f"PyTorch {pytorch.steps[-1].loss:.3f}, tilewave {ours.steps[-1].loss:.3f}"
-            progress.update(task, advance=1, description=losses, refresh=True)
-
+    with progress_bar(recipe.steps) as begin:
+        begin("warming up")
         tilewave.disable()
         warm_up(recipe)
         tilewave.stats(reset=True)
-        train_side_by_side([pytorch, ours], make_batches(text, recipe), show_losses)
+        for index, tokens in enumerate(make_batches(text, recipe)):
+            # The runs swap places each time, so that they share the card's heat.
+            for run in (ours, pytorch) if index % 2 else (pytorch, ours):
+                run.step(tokens)
+            begin(f"PyTorch {pytorch.steps[-1].loss:.3f}, tilewave {ours.steps[-1].loss:.3f}")

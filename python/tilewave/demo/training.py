@@ -1,4 +1,4 @@
-"""Trains two copies of the model side by side, and times their steps."""
+"""The Llama, and its timed steps."""
 
 import statistics
 import time
@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewave
 from tilewave._commands.blocks import count_attention_calls
-from tilewave.demo.model import build_llama
+from tilewave._commands.terminal import import_optional
 from tilewave.demo.recipe import Recipe
 
 Attention = Callable[[], AbstractContextManager[object]]
@@ -24,6 +24,30 @@ class Step:
     length: int
     loss: float
     seconds: float
+
+
+def build_llama(recipe: Recipe) -> torch.nn.Module:
+    """An unchanged, byte-level Llama in float32. A recipe always gives the same weights."""
+    transformers = import_optional("transformers", "the demo")
+    config = transformers.LlamaConfig.from_dict(
+        {
+            "vocab_size": 256,
+            "hidden_size": recipe.hidden,
+            "intermediate_size": 2 * recipe.hidden,
+            "num_hidden_layers": recipe.layers,
+            "num_attention_heads": recipe.heads,
+            "num_key_value_heads": recipe.kv_heads,
+            "head_dim": recipe.head_dim,
+            "max_position_embeddings": max(recipe.lengths) + 1,
+            "use_cache": False,
+        }
+    )
+    torch.manual_seed(recipe.seed)
+    with torch.device(recipe.device):
+        model: torch.nn.Module = transformers.AutoModelForCausalLM.from_config(
+            config, attn_implementation="sdpa"
+        )
+    return model.train()
 
 
 class Run:
@@ -68,16 +92,6 @@ def warm_up(recipe: Recipe) -> None:
     spare = Run(recipe, lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION))
     for length in reversed(recipe.lengths):
         spare.step(blank(length))
-
-
-def train_side_by_side(
-    runs: Sequence[Run], batches: Sequence[torch.Tensor], after_step: Callable[[], None]
-) -> None:
-    """Give every batch to every run. They swap places each time, so the card's heat is shared."""
-    for index, tokens in enumerate(batches):
-        for run in reversed(runs) if index % 2 else runs:
-            run.step(tokens)
-        after_step()
 
 
 def metered_run(recipe: Recipe, batches: Sequence[torch.Tensor]) -> str:

@@ -4,7 +4,7 @@
 # mypy: allow-untyped-calls
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -31,25 +31,37 @@ def race(
 ) -> list[int]:
     """Each contender's time for a call in ns: the median on the rank where it is longest.
 
-    They take turns in rotating order, since a card slows as it heats. A turn starts on an idle
-    device, so a host that cannot keep up is counted; with `is_queued`, the device is held back
-    until the calls are queued. A turn's first call only lines the ranks up.
+    They take turns in rotating order, since a card slows as it heats.
     """
     samples: list[list[float]] = [[] for _ in contenders]
-    stream = torch.cuda.current_stream(link.device)
     for shift in range(rounds):
         for turn in range(len(contenders)):
             index = (turn + shift) % len(contenders)
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            if is_queued:
-                torch.cuda._sleep(_CYCLES_TO_QUEUE_A_CALL * (calls + 1))
-            contenders[index]()
-            start.record(stream)
-            for _ in range(calls):
-                contenders[index]()
-            end.record(stream)
-            end.synchronize()
-            samples[index].append(start.elapsed_time(end) * 1e6 / calls)
+            samples[index].append(turn_ns(link, contenders[index], calls, is_queued))
+    return slowest_medians(link, samples)
+
+
+def turn_ns(link: Link, call: Callable[[], object], calls: int, is_queued: bool = False) -> float:
+    """The time of one of `calls` calls in a row, after one that only lines the ranks up.
+
+    They start on an idle device, so a host that cannot keep up is counted; with `is_queued`, the
+    device is held back until they are queued.
+    """
+    stream = torch.cuda.current_stream(link.device)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    if is_queued:
+        torch.cuda._sleep(_CYCLES_TO_QUEUE_A_CALL * (calls + 1))
+    call()
+    start.record(stream)
+    for _ in range(calls):
+        call()
+    end.record(stream)
+    end.synchronize()
+    return float(start.elapsed_time(end) * 1e6 / calls)
+
+
+def slowest_medians(link: Link, samples: Iterable[list[float]]) -> list[int]:
+    """Each contender's median, on the rank where it is longest."""
     link.check()  # An aborted collective is very fast.
     medians = [max(1, round(statistics.median(times))) for times in samples]
     return [max(by_rank) for by_rank in zip(*link.group.exchange(medians), strict=True)]

@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import re
 import sys
 from contextlib import contextmanager
@@ -14,20 +13,43 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from scripted_gpu import CPU, SMALL, SMALL_FLAGS, ScriptedGpu, raising, select
-from tilewave import _device
-from tilewave.bench.attention import command, reference
-from tilewave.bench.attention.host import HostPlan, measure_host
+from scripted_gpu import (
+    CPU,
+    SMALL,
+    SMALL_LINE,
+    ScriptedGpu,
+    bench,
+    doubled,
+    raising,
+    refused,
+    select,
+    timed_row,
+)
+from tilewave.bench.attention import command, host, reference
 from tilewave.bench.attention.report import throughput_section
-from tilewave.bench.attention.throughput import Result, measure_throughput
-from tilewave.bench.contenders import TILEWAVE, bind_sdpa, find_peers
-from tilewave.bench.failures import Failure, attempt
-from tilewave.bench.gpu import Sample, Timing, summarize
+from tilewave.bench.bursts import Bursts, timing
+from tilewave.bench.contenders import TILEWAVE, Contender, bind_sdpa, find_peers
+from tilewave.bench.failures import Roster, WrongResultError, attempt
+from tilewave.bench.gpu import Sample
 from tilewave.bench.turns import take_turns
 from tilewave.bench.workloads import make_inputs, standard_workloads
 from tilewave.cli import main
 
-SMALL_PLAN = HostPlan(shape=SMALL, new_lengths=(10, 20), call_length=2, memory_lengths=(4, 8))
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Runs the whole command on the CPU, beside a peer that is slower and one that refuses."""
+    small = {
+        "_SHAPE": SMALL,
+        "_NEW_LENGTHS": (10, 20),
+        "_CALL_LENGTH": 2,
+        "_MEMORY_LENGTHS": (4, 8),
+    }
+    for name, value in small.items():
+        monkeypatch.setattr(host, name, value)
+    gpu = ScriptedGpu()
+    peers = [gpu.contender("slow", 3e-3), gpu.failing("picky", RuntimeError("not [/this] shape"))]
+    return gpu.install(monkeypatch, peers, TILEWAVE_ENABLED=gpu.contender("tilewave.enable()"))
 
 
 def sdpa_results(inputs):
@@ -70,7 +92,7 @@ def test_inputs_are_tokens_first_leaves(packed):
 def test_reference_accepts_pytorch(q_len, kv_len, causal, dtype, monkeypatch):
     monkeypatch.setattr(reference, "_SCORES_AT_ONCE", 200)
     inputs = make_inputs(replace(SMALL, q_len=q_len, kv_len=kv_len, causal=causal), dtype, CPU)
-    assert reference.Reference(inputs).mismatch(sdpa_results(inputs)) is None
+    reference.Reference(inputs).check(sdpa_results(inputs))
 
 
 @pytest.mark.parametrize(("index", "name"), list(enumerate(["out", "dq", "dk", "dv"])))
@@ -78,22 +100,24 @@ def test_reference_rejects_each_wrong_result(index, name):
     inputs = make_inputs(SMALL, torch.bfloat16, CPU)
     expected, results = reference.Reference(inputs), sdpa_results(inputs)
     results[index][-1, -1] *= 1.1
-    assert expected.mismatch(results).startswith(f"{name} has a relative error")
+    with pytest.raises(WrongResultError, match=f"^{name} has a relative error"):
+        expected.check(results)
     results[index][1, 0, 0, 0] = torch.nan
-    assert expected.mismatch(results) == f"{name} is not finite"
+    with pytest.raises(WrongResultError, match=f"^{name} is not finite$"):
+        expected.check(results)
 
 
 def test_turns_are_shuffled_and_each_follows_a_rest():
     log = []
+    gpu = SimpleNamespace(rest=lambda _: log.append("."), device_times=lambda call, *_: call())
+    calls = [Contender(name, lambda name=name: log.append(name) or name) for name in "abc"]
+    roster = Roster([*calls, Contender("d", raising(RuntimeError("no")))])
+    turns = roster.turns(lambda each: Bursts().turn(gpu, each.bind))
+    samples = take_turns(turns, rounds=6, seed="")
 
-    def turn(name):
-        log.append(name)
-        return [name]
-
-    turns = {name: partial(turn, name) for name in "abc"} | {"d": raising(RuntimeError("no"))}
-    gathered = take_turns(turns, rounds=6, rest=lambda: log.append("."), rng=random.Random(0))
-
-    assert gathered == {name: [name] * 6 for name in "abc"} | {"d": Failure("refused", "no")}
+    results = roster.results(lambda each: {"samples": samples[each]})
+    expected = {name: {"status": "ok", "samples": [name] * 6} for name in "abc"}
+    assert results == expected | {"d": refused("no")}
     assert log.count(".") == 3 * 6 + 1
     assert all(log[at - 1] == "." for at, entry in enumerate(log) if entry != ".")
     order = [entry for entry in log if entry != "."]
@@ -103,28 +127,27 @@ def test_turns_are_shuffled_and_each_follows_a_rest():
 def test_samples_with_a_late_host_count_only_as_a_last_resort():
     late = [Sample(9.0, host_was_ahead=False)] * 4
     clean = [Sample(seconds, host_was_ahead=True) for seconds in (1.0, 2.0, 7.0)]
-    assert summarize(late + clean) == Timing(2.0)
-    assert summarize(late) == Timing(9.0, host_bound=True)
+    assert timing([late, clean]) == {"ms": 2000, "host_bound": False}
+    assert timing([late]) == {"ms": 9000, "host_bound": True}
 
 
-def test_failing_contenders_are_named_and_the_rest_are_timed():
-    gpu = ScriptedGpu()
-    contenders = [
-        gpu.contender("picky", function=raising(RuntimeError("no kernel\nand advice"))),
-        gpu.contender("greedy", function=raising(torch.OutOfMemoryError())),
-        gpu.contender("sloppy", function=lambda *qkv, **options: 2 * sdpa(*qkv, **options)),
+def test_failing_contenders_are_named_and_the_rest_are_timed(gpu):
+    results = gpu.results(
+        SMALL,
+        gpu.failing("picky", RuntimeError("no kernel\nand advice")),
+        gpu.failing("greedy", torch.OutOfMemoryError()),
+        gpu.contender("sloppy", function=doubled),
         gpu.contender("good"),
-    ]
-    outcomes = measure_throughput([SMALL], torch.bfloat16, contenders, gpu)[0].outcomes
-    assert outcomes["picky"] == Failure("refused", "no kernel")
-    assert outcomes["greedy"].status == "no memory"
-    assert outcomes["sloppy"].status == "wrong"
-    assert outcomes["good"]["forward"].seconds == pytest.approx(1e-3)
-    assert outcomes["good"]["backward"].seconds == 1
+    )
+    assert results["picky"] == refused("no kernel")
+    assert results["greedy"]["status"] == "no memory"
+    assert results["sloppy"]["status"] == "wrong"
+    assert results["good"]["forward"]["ms"] == pytest.approx(1)
+    assert results["good"]["backward"]["ms"] == 1000
 
 
-def test_every_call_is_made_inside_its_contenders_scope():
-    gpu, inside, seen = ScriptedGpu(), [], []
+def test_every_call_is_made_inside_its_contenders_scope(gpu):
+    inside, seen = [], []
 
     @contextmanager
     def scope():
@@ -133,15 +156,15 @@ def test_every_call_is_made_inside_its_contenders_scope():
         inside.pop()
 
     contender = replace(gpu.contender("x", lambda _: seen.append(bool(inside)) or 1), scope=scope)
-    measure_throughput([SMALL], torch.bfloat16, [contender], gpu)
-    measure_host(SMALL_PLAN, torch.bfloat16, [contender], gpu)
+    gpu.results(SMALL, contender)
+    host.measure_host(torch.bfloat16, [contender], gpu)
     assert set(seen) == {True}
 
 
 def test_a_fallback_is_never_timed_as_ours(monkeypatch):
     monkeypatch.delenv("TILEWAVE_STRICT", raising=False)
-    outcome = measure_throughput([SMALL], torch.bfloat16, [TILEWAVE], ScriptedGpu())[0].outcomes
-    assert outcome["tilewave"] == Failure("refused", "tilewave's kernels did not serve the call")
+    results = ScriptedGpu().results(SMALL, TILEWAVE)
+    assert results["tilewave"] == refused("tilewave's kernels did not serve the call")
     assert "TILEWAVE_STRICT" not in os.environ
 
 
@@ -153,8 +176,7 @@ def test_flash_attention_3_is_called_tokens_first_and_only_where_its_mask_is_our
     module = SimpleNamespace(flash_attn_func=flash_attn_func)
     monkeypatch.setitem(sys.modules, "flash_attn_interface", module)
     fa3 = find_peers()[0][-1]
-    outcomes = measure_throughput([SMALL], torch.bfloat16, [fa3], ScriptedGpu())[0].outcomes
-    assert set(outcomes["FA3"]) == {"forward", "backward"}
+    assert set(ScriptedGpu().results(SMALL, fa3)["FA3"]) == {"status", "forward", "backward"}
     oblong = make_inputs(replace(SMALL, kv_len=50), torch.bfloat16, CPU)
     assert "bottom-right" in attempt(partial(fa3.bind, oblong)).reason
 
@@ -164,34 +186,19 @@ def test_flash_attention_3_is_called_tokens_first_and_only_where_its_mask_is_our
 
 
 def test_geometric_means_cover_the_workloads_that_both_ran():
-    def timed(forward, backward):
-        return {"forward": Timing(forward), "backward": Timing(backward)}
-
-    theirs = [timed(2, 1), timed(8, 4), Failure("refused", "")]
-    results = [Result(SMALL, {"tilewave": timed(1, 4), "peer": peer}) for peer in theirs]
-    means = throughput_section(results, ["peer"])["geometric_mean_speed_up"]
+    rows = [timed_row(SMALL, tilewave=(1, 4), peer=times) for times in ((2, 1), (8, 4), None)]
+    means = throughput_section(rows, ["peer"])["geometric_mean_speed_up"]
     assert means == {"peer": pytest.approx({"workloads": 2, "forward": 4, "backward": 0.5})}
 
 
 def test_the_best_peer_is_chosen_for_each_workload_and_direction():
-    def result(name, *outcomes):
-        timed = [
-            dict(zip(("forward", "backward"), map(Timing, each), strict=True))
-            if each
-            else Failure("refused", "")
-            for each in outcomes
-        ]
-        return Result(
-            replace(SMALL, name=name), dict(zip(("tilewave", "a", "b"), timed, strict=True))
-        )
-
-    results = [
-        result("split", (1, 4), (2, 9), (3, 2)),
-        result("one peer", (1, 1), None, (8, 2)),
-        result("no peer", (1, 1), None, None),
-        result("not ours", None, (1, 1), (1, 1)),
+    rows = [
+        timed_row(replace(SMALL, name="split"), tilewave=(1, 4), a=(2, 9), b=(3, 2)),
+        timed_row(SMALL, tilewave=(1, 1), a=None, b=(8, 2)),
+        timed_row(SMALL, tilewave=(1, 1), a=None, b=None),
+        timed_row(SMALL, tilewave=None, a=(1, 1), b=(1, 1)),
     ]
-    section = throughput_section(results, ["a", "b"])
+    section = throughput_section(rows, ["a", "b"])
     split, _, *uncovered = section["workloads"]
     assert split["best_peer"] == {"forward": "a", "backward": "b"}
     assert split["over_best_peer"] == pytest.approx({"forward": 2, "backward": 0.5, "sum": 0.8})
@@ -202,8 +209,8 @@ def test_the_best_peer_is_chosen_for_each_workload_and_direction():
     assert summary["lowest"]["sum"] == {"speed_up": pytest.approx(0.8), "workload": "split"}
 
 
-def test_a_stall_at_new_lengths_shows_even_when_contenders_share_kernels():
-    gpu, seen = ScriptedGpu(), set()
+def test_a_stall_at_new_lengths_shows_even_when_contenders_share_kernels(gpu):
+    seen = set()
 
     def stalling(length):
         seconds = 0.002 if length in seen else 0.1
@@ -211,62 +218,38 @@ def test_a_stall_at_new_lengths_shows_even_when_contenders_share_kernels():
         return seconds
 
     contenders = [gpu.contender("a", stalling), gpu.contender("b", stalling), gpu.contender("c")]
-    figures = measure_host(SMALL_PLAN, torch.bfloat16, contenders, gpu)
-    assert [f.new_over_repeated for f in figures.values()] == pytest.approx([50, 50, 1])
-    assert figures["a"].new_length_ms == pytest.approx(100)
-    assert figures["a"].peak_bytes[8] == 2 * figures["a"].peak_bytes[4]
+    results = host.measure_host(torch.bfloat16, contenders, gpu)["results"]
+    assert [each["new_over_repeated"] for each in results.values()] == pytest.approx([50, 50, 1])
+    assert results["a"]["new_length_ms"] == pytest.approx(100)
+    assert results["a"]["peak_bytes"][8] == 2 * results["a"]["peak_bytes"][4]
 
 
-@pytest.fixture
-def scripted(monkeypatch):
-    """Runs the whole command on the CPU, beside a peer that is slower and one that refuses."""
-    gpu = ScriptedGpu()
-    peers = [
-        gpu.contender("slow", lambda _length: 3e-3),
-        gpu.contender("picky", function=raising(RuntimeError("not [/this] shape"))),
-    ]
-    monkeypatch.setattr(_device, "why_no_kernels", lambda: None)
-    monkeypatch.setattr(command, "Gpu", lambda: gpu)
-    monkeypatch.setattr(command, "HOST_PLAN", SMALL_PLAN)
-    monkeypatch.setattr(command, "TILEWAVE", gpu.contender("tilewave"))
-    monkeypatch.setattr(command, "TILEWAVE_ENABLED", gpu.contender("tilewave.enable()"))
-    monkeypatch.setattr(command, "find_peers", lambda: (peers, {"FA3": "absent"}))
-
-
-@pytest.mark.usefixtures("scripted")
-def test_the_json_outlives_a_failure_to_print(monkeypatch, tmp_path):
-    def fail(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(command, "print_report", fail)
+def test_the_json_outlives_a_failure_to_print(gpu, monkeypatch, tmp_path):
+    monkeypatch.setattr(command, "print_report", raising(KeyboardInterrupt))
     path = tmp_path / "report.json"
-    assert main([*SMALL_FLAGS, "--json", str(path)]) != 0
+    assert main(["bench", *SMALL_LINE.split(), "--json", str(path)]) != 0
     assert len(json.loads(path.read_text())["workloads"]) == 1
 
 
-@pytest.mark.usefixtures("scripted")
-def test_json_alone_goes_to_stdout(capsys):
-    assert main([*SMALL_FLAGS, "--host", "--json"]) == 0
-    out, tables = capsys.readouterr()
-    report = json.loads(out)
+def test_json_alone_goes_to_stdout(gpu, capsys):
+    report, tables = bench(capsys, f"{SMALL_LINE} --host")
     (row,) = report["workloads"]
     assert report["format_version"] == 1
     assert row["results"]["slow"]["forward"]["tflops"] == pytest.approx(4 * 2 * 33 * 33 * 16 / 3e9)
     assert row["speed_up"] == {"slow": pytest.approx({"forward": 3, "backward": 1})}
     assert report["host"]["results"]["picky"]["status"] == "refused"
-    for text in ("Scripted [card]", "3.00x", "not [/this] shape", "FA3 is left out", "new length"):
+    for text in ("Scripted [card]", "3.00x", "not [/this] shape", "peer is left out", "new length"):
         assert text in tables
     assert row["over_best_peer"] == pytest.approx({"forward": 3, "backward": 1, "sum": 1003 / 1001})
     assert re.search(r"geometric mean +3.000x +1.000x +1.002x", tables)
 
 
-@pytest.mark.usefixtures("scripted")
 def test_without_our_figure_the_report_is_written_and_the_command_fails(
-    monkeypatch, tmp_path, capsys
+    gpu, monkeypatch, tmp_path, capsys
 ):
     monkeypatch.setattr(command, "TILEWAVE", TILEWAVE)
     path = tmp_path / "report.json"
-    assert main([*SMALL_FLAGS, "--json", str(path)]) == 1
+    assert main(["bench", *SMALL_LINE.split(), "--json", str(path)]) == 1
     out, err = capsys.readouterr()
     assert "geometric mean" in out
     assert "no figure for tilewave's kernels on custom" in err
@@ -275,8 +258,7 @@ def test_without_our_figure_the_report_is_written_and_the_command_fails(
 
 @pytest.mark.gpu
 def test_on_a_gpu_the_figures_are_plausible(capsys):
-    assert main(["bench", "attention", "--workload", "nanogpt-1k", "--json"]) == 0
-    results = json.loads(capsys.readouterr().out)["workloads"][0]["results"]
+    results = bench(capsys, "attention --workload nanogpt-1k")[0]["workloads"][0]["results"]
     for name in ("tilewave", "cuDNN", "FA2"):
         for direction in ("forward", "backward"):
             assert 10 < results[name][direction]["tflops"] < 1000

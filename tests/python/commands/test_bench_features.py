@@ -1,7 +1,6 @@
 """The benchmark's feature workloads, its deterministic backward and its head start."""
 
 import itertools
-import json
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -10,17 +9,13 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from scripted_gpu import CPU, SMALL, SMALL_FLAGS, ScriptedGpu, raising, select
-from tilewave import _device
+from scripted_gpu import CPU, SMALL, SMALL_LINE, ScriptedGpu, bench, faulting, select
 from tilewave.bench import contenders
-from tilewave.bench.attention import command, flex
+from tilewave.bench.attention import command
 from tilewave.bench.attention.reference import Reference
-from tilewave.bench.attention.throughput import measure_throughput
-from tilewave.bench.failures import Failure
 from tilewave.bench.gpu import Gpu
 from tilewave.bench.masks import BOOLEAN_RULES, dense_mask
 from tilewave.bench.workloads import feature_workloads, make_inputs
-from tilewave.cli import main
 
 FEATURES = {
     name: replace(full, batch=2, heads=4, kv_heads=2, q_len=min(full.q_len, 40), kv_len=40)
@@ -30,8 +25,7 @@ FEATURES = {
 
 def outcome(workload, function, **changes):
     gpu = ScriptedGpu()
-    contender = replace(gpu.contender("x", function=function), **changes)
-    return measure_throughput([workload], torch.bfloat16, [contender], gpu)[0].outcomes["x"]
+    return gpu.results(workload, replace(gpu.contender("x", function=function), **changes))["x"]
 
 
 def test_features_are_selected_by_name_or_all_together():
@@ -87,7 +81,7 @@ def with_tf32_values(q, k, v, **options):
 def test_pytorch_passes_the_check_and_a_shortcut_does_not(name, function, reason):
     workload = replace(FEATURES[name], head_dim=16)
     assert "forward" in outcome(workload, sdpa)
-    assert outcome(workload, function).reason.startswith(reason)
+    assert outcome(workload, function)["reason"].startswith(reason)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
@@ -98,9 +92,9 @@ def test_flex_attention_gets_the_same_mask(mask, monkeypatch):
     inputs = make_inputs(
         replace(SMALL, causal=False, mask=mask, forward_only=True), torch.float32, CPU
     )
-    contender = flex.flex_contender(mask)
+    contender = contenders.flex_contender(mask)
     with contender.scope():
-        assert Reference(inputs).mismatch([contender.bind(inputs)()]) is None
+        Reference(inputs).check([contender.bind(inputs)()])
 
 
 def test_a_deterministic_contender_must_repeat_its_gradients():
@@ -109,10 +103,9 @@ def test_a_deterministic_contender_must_repeat_its_gradients():
         out.register_hook(lambda gradient: gradient * next(factors))
         return out
 
-    assert list(outcome(SMALL, sdpa, deterministic=True)) == ["backward"]
-    assert outcome(SMALL, drifting, deterministic=True) == Failure(
-        "wrong", "its gradients differ from one run to the next"
-    )
+    assert list(outcome(SMALL, sdpa, deterministic=True)) == ["status", "backward"]
+    wrong = {"status": "wrong", "reason": "its gradients differ from one run to the next"}
+    assert outcome(SMALL, drifting, deterministic=True) == wrong
 
 
 def test_the_deterministic_setting_ends_with_the_turn():
@@ -152,26 +145,16 @@ def test_a_slow_host_gets_a_longer_head_start(call_ms, head_starts, monkeypatch)
 def gpu(monkeypatch):
     """Runs the whole command on the CPU, on small workloads, beside a FlexAttention that fails."""
     gpu = ScriptedGpu()
-    broken = gpu.contender("FlexAttention", function=raising(AssertionError("no [/compiler]")))
-    monkeypatch.setattr(_device, "why_no_kernels", lambda: None)
-    monkeypatch.setattr(flex, "flex_contender", lambda _mask: broken)
+    broken = gpu.failing("FlexAttention", AssertionError("no [/compiler]"))
+    monkeypatch.setattr(command, "flex_contender", lambda _mask: broken)
     monkeypatch.setattr("tilewave.bench.attention.flags.feature_workloads", lambda: FEATURES)
-    for name, value in {
-        "Gpu": lambda: gpu,
-        "find_peers": lambda: ([], {}),
-        "TILEWAVE": gpu.contender("tilewave"),
-        "TILEWAVE_ENABLED": gpu.contender("tilewave.enable()", lambda _: 2e-3),
-        "PYTORCH_DEFAULT": gpu.contender("PyTorch", lambda _: 3e-3),
-    }.items():
-        monkeypatch.setattr(command, name, value)
-    return gpu
+    enabled, default = gpu.contender("tilewave.enable()", 2e-3), gpu.contender("PyTorch", 3e-3)
+    return gpu.install(monkeypatch, [], TILEWAVE_ENABLED=enabled, PYTORCH_DEFAULT=default)
 
 
-@pytest.mark.usefixtures("gpu")
-def test_features_are_reported_although_a_peer_fails(capsys):
-    assert main(["bench", "attention", "--features", "--json"]) == 0
-    out, tables = capsys.readouterr()
-    rows = {row["name"]: row for row in json.loads(out)["features"]}
+def test_features_are_reported_although_a_peer_fails(gpu, capsys):
+    report, tables = bench(capsys, "attention --features")
+    rows = {row["name"]: row for row in report["features"]}
     with_flex = [name for name, row in rows.items() if "FlexAttention" in row["results"]]
     assert (list(rows), with_flex) == (list(FEATURES), ["padded-mask", "document-mask"])
     assert rows["padded-mask"]["speed_up_over_default"]["tilewave"] == pytest.approx(
@@ -185,14 +168,9 @@ def test_features_are_reported_although_a_peer_fails(capsys):
 
 
 def test_a_fault_on_the_device_keeps_the_earlier_workloads(gpu, monkeypatch, capsys):
-    def faulting(*qkv, **options):
-        if options["dropout_p"]:
-            raise torch.AcceleratorError("illegal address")
-        return sdpa(*qkv, **options)
-
-    monkeypatch.setattr(command, "TILEWAVE", gpu.contender("tilewave", function=faulting))
-    assert main(["bench", "attention", "--features", "--json"]) == 1
-    rows = json.loads(capsys.readouterr().out)["features"]
+    function = faulting(lambda _q, options: options["dropout_p"])
+    monkeypatch.setattr(command, "TILEWAVE", gpu.contender("tilewave", function=function))
+    rows = bench(capsys, "attention --features", status=1)[0]["features"]
     assert [row["results"]["PyTorch"]["status"] for row in rows] == ["ok"] * 3 + ["fault"] * 3
 
 
@@ -205,9 +183,8 @@ def test_the_deterministic_backward_is_reported_beside_the_usual_one(gpu, monkey
     bind = partial(contenders.bind_sdpa, slow_backward)
     slow = replace(gpu.contender("tilewave deterministic"), bind=bind, deterministic=True)
     monkeypatch.setattr(command, "TILEWAVE_DETERMINISTIC", slow)
-    assert main([*SMALL_FLAGS, "--deterministic", "--json"]) == 0
-    out, tables = capsys.readouterr()
-    section = json.loads(out)["deterministic"]
+    report, tables = bench(capsys, f"{SMALL_LINE} --deterministic")
+    section = report["deterministic"]
     assert section["relative_speed"]["custom"] == pytest.approx(0.8)
     assert section["geometric_mean"] == pytest.approx(0.8)
     assert "80.0%" in tables

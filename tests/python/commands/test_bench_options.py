@@ -1,6 +1,5 @@
 """`tilewave bench attention --options`. On the CPU, stand-ins take the kernels' places."""
 
-import json
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
@@ -11,12 +10,9 @@ import torch
 from torch.nn.attention import varlen
 
 import tilewave
-from scripted_gpu import SMALL, ScriptedGpu, raising, select
-from tilewave import _device
-from tilewave.bench.attention import command, options
-from tilewave.bench.attention.throughput import measure_throughput
+from scripted_gpu import SMALL, ScriptedGpu, bench, raising, select
+from tilewave.bench.attention import options
 from tilewave.bench.contenders import TILEWAVE_OPTIONS, TILEWAVE_VARLEN, Contender
-from tilewave.cli import main
 
 OURS = replace(TILEWAVE_OPTIONS, scope=nullcontext)
 
@@ -49,10 +45,9 @@ def test_a_call_that_ignores_its_option_is_not_timed(option, omission):
         return OURS.bind(inputs._replace(options=given))
 
     workload = replace(SMALL, batch=1, q_len=150, kv_len=150, **option)
-    contenders = [OURS, Contender("careless", bind_carelessly)]
-    (result,) = measure_throughput([workload], torch.bfloat16, contenders, ScriptedGpu())
-    assert set(result.outcomes["tilewave"]) == {"forward", "backward"}
-    assert result.outcomes["careless"].status == "wrong"
+    results = ScriptedGpu().results(workload, OURS, Contender("careless", bind_carelessly))
+    assert set(results["tilewave"]) == {"status", "forward", "backward"}
+    assert results["careless"]["status"] == "wrong"
 
 
 def shrunk(workload):
@@ -80,17 +75,15 @@ def scripted(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn_interface", fa3)
     monkeypatch.setattr(tilewave, "attention", ours)
     monkeypatch.setattr(varlen, "varlen_attn", varlen_attn)
-    monkeypatch.setattr(_device, "why_no_kernels", lambda: None)
-    monkeypatch.setattr(command, "Gpu", lambda: gpu)
+    gpu.install(monkeypatch)
     monkeypatch.setattr(options, "comparisons", lambda: small)
     monkeypatch.setattr(options, "TILEWAVE_OPTIONS", OURS)
     monkeypatch.setattr(options, "TILEWAVE_VARLEN", replace(TILEWAVE_VARLEN, scope=nullcontext))
 
 
 def run_command(capsys, status):
-    assert main(["bench", "attention", "--options", "--json"]) == status
-    out, tables = capsys.readouterr()
-    return {row["name"]: row for row in json.loads(out)["options"]}, tables
+    report, tables = bench(capsys, "attention --options", status)
+    return {row["name"]: row for row in report["options"]}, tables
 
 
 @pytest.mark.usefixtures("scripted")

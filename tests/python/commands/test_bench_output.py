@@ -10,8 +10,9 @@ from tilewave.cli import main
 
 
 def test_every_report_gets_its_header_from_one_place():
-    header = output.report_header("gemm", {"gpu": None})
-    assert header == {"format_version": 1, "benchmark": "gemm", "environment": {"gpu": None}}
+    header = output.report_header("gemm", on_gpu=False)
+    assert header.pop("environment")["gpu"] is None
+    assert header == {"format_version": 1, "benchmark": "gemm"}
     sources = Path(output.__file__).parent.rglob("*.py")
     assert [path.name for path in sources if '"format_version":' in path.read_text()] == [
         "output.py"

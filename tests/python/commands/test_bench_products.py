@@ -1,40 +1,60 @@
-"""`tilewave bench gemm` and `tilewave bench overlap`."""
+"""The table of kernels, `tilewave bench gemm` and `tilewave bench overlap`."""
 
-import json
+import re
+from dataclasses import replace
 
 import pytest
 import torch
 
-from tilewave.bench.products.exhaustive import every_plan
+from scripted_gpu import ScriptedGpu, bench
+from tilewave import cli
+from tilewave.bench.kernels import Kernel
+from tilewave.bench.products.overlap_case import every_plan
 from tilewave.bench.products.overlap_report import plot_curves
 from tilewave.cli import build_parser, main
 from tilewave.distributed._model import Shape
 
 
-@pytest.mark.parametrize("benchmark_name", ["gemm", "overlap"])
-@pytest.mark.parametrize("shape", ["8x8", "8x8x0", "8x8x-8", "axbxc", f"8x8x{2**21}"])
-def test_a_bad_shape_is_refused(benchmark_name, shape, capsys):
-    with pytest.raises(SystemExit):
-        main(["bench", benchmark_name, "--shape", shape])
-    assert f"must be MxNxK with each from 1 to 1048576, got '{shape}'" in capsys.readouterr().err
+def test_a_new_kernel_is_a_row(monkeypatch, capsys):
+    gpu, served, factor = ScriptedGpu().install(monkeypatch), [], 1
+
+    def calls(shape, _layout, dtype, device):
+        x = torch.randn(shape, dtype=dtype, device=device)
+        return {
+            "PyTorch": lambda: gpu.rest(3e-9) or x.relu(),
+            "tilewave": lambda: gpu.rest(2e-9) or served.append(x) or factor * x.relu(),
+            "fused": lambda: gpu.rest(2.2e-9) or x.relu(),
+        }
+
+    relu = Kernel(
+        name="relu",
+        summary="time ReLU",
+        dims=["rows", "width"],
+        shapes=[(8, 16)],
+        layouts=["forward"],
+        calls=calls,
+        served=served.__len__,
+        unit="GB/s",
+        work=lambda shape: 4 * shape[0] * shape[1] / 1e9,
+        usual_rate=3000,
+        costs={"fusing": ("fused", "tilewave")},
+    )
+    monkeypatch.setattr(cli, "KERNELS", [relu, replace(relu, name="unserved", served=lambda: 0)])
+    report, tables = bench(capsys, "relu --sustained")
+    assert report["geometric_mean"] == pytest.approx({"speed_up": 1.5, "fusing_cost": 0.1})
+    assert re.search(r"8x16 +forward +171 +256 +1.500x +\+10.0%", tables)
+
+    assert main(["bench", "unserved"]) == 1
+    assert "at 8x16, forward: tilewave's kernel did not serve" in capsys.readouterr().err
+    factor = 2
+    assert main(["bench", "relu", "--shape", "4x4"]) == 1
+    assert "at 4x4, forward: the result of 'tilewave' differs" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("flags", "ranks", "message"),
-    [
-        ("gemm", 1, "needs a Hopper GPU"),
-        ("overlap", 1, "needs a Hopper GPU"),
-        ("overlap --collective all_reduce", 1, "needs several ranks"),
-        ("overlap --shape 256x12x8", 1, "n and k must be multiples of 8, got 256x12x8"),
-        ("overlap --shape 256x8x8", 3, "m must be a multiple of the 3 ranks"),
-        ("overlap --plot no/such/folder.png", 1, "cannot write"),
-    ],
-)
-def test_what_cannot_run_is_one_line(flags, ranks, message, monkeypatch, capsys):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setenv("WORLD_SIZE", str(ranks))
-    assert main(["bench", *flags.split()]) == 1
-    assert message in capsys.readouterr().err
+def test_rows_must_divide_among_the_ranks(monkeypatch, capsys):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    assert main(["bench", "overlap", "--shape", "256x8x8"]) == 1
+    assert "m must be a multiple of the 3 ranks" in capsys.readouterr().err
 
 
 @pytest.mark.kernels
@@ -55,8 +75,7 @@ def test_the_curves_are_drawn(tmp_path):
 
 @pytest.mark.gpu
 def test_gemm_reports_each_layout(capsys):
-    assert main(["bench", "gemm", "--shape", "2048x2048x2048", "--json"]) == 0
-    cases = json.loads(capsys.readouterr().out)["cases"]
+    cases = bench(capsys, "gemm --shape 2048x2048x2048")[0]["cases"]
     assert [case["layout"] for case in cases] == ["x @ w.T", "g @ w", "g.T @ x"]
     assert all(case["speed_up"] == case["ms"]["cuBLAS"] / case["ms"]["tilewave"] for case in cases)
 
@@ -64,9 +83,8 @@ def test_gemm_reports_each_layout(capsys):
 @pytest.mark.gpu
 def test_overlap_on_the_host_link(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TILEWAVE_CACHE_DIR", str(tmp_path))
-    flags = ["--shape", "512x16384x2048", "8x8x8", "--exhaustive", "--json"]
-    assert main(["bench", "overlap", *flags, "--plot", str(tmp_path / "link.png")]) == 0
-    report = json.loads(capsys.readouterr().out)
+    line = f"overlap --shape 512x16384x2048 8x8x8 --exhaustive --plot {tmp_path}/link.png"
+    report, _ = bench(capsys, line)
     large, tiny = report["cases"]
     assert (report["link"], tiny["plan"], large["exhaustive"]["plans"]) == ("host", None, 8)
     assert "timed at" in large["why"]

@@ -1,7 +1,6 @@
 """`tilewave bench attention --sustained`."""
 
 import gc
-import json
 import re
 import weakref
 from contextlib import nullcontext
@@ -11,23 +10,19 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from scripted_gpu import SMALL, SMALL_FLAGS, ScriptedGpu, raising, select
-from tilewave import _device
+from scripted_gpu import SMALL, SMALL_LINE, ScriptedGpu, bench, doubled, raising, refused, select
 from tilewave.bench import gpu as instruments
 from tilewave.bench.attention import command, sustained
 from tilewave.bench.attention.sustained import SustainedRun
 from tilewave.bench.contenders import TILEWAVE
-from tilewave.bench.failures import Failure
-from tilewave.bench.gpu import Gpu, Sample, Stretch
-from tilewave.cli import main
+from tilewave.bench.gpu import Gpu, Sample, SustainedTurn
 
-SUSTAINED = [*SMALL_FLAGS, "--sustained", "--json"]
+SUSTAINED = f"{SMALL_LINE} --sustained"
 
 
 class HeatingGpu(ScriptedGpu):
-    """A settled replay takes its scripted time, and `drift` more with each stretch."""
+    """A settled replay takes its scripted time, and `drift` more with each turn."""
 
     def __init__(self, drift=0.0):
         super().__init__()
@@ -44,7 +39,7 @@ class HeatingGpu(ScriptedGpu):
         steady = replay() * (1 + self.drift * len(self.log))
         settling = [Sample(steady / 2, host_was_ahead=True)] * 3
         settled = [Sample(steady, host_was_ahead=True)] * 2 + [Sample(9.0, host_was_ahead=False)]
-        return Stretch(settling + settled, *self.sensors)
+        return SustainedTurn(settling + settled, *self.sensors)
 
     def rest(self, _seconds):
         pytest.fail("a sustained run has no rests")
@@ -53,21 +48,21 @@ class HeatingGpu(ScriptedGpu):
 def measure(gpu, contenders):
     run = SustainedRun(torch.bfloat16, contenders, gpu)
     run.prepare(SMALL)
-    return run.measure(SMALL).outcomes
+    return run.measure(SMALL)["results"]
 
 
 def test_a_step_counts_once_the_clock_has_settled_and_while_the_host_is_ahead():
     gpu = HeatingGpu()
     steady = measure(gpu, [gpu.contender("x")])["x"]
-    assert [steady.seconds, *steady.stretch_seconds] == pytest.approx([1e-3] * 3)
-    assert not steady.host_bound
+    assert [steady["sum"]["ms"], *steady["stretch_ms"]] == pytest.approx([1] * 3)
+    assert not steady["sum"]["host_bound"]
 
 
 def test_a_card_that_slows_steadily_favours_nobody():
     gpu = HeatingGpu(drift=0.05)
     a, b, c = measure(gpu, [gpu.contender(name) for name in "abc"]).values()
-    assert a.stretch_seconds[0] < a.stretch_seconds[1]
-    assert [b.seconds, c.seconds] == pytest.approx([a.seconds] * 2)
+    assert a["stretch_ms"][0] < a["stretch_ms"][1]
+    assert [b["sum"]["ms"], c["sum"]["ms"]] == pytest.approx([a["sum"]["ms"]] * 2)
 
 
 def test_failing_contenders_are_named_and_the_rest_are_timed():
@@ -78,32 +73,24 @@ def test_failing_contenders_are_named_and_the_rest_are_timed():
     )
     contenders = [
         TILEWAVE,
-        gpu.contender("picky", function=raising(RuntimeError("no kernel"))),
-        gpu.contender("sloppy", function=lambda *qkv, **options: 2 * sdpa(*qkv, **options)),
-        gpu.contender("flaky", lambda _length: 5),
+        gpu.failing("picky", RuntimeError("no kernel")),
+        gpu.contender("sloppy", function=doubled),
+        gpu.contender("flaky", 5),
         gpu.contender("good"),
     ]
-    outcomes = measure(gpu, contenders)
-    assert outcomes["tilewave"] == Failure("refused", "tilewave's kernels did not serve the call")
-    assert outcomes["picky"] == Failure("refused", "no kernel")
-    assert outcomes["sloppy"].status == "wrong"
-    assert outcomes["flaky"] == Failure("refused", "later")
-    assert outcomes["good"].seconds == pytest.approx(1e-3)
+    results = measure(gpu, contenders)
+    assert results["tilewave"] == refused("tilewave's kernels did not serve the call")
+    assert results["picky"] == refused("no kernel")
+    assert results["sloppy"]["status"] == "wrong"
+    assert results["flaky"] == refused("later")
+    assert results["good"]["sum"]["ms"] == pytest.approx(1)
 
 
 @pytest.fixture
 def gpu(monkeypatch):
     gpu = HeatingGpu()
-    peers = [
-        gpu.contender("cuDNN", lambda _length: 3e-3),
-        gpu.contender("FA2", function=raising(AssertionError("FA2 is not in a sustained run"))),
-        gpu.contender("FA3", lambda _length: 2e-3),
-    ]
-    monkeypatch.setattr(_device, "why_no_kernels", lambda: None)
-    monkeypatch.setattr(command, "Gpu", lambda: gpu)
-    monkeypatch.setattr(command, "TILEWAVE", gpu.contender("tilewave"))
-    monkeypatch.setattr(command, "find_peers", lambda: (peers, {}))
-    return gpu
+    fa2 = gpu.failing("FA2", AssertionError("FA2 is not in a sustained run"))
+    return gpu.install(monkeypatch, [gpu.contender("cuDNN", 3e-3), fa2, gpu.contender("FA3", 2e-3)])
 
 
 @pytest.fixture
@@ -115,9 +102,7 @@ def twelve(monkeypatch):
 @pytest.mark.parametrize("sensors", [(1500, 700.0), (None, None)])
 def test_the_report(sensors, gpu, capsys):
     gpu.sensors = sensors
-    assert main(SUSTAINED) == 0
-    out, tables = capsys.readouterr()
-    report = json.loads(out)
+    report, tables = bench(capsys, SUSTAINED)
     (row,) = report["sustained"]["workloads"]
     assert report["workloads"] == []
     assert list(row["results"]) == ["tilewave", "cuDNN", "FA3"]
@@ -128,8 +113,8 @@ def test_the_report(sensors, gpu, capsys):
 
 
 @pytest.mark.usefixtures("twelve")
-def test_all_is_captured_and_the_card_warmed_before_anything_counts(gpu):
-    assert main(SUSTAINED) == 0
+def test_all_is_captured_and_the_card_warmed_before_anything_counts(gpu, capsys):
+    bench(capsys, SUSTAINED)
     assert gpu.log[:36] == ["capture"] * 36
     assert sum(gpu.log[36:39]) == pytest.approx(4)
     assert sum(gpu.log[36:]) < 36
@@ -138,19 +123,16 @@ def test_all_is_captured_and_the_card_warmed_before_anything_counts(gpu):
 @pytest.mark.usefixtures("twelve")
 def test_a_fault_leaves_the_finished_workloads(gpu, capsys):
     keep_busy, fault = gpu.keep_busy, raising(torch.AcceleratorError("illegal address"))
-    gpu.keep_busy = lambda *stretch: (fault if len(gpu.log) > 36 + 9 else keep_busy)(*stretch)
-    assert main(SUSTAINED) == 1
-    out, tables = capsys.readouterr()
-    rows = json.loads(out)["sustained"]["workloads"]
+    gpu.keep_busy = lambda *turn: (fault if len(gpu.log) > 36 + 9 else keep_busy)(*turn)
+    report, tables = bench(capsys, SUSTAINED, status=1)
+    rows = report["sustained"]["workloads"]
+    assert [row["watts"] for row in rows] == [700] + [None] * 11
     assert [row["results"]["FA3"]["status"] for row in rows] == ["ok"] + ["fault"] * 11
     assert "during w1: illegal address" in tables
 
 
-def test_flags(capsys):
+def test_the_flag_selects_the_plain_workloads():
     assert len(select("--sustained")) == len(select("--sustained", "--sweep")) == 12
-    for flag, message in (("--features", "plain workloads"), ("--deterministic", "in bursts")):
-        assert main(["bench", "attention", "--sustained", flag]) == 1
-        assert message in capsys.readouterr().err
 
 
 class Queue:
@@ -189,7 +171,7 @@ class Queue:
         return event
 
 
-def test_a_stretch_keeps_the_device_busy_and_ends_on_time(monkeypatch):
+def test_a_turn_keeps_the_device_busy_and_ends_on_time(monkeypatch):
     queue = Queue(monkeypatch)
     samples, sm_mhz, watts = queue.gpu.keep_busy(partial(queue.launch, 1e-4, 4e-3), 0.4)
     assert all(sample == (pytest.approx(4e-3), True) for sample in samples[1:])
@@ -197,7 +179,7 @@ def test_a_stretch_keeps_the_device_busy_and_ends_on_time(monkeypatch):
     assert (sm_mhz, watts) == (1500, None)
 
     late = queue.gpu.keep_busy(partial(queue.launch, 4e-4, 2.5e-4), 0.4)
-    assert sustained._steady([late], SMALL).host_bound
+    assert sustained._figures([late], SMALL)["sum"]["host_bound"]
 
 
 def test_a_replay_keeps_its_inputs_alive(monkeypatch):
@@ -221,9 +203,9 @@ def test_a_broken_capture_is_no_fault_of_the_device(monkeypatch):
 @pytest.mark.gpu
 def test_on_a_gpu_the_figures_are_plausible(monkeypatch, capsys):
     monkeypatch.setattr(sustained, "_WARM_UP_SECONDS", 0.1)
-    monkeypatch.setattr(sustained, "_STRETCH_SECONDS", 0.1)
-    assert main(["bench", "attention", "--sustained", "--workload", "nanogpt-1k", "--json"]) == 0
-    (row,) = json.loads(capsys.readouterr().out)["sustained"]["workloads"]
+    monkeypatch.setattr(sustained, "_TURN_SECONDS", 0.1)
+    report, _ = bench(capsys, "attention --sustained --workload nanogpt-1k")
+    (row,) = report["sustained"]["workloads"]
     for name, figures in row["results"].items():
         assert figures["status"] == "ok", (name, figures)
         assert 10 < figures["sum"]["tflops"] < 1000, (name, figures)

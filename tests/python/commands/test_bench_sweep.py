@@ -8,20 +8,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from scripted_gpu import SMALL, ScriptedGpu, raising
-from tilewave import _device
+from scripted_gpu import SMALL, ScriptedGpu, bench, faulting, timed_row
 from tilewave.bench.attention import command, sweep
 from tilewave.bench.attention.report import throughput_section, total_tflops
 from tilewave.bench.attention.sweep_plot import plot_sweep
-from tilewave.bench.attention.throughput import Plan, Result, measure_throughput
-from tilewave.bench.failures import Failure
-from tilewave.bench.gpu import Timing
+from tilewave.bench.attention.throughput import measure_throughput
+from tilewave.bench.bursts import Bursts
 from tilewave.bench.workloads import DIRECTIONS
 from tilewave.cli import main
-
-SWEEP = ["bench", "attention", "--sweep"]
 
 
 def hopper_like_seconds(point, direction):
@@ -33,16 +28,14 @@ def hopper_like_seconds(point, direction):
 def whole_report():
     rng = random.Random(0)
 
-    def timings(point):
-        return {
-            direction: Timing(hopper_like_seconds(point, direction) * rng.uniform(0.8, 1.2))
-            for direction in DIRECTIONS
-        }
+    def times(point):
+        return [1e3 * hopper_like_seconds(point, d) * rng.uniform(0.8, 1.2) for d in DIRECTIONS]
 
-    names = ["tilewave", "cuDNN", "FA3"]
-    results = [Result(point, {name: timings(point) for name in names}) for point in sweep.points()]
-    results[5].outcomes["FA3"] = Failure("refused", "")
-    section = throughput_section(results, names[1:])
+    rows = [
+        timed_row(point, tilewave=times(point), cuDNN=times(point), FA3=index != 5 and times(point))
+        for index, point in enumerate(sweep.points())
+    ]
+    section = throughput_section(rows, ["cuDNN", "FA3"])
     return {"environment": {"gpu": "A $card_^$"}, "dtype": "bf16", "sweep": section}
 
 
@@ -58,7 +51,7 @@ def test_points():
 def test_the_turns_of_three_contenders_take_under_a_minute():
     seconds = 0
     for point in sweep.points():
-        plan = sweep.plan_for(point)
+        plan = sweep.bursts_for(point)
         assert plan.rounds * plan.calls >= 5
         for direction in DIRECTIONS:
             calls = plan.calls * (hopper_like_seconds(point, direction) + 1e-4)
@@ -71,17 +64,14 @@ def test_a_plan_sets_every_part_of_a_turn():
     device_times = gpu.device_times
     gpu.rest = log.append
     gpu.device_times = lambda call, *turn: log.append(turn) or device_times(call, *turn)
-    plan = Plan(rounds=3, calls=2, rest_seconds=0.5, head_start_seconds=0.25)
+    plan = Bursts(rounds=3, calls=2, rest_seconds=0.5, head_start_seconds=0.25)
     measure_throughput([SMALL], torch.bfloat16, [gpu.contender("x")], gpu, plan)
     assert log == [0.5, (2, 0.25)] * 3 * len(DIRECTIONS)
 
 
 def test_total_rate_is_all_the_flops_over_all_the_time():
-    timings = {"forward": Timing(1), "backward": Timing(9)}
-    (row,) = throughput_section([Result(SMALL, {"tilewave": timings})], [])["workloads"]
-    assert total_tflops(row["results"]["tilewave"]) == pytest.approx(
-        3.5 * SMALL.flops("forward") / 10e12
-    )
+    result = timed_row(SMALL, tilewave=(1000, 9000))["results"]["tilewave"]
+    assert total_tflops(result) == pytest.approx(3.5 * SMALL.flops("forward") / 10e12)
 
 
 @pytest.mark.parametrize(("name", "start"), [("a.png", b"\x89PNG"), ("a.SVG", b"<?xml")])
@@ -96,26 +86,16 @@ def test_the_plot_needs_only_the_json_and_is_small(name, start, tmp_path):
 def gpu(monkeypatch):
     """A tiny sweep, in which tilewave's forward has a cliff at 9 tokens."""
     gpu = ScriptedGpu()
-    peers = [
-        gpu.contender("cuDNN", lambda _length: 2e-3),
-        gpu.contender("FA2", function=raising(AssertionError("FA2 is not in the sweep"))),
-        gpu.contender("FA3", lambda _length: 3e-3),
-    ]
+    fa2 = gpu.failing("FA2", AssertionError("FA2 is not in the sweep"))
+    peers = [gpu.contender("cuDNN", 2e-3), fa2, gpu.contender("FA3", 3e-3)]
     ours = gpu.contender("tilewave", lambda length: 4e-3 if length == 9 else 1e-3)
     for name, value in {"LENGTHS": (8, 9), "HEAD_DIMS": (8, 16), "TOKENS": 16, "WIDTH": 16}.items():
         monkeypatch.setattr(sweep, name, value)
-    monkeypatch.setattr(_device, "why_no_kernels", lambda: None)
-    monkeypatch.setattr(command, "Gpu", lambda: gpu)
-    monkeypatch.setattr(command, "TILEWAVE", ours)
-    monkeypatch.setattr(command, "find_peers", lambda: (peers, {}))
-    return gpu
+    return gpu.install(monkeypatch, peers, TILEWAVE=ours)
 
 
-@pytest.mark.usefixtures("gpu")
-def test_the_sweep_names_its_lowest_point(tmp_path, capsys):
-    assert main([*SWEEP, "--json", "--plot", str(tmp_path / "sweep.svg")]) == 0
-    out, tables = capsys.readouterr()
-    report = json.loads(out)
+def test_the_sweep_names_its_lowest_point(gpu, tmp_path, capsys):
+    report, tables = bench(capsys, f"attention --sweep --plot {tmp_path}/sweep.svg")
     assert report["workloads"] == []
     assert report["peers"] == report["sweep"]["peers"] == ["cuDNN", "FA3"]
     assert len(report["sweep"]["workloads"]) == 8
@@ -125,15 +105,11 @@ def test_the_sweep_names_its_lowest_point(tmp_path, capsys):
 
 
 def test_a_fault_leaves_the_finished_points_and_their_plot(gpu, monkeypatch, tmp_path, capsys):
-    def faulting(q, k, v, **options):
-        if q.shape[2] == 9:
-            raise torch.AcceleratorError("illegal address")
-        return sdpa(q, k, v, **options)
-
-    monkeypatch.setattr(command, "TILEWAVE", gpu.contender("tilewave", function=faulting))
-    assert main([*SWEEP, "--head-dim", "4", "--json", "--plot", str(tmp_path / "a.png")]) == 1
-    out, tables = capsys.readouterr()
-    rows = json.loads(out)["sweep"]["workloads"]
+    function = faulting(lambda q, _options: q.shape[2] == 9)
+    monkeypatch.setattr(command, "TILEWAVE", gpu.contender("tilewave", function=function))
+    line = f"attention --sweep --head-dim 4 --plot {tmp_path}/a.png"
+    report, tables = bench(capsys, line, status=1)
+    rows = report["sweep"]["workloads"]
     assert [row["results"]["cuDNN"]["status"] for row in rows] == ["ok", "fault", "fault", "fault"]
     assert "cover 1 of 4" in tables
     assert "no figure for tilewave's kernels on d4-causal-9 (sweep)" in tables
@@ -156,9 +132,3 @@ def test_refusals_come_before_any_measuring(flags, message, gpu, monkeypatch, tm
     assert main(["bench", "attention", *flags.split()]) == 1
     assert message in capsys.readouterr().err
     assert (gpu.now, list(tmp_path.iterdir())) == (0, [])
-
-
-def test_the_plot_is_png_or_svg(capsys):
-    with pytest.raises(SystemExit):
-        main([*SWEEP, "--plot", "a.txt"])
-    assert "must end in .png or .svg" in capsys.readouterr().err

@@ -8,11 +8,14 @@ from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import tilewave
+from scripted_gpu import CPU, bench, raising
 from tilewave._commands.blocks import blocks_of
 from tilewave.bench.contenders import CUDNN, PYTORCH_DEFAULT
 from tilewave.bench.train import command, measure, training
@@ -21,7 +24,7 @@ from tilewave.bench.train.jobs import JOBS
 from tilewave.bench.train.models import build_model
 from tilewave.bench.train.runs import Run
 from tilewave.cli import main
-from train_outcomes import CPU, MATH, outcome
+from train_outcomes import MATH, outcome
 
 
 def tiny(name):
@@ -30,25 +33,27 @@ def tiny(name):
     return JOBS[name].shrunk()
 
 
-def measured(job):
-    return measure.measure_job(job, CPU, lambda _stage: None)
+def measured(job, *contenders):
+    with mock.patch.object(measure, "contenders_in", return_value=contenders):
+        return measure.measure_job(job, CPU, lambda _stage: None)
+
+
+def through(function):
+    """A scope in which `function` takes the place of PyTorch's."""
+    return partial(mock.patch.object, torch.nn.functional, "scaled_dot_product_attention", function)
 
 
 @pytest.fixture
-def attention_calls(monkeypatch):
+def attention_calls():
     """Each call's (query, key, value, mask)."""
-    calls, original = [], torch.nn.functional.scaled_dot_product_attention
+    calls = []
 
     def record(q, k, v, attn_mask=None, **options):
         calls.append((q, k, v, attn_mask))
-        return original(q, k, v, attn_mask, **options)
+        return sdpa(q, k, v, attn_mask, **options)
 
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", record)
-    return calls
-
-
-def use_contenders(monkeypatch, *contenders):
-    monkeypatch.setattr(measure, "contenders_in", lambda _job, _device: contenders)
+    with through(record)():
+        yield calls
 
 
 @pytest.mark.parametrize(
@@ -121,15 +126,15 @@ def test_each_length_is_new_to_cudnn_and_to_the_default(monkeypatch, attention_c
     job = tiny("lora")
     monkeypatch.setattr(measure, "CUDNN", watched(CUDNN))
     monkeypatch.setattr(measure, "_PINNED", ())
-    use_contenders(monkeypatch, watched(PYTORCH_DEFAULT), measure.CUDNN, MATH)
-    outcomes = measured(job)
+    results = measured(job, watched(PYTORCH_DEFAULT), measure.CUDNN, MATH)
 
     # The check, an odd length, one step for the allocator, the timed steps and the profile.
     assert lengths == {"PyTorch": [8, 9, 64, 29, 55, 29], "cuDNN": [8, 9, 21, 47, 21]}
-    tokens = {name: [step.tokens for step in each.steps] for name, each in outcomes.items()}
+    tokens = {name: [step["tokens"] for step in each["steps"]] for name, each in results.items()}
     assert tokens["PyTorch"] == tokens["math"] == [count + 8 for count in tokens["cuDNN"]]
-    assert all(step.length < step.tokens < 2 * step.length for step in outcomes["math"].steps)
-    assert all(step.repeat_ms for step in outcomes["math"].steps)
+    for step in results["math"]["steps"]:
+        assert step["length"] < step["tokens"] < 2 * step["length"]
+        assert step["repeat_ms"]
 
 
 def test_no_two_full_lengths_meet():
@@ -152,36 +157,18 @@ def test_a_rehearsal_runs_one_block_and_leaves_the_model_whole(attention_calls):
 
 
 @pytest.mark.parametrize("name", ["llama-compiled", "gpt2-1k-compiled"])
-def test_each_contender_compiles_one_graph_of_its_own(name, monkeypatch):
+def test_each_contender_compiles_one_graph_of_its_own(name):
     from torch._dynamo.utils import counters
 
-    use_contenders(monkeypatch, PYTORCH_DEFAULT, MATH)
     before = counters["stats"]["unique_graphs"]
-    outcomes = measured(replace(tiny(name), layers=JOBS[name].layers))
+    results = measured(replace(tiny(name), layers=JOBS[name].layers), PYTORCH_DEFAULT, MATH)
     assert counters["stats"]["unique_graphs"] == before + 2
-    assert [each.breakdown.backends for each in outcomes.values()] == [["FA2"], []]
+    assert [each["profile"]["backends"] for each in results.values()] == [["FA2"], []]
 
 
 def test_a_failed_compilation_gives_its_cause(monkeypatch):
-    def backend(*_):
-        raise RuntimeError("no compiler")
-
-    monkeypatch.setattr(training, "_own_backend", lambda _name: backend)
-    use_contenders(monkeypatch, PYTORCH_DEFAULT)
-    assert "no compiler" in measured(tiny("gpt2-1k-compiled"))["PyTorch"].reason
-
-
-@contextmanager
-def attention_times(factor):
-    original = torch.nn.functional.scaled_dot_product_attention
-    with pytest.MonkeyPatch.context() as patch:
-        scaled = lambda *args, **options: original(*args, **options) * factor()  # noqa: E731
-        patch.setattr(torch.nn.functional, "scaled_dot_product_attention", scaled)
-        yield
-
-
-def run_out_of_memory(*_):
-    raise torch.OutOfMemoryError
+    monkeypatch.setattr(training, "_own_backend", lambda _: raising(RuntimeError("no compiler")))
+    assert "no compiler" in measured(tiny("gpt2-1k-compiled"), PYTORCH_DEFAULT)["PyTorch"]["reason"]
 
 
 @pytest.mark.parametrize(
@@ -189,55 +176,45 @@ def run_out_of_memory(*_):
     [
         ("peer", lambda: float("nan"), "wrong", "not finite"),
         ("peer", lambda: -1, "wrong", "from PyTorch's"),
-        ("peer", run_out_of_memory, "no memory", "memory"),
+        ("peer", raising(torch.OutOfMemoryError), "no memory", "memory"),
         ("cuDNN", lambda: 1, "wrong", "ran on FA2"),
     ],
 )
-def test_a_bad_contender_spoils_no_other(name, factor, status, reason, monkeypatch):
-    bad = replace(PYTORCH_DEFAULT, name=name, scope=partial(attention_times, factor))
-    use_contenders(monkeypatch, PYTORCH_DEFAULT, bad, MATH)
-    outcomes = measured(tiny("llama"))
-    assert outcomes[name].status == status
-    assert reason in outcomes[name].reason
-    assert 0 < outcomes["math"].gradient_distance < 0.05
-
-
-@contextmanager
-def no_gradient_of(index, heads=None):
-    original = torch.nn.functional.scaled_dot_product_attention
-
-    def attend(*args, **options):
-        if heads in (None, args[0].size(1)):
-            args = [*args[:index], args[index].detach() + 0 * args[index], *args[index + 1 :]]
-        return original(*args, **options)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
-        yield
+def test_a_bad_contender_spoils_no_other(name, factor, status, reason):
+    scope = through(lambda *args, **options: sdpa(*args, **options) * factor())
+    results = measured(tiny("llama"), PYTORCH_DEFAULT, replace(MATH, name=name, scope=scope), MATH)
+    assert results[name]["status"] == status
+    assert reason in results[name]["reason"]
+    assert 0 < results["math"]["gradient_distance"] < 0.05
 
 
 @pytest.mark.parametrize(
     ("name", "heads"),  # Only the encoder of the images has two.
     [("llama", None), ("gpt2-1k", None), ("lora", None), ("vision", 4), ("vision", 2)],
 )
-def test_a_backward_pass_that_skips_a_gradient_is_wrong(name, heads, monkeypatch):
+def test_a_backward_pass_that_skips_a_gradient_is_wrong(name, heads):
+    def skipping(index, *args, **options):
+        if heads in (None, args[0].size(1)):
+            args = [*args[:index], args[index].detach() + 0 * args[index], *args[index + 1 :]]
+        return sdpa(*args, **options)
+
     trained = (0, 2) if name == "lora" else (0, 1, 2)
-    bad = [replace(MATH, name=str(i), scope=partial(no_gradient_of, i, heads)) for i in trained]
-    use_contenders(monkeypatch, PYTORCH_DEFAULT, *bad, MATH)
-    outcomes = measured(tiny(name))
-    assert [outcomes[each.name].status for each in bad] == ["wrong"] * len(bad)
-    assert outcomes["math"].gradient_distance < 0.05
+    bad = [replace(MATH, name=str(i), scope=through(partial(skipping, i))) for i in trained]
+    results = measured(tiny(name), PYTORCH_DEFAULT, *bad, MATH)
+    assert [results[each.name]["status"] for each in bad] == ["wrong"] * len(bad)
+    assert results["math"]["gradient_distance"] < 0.05
 
 
 def test_a_job_that_cannot_be_built_is_reported_and_the_rest_go_on(no_gpu, monkeypatch, capsys):
     def build(job, device):
-        return run_out_of_memory() if job.name == "llama" else build_model(job, device)
+        if job.name == "llama":
+            raise torch.OutOfMemoryError
+        return build_model(job, device)
 
     monkeypatch.setattr(training, "build_model", build)
     monkeypatch.setitem(sys.modules, "peft", None)
-    assert main(["bench", "train", "--tiny", "--json", "--job", "lora", "llama", "gpt2-1k"]) == 1
-    out, err = capsys.readouterr()
-    assert [row["status"] for row in json.loads(out)["jobs"]] == ["refused", "no memory", "ok"]
+    report, err = bench(capsys, "train --tiny --job lora llama gpt2-1k", status=1)
+    assert [row["status"] for row in report["jobs"]] == ["refused", "no memory", "ok"]
     assert "pip install peft" in err
     assert err.endswith("no figure for tilewave's kernels on lora, llama\n")
 
@@ -323,12 +300,9 @@ def test_served_calls_are_those_of_a_run_s_own_turns(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_tiny_jobs_on_the_gpu(tmp_path):
+def test_tiny_jobs_on_the_gpu(capsys):
     pytest.importorskip("peft")
-    path = tmp_path / "report.json"
-    jobs = ["lora", "llama-fp32", "vision", "gpt2-1k"]
-    assert main(["bench", "train", "--tiny", "--job", *jobs, "--json", str(path)]) == 0
-    for row in json.loads(path.read_text())["jobs"]:
+    for row in bench(capsys, "train --tiny --job lora llama-fp32 vision gpt2-1k")[0]["jobs"]:
         assert row["speed_up"]["PyTorch"] > 0
         for name in ("PyTorch", "tilewave"):
             profile = row["results"][name]["profile"]

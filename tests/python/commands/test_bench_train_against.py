@@ -5,23 +5,23 @@ import os
 
 import pytest
 
+from scripted_gpu import pretend_hopper, raising
 from tilewave import _device
-from tilewave.bench.failures import Failure
 from tilewave.bench.train import command
 from tilewave.cli import main
-from train_outcomes import CPU, outcome
+from train_outcomes import outcome
+
+NO_MEMORY = {"status": "no memory", "reason": ""}
 
 
 @pytest.fixture
 def bench(monkeypatch, tmp_path):
     """Runs the command in a scratch folder, with tilewave's step and memory as given."""
     monkeypatch.chdir(tmp_path)
-    environment = command._environment(CPU)
-    monkeypatch.setattr(command, "_environment", lambda _device: environment)
-    monkeypatch.setattr(_device, "why_no_kernels", lambda: None)
+    pretend_hopper(monkeypatch)
 
-    def run(flags, ms=100, peer=None, **ours):
-        outcomes = {"PyTorch": peer or outcome([120]), "tilewave": outcome([ms], **ours)}
+    def run(flags, ms=100, peer=None, ours=None, **changes):
+        outcomes = {"PyTorch": peer or outcome([120]), "tilewave": ours or outcome([ms], **changes)}
         monkeypatch.setattr(command, "measure_job", lambda *_: outcomes)
         return main(["bench", "train", *flags.split()])
 
@@ -67,15 +67,10 @@ def scattered(ms, by):
         ("lora", outcome([100] * 16, [80] * 16), outcome([100] * 16, [84] * 16), 1),
     ],
 )
-def test_a_quiet_job_has_less_room_to_fall(job, before, now, status, bench, monkeypatch):
-    def run(ours, flags):
-        repeats = [100] * 16 if job == "lora" else None
-        outcomes = {"PyTorch": outcome([103] * 16, repeats), "tilewave": ours}
-        monkeypatch.setattr(command, "measure_job", lambda *_: outcomes)
-        return main(["bench", "train", "--tiny", "--job", job, *flags.split()])
-
-    assert run(before, "--json before.json") == 0
-    assert run(now, "--against before.json") == status
+def test_a_quiet_job_has_less_room_to_fall(job, before, now, status, bench):
+    peer = outcome([103] * 16, [100] * 16 if job == "lora" else None)
+    assert bench(f"--tiny --job {job} --json before.json", peer=peer, ours=before) == 0
+    assert bench(f"--tiny --job {job} --against before.json", peer=peer, ours=now) == status
 
 
 def test_against_a_report_without_standard_errors(bench, tmp_path):
@@ -89,7 +84,7 @@ def test_against_a_report_without_standard_errors(bench, tmp_path):
 
 def test_against_fails_if_it_compared_nothing_in_a_job(bench, monkeypatch, capsys):
     def measure(job, *_):
-        peer = Failure("no memory", "") if job.name == "vision" else outcome([120])
+        peer = NO_MEMORY if job.name == "vision" else outcome([120])
         return {"PyTorch": peer, "tilewave": outcome([100])}
 
     monkeypatch.setattr(command, "measure_job", measure)
@@ -115,7 +110,7 @@ def test_only_a_run_that_passes_replaces_its_baseline(name, bench, tmp_path, cap
     (tmp_path / "soft.json").symlink_to(path)
     os.link(path, tmp_path / "hard.json")
     before = path.read_bytes()
-    for change in ({"ms": 110}, {"served": 0}, {"peer": Failure("no memory", "")}):
+    for change in ({"ms": 110}, {"served": 0}, {"peer": NO_MEMORY}):
         assert bench(flags, **change) == 1
         assert capsys.readouterr().err.endswith("; the baseline is unchanged\n")
         assert path.read_bytes() == before
@@ -131,11 +126,8 @@ def test_a_run_whose_plot_fails_leaves_its_baseline(bench, tmp_path):
 
 
 def test_an_interrupted_run_leaves_its_baseline(bench, tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
     before = (tmp_path / "earlier.json").read_bytes()
-    monkeypatch.setattr(command.tables, "print_job", interrupt)
+    monkeypatch.setattr(command.tables, "print_job", raising(KeyboardInterrupt))
     assert bench("--tiny --against earlier.json --json earlier.json") != 0
     assert (tmp_path / "earlier.json").read_bytes() == before
 

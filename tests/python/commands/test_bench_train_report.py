@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tilewave.bench.failures import Failure
+from scripted_gpu import refused
 from tilewave.bench.train import breakdown, plot
 from tilewave.bench.train.breakdown import Breakdown, Kernel, Operator
 from tilewave.bench.train.jobs import JOBS
@@ -14,7 +14,7 @@ from train_outcomes import MATH, outcome
 def test_ratios_count_stalls_and_need_every_call_served():
     outcomes = {
         "PyTorch": outcome([300, 1200], repeats=[150, 1050], peak_bytes=1250),
-        "FA2": Failure("refused", "a mask"),
+        "FA2": refused("a mask"),
         "efficient": outcome([200, 1050], repeats=[200, 1020]),
         "tilewave": outcome([120, 880], repeats=[100, 900]),
     }
@@ -90,6 +90,6 @@ def test_the_math_backend_s_backward_is_attention():
 )
 def test_the_plot_s_labels_keep_three_digits(rate, label):
     axes = pytest.importorskip("matplotlib.figure").Figure().add_subplot()
-    outcomes = {"PyTorch": Failure("refused", ""), "tilewave": outcome([1e5 / rate])}
+    outcomes = {"PyTorch": refused(""), "tilewave": outcome([1e5 / rate])}
     plot._draw_panel(axes, job_row(JOBS["llama"], outcomes, 0))
     assert [text.get_text() for text in axes.texts] == ["refused", label]

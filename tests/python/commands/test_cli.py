@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tilewave
-from tilewave import _device
+from scripted_gpu import pretend_hopper, raising
 from tilewave.bench.attention import command
 from tilewave.cli import main
 
@@ -42,6 +42,16 @@ def test_version(capsys):
         ("bench attention --q-len 0", "'0'"),
         ("bench attention --q-len 4k", "'4k'"),
         ("bench attention --q-len 99999999999999999999", "--q-len"),
+        ("bench attention --sweep --plot a.txt", "must end in .png or .svg"),
+        *(
+            (f"demo {flag}", "must be a whole number from")
+            for flag in ("--steps=39", "--steps=10001", "--steps=1e3", "--seed=-1")
+        ),
+        *(
+            (f"bench {name} --shape {shape}", f"MxNxK with each from 1 to 1048576, got '{shape}'")
+            for name in ("gemm", "overlap")
+            for shape in ("8x8", "8x8x0", "8x8x-8", "axbxc", f"8x8x{2**21}")
+        ),
     ],
 )
 def test_bad_flags_get_one_line(line, culprit, capsys):
@@ -62,6 +72,13 @@ def test_bad_flags_get_one_line(line, culprit, capsys):
         ("bench attention --json .", "Is a directory"),
         ("bench attention --json absent/report.json", "No such file"),
         ("bench attention --features --deterministic", "plain workloads"),
+        ("bench attention --sustained --features", "plain workloads"),
+        ("bench attention --sustained --deterministic", "in bursts"),
+        ("bench gemm", "needs a Hopper GPU"),
+        ("bench overlap", "needs a Hopper GPU"),
+        ("bench overlap --collective all_reduce", "needs several ranks"),
+        ("bench overlap --shape 256x12x8", "n and k must be multiples of 8, got 256x12x8"),
+        ("bench overlap --plot no/such/folder.png", "cannot write"),
         ("bench train --json report.json", "needs a Hopper GPU, or --tiny: No card."),
         ("bench train --tiny --against absent.json", "'absent.json': No such file"),
         ("bench train --tiny --plot absent/train.png", "No such file"),
@@ -83,11 +100,8 @@ def test_problems_get_one_line_and_leave_nothing(line, culprit, capsys, monkeypa
 
 
 def test_a_full_gpu_gets_one_line(capsys, monkeypatch):
-    def run_out_of_memory():
-        raise torch.OutOfMemoryError("CUDA out of memory.\nMore advice")
-
-    monkeypatch.setattr(_device, "why_no_kernels", lambda: None)
-    monkeypatch.setattr(command, "Gpu", run_out_of_memory)
+    pretend_hopper(monkeypatch)
+    monkeypatch.setattr(command, "Gpu", raising(torch.OutOfMemoryError("Out of memory.\nAdvice")))
     assert main(["bench", "attention"]) == 1
     (message,) = capsys.readouterr().err.splitlines()
     assert message.startswith("tilewave: the GPU ran out of memory")

@@ -93,7 +93,6 @@ def test_step_times_are_split_into_new_and_repeated_lengths():
 
 
 def test_the_model_makes_the_calls_that_the_kernels_serve(monkeypatch):
-    pytest.importorskip("transformers")
     sdpa = torch.nn.functional.scaled_dot_product_attention
     calls = []
 
@@ -117,7 +116,6 @@ def test_the_model_makes_the_calls_that_the_kernels_serve(monkeypatch):
 
 @pytest.mark.usefixtures("no_gpu")
 def test_without_a_gpu_it_trains_and_says_so(tmp_path, capsys):
-    pytest.importorskip("transformers")
     path = tmp_path / "[bold]notes:smile:.txt"
     path.write_text(TEXT, encoding="utf-8")
     assert main(["demo", "--text", str(path)]) == 0
@@ -138,7 +136,6 @@ def test_without_a_gpu_it_trains_and_says_so(tmp_path, capsys):
 
 @pytest.mark.usefixtures("no_gpu")
 def test_steps_and_seed_are_the_users(capsys):
-    pytest.importorskip("transformers")
     first_losses = []
     for seed in ("1", "2"):
         assert main(["demo", "--steps", "41", "--seed", seed]) == 0
@@ -149,15 +146,7 @@ def test_steps_and_seed_are_the_users(capsys):
     assert first_losses[0] != first_losses[1]
 
 
-@pytest.mark.parametrize("flag", ["--steps=39", "--steps=10001", "--steps=1e3", "--seed=-1"])
-def test_a_number_out_of_range_is_refused(flag, capsys):
-    with pytest.raises(SystemExit):
-        main(["demo", flag])
-    assert "must be a whole number from" in capsys.readouterr().err
-
-
 def test_unserved_calls_are_an_error_where_the_kernels_should_run(monkeypatch, capsys):
-    pytest.importorskip("transformers")
     monkeypatch.setattr(_device, "why_no_kernels", lambda: None)
     monkeypatch.setattr(command, "GPU_RECIPE", replace(CPU_RECIPE, lengths=range(8, 9), steps=2))
     assert main(["demo"]) == 1
@@ -175,7 +164,6 @@ def test_a_missing_package_gets_one_line(package, monkeypatch, capsys):
 
 @pytest.mark.gpu
 def test_on_a_gpu_the_losses_agree_and_every_call_is_served(monkeypatch, capsys):
-    pytest.importorskip("transformers")
     recipe = replace(GPU_RECIPE, layers=2, lengths=range(500, 700, 77), steps=12)
     monkeypatch.setattr(command, "GPU_RECIPE", recipe)
     assert main(["demo"]) == 0

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import tilewave
+from scripted_gpu import CPU, raising
 from tilewave._commands import doctor as _doctor
 from tilewave._commands.doctor import Driver, Finding
-from tilewave.bench.attention.throughput import make_problem
 from tilewave.bench.contenders import TILEWAVE_ENABLED
 from tilewave.cli import main
 
@@ -37,8 +37,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda: card.name)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: card)
-        monkeypatch.setattr(_doctor, "make_problem", lambda w, d, _: make_problem(w, d, "cpu"))
-        monkeypatch.setattr(_doctor.shapes, "operands", lambda *_: torch.ones(2, 8, 8))
+        monkeypatch.setattr(_doctor, "_CUDA", CPU)
 
     return make
 
@@ -98,14 +97,13 @@ def test_attention_is_compared_with_the_reference(factor, start, machine, monkey
 
 
 def test_every_problem_is_reported(machine, good_kernels, monkeypatch, capsys):
-    def run_out_of_memory():
-        raise torch.OutOfMemoryError("CUDA out of memory.\nMore advice")
-
     machine()
     monkeypatch.setenv("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     monkeypatch.setenv("TILEWAVE_PEAK_TFLOPS", "abc")
     monkeypatch.setattr(_doctor, "ops", SimpleNamespace(_nccl_version=lambda: 0))
-    monkeypatch.setattr(_doctor, "_attention", run_out_of_memory)
+    monkeypatch.setattr(
+        _doctor, "_attention", raising(torch.OutOfMemoryError("CUDA out of memory.\nMore advice"))
+    )
     assert main(["doctor"]) == 1
     lines = findings(capsys)
     assert "To do: Unset it" in lines["Autoload"]

@@ -3,23 +3,24 @@
 from dataclasses import replace
 from functools import partial
 
-import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilewave.bench.contenders import PYTORCH_DEFAULT
-from tilewave.bench.train import measure
-from tilewave.bench.train.breakdown import Breakdown
-from tilewave.bench.train.runs import Step
+from tilewave.bench.train.report import step_figures
 
-CPU = torch.device("cpu")
 MATH = replace(PYTORCH_DEFAULT, name="math", scope=partial(sdpa_kernel, SDPBackend.MATH))
 
 
 def outcome(times, repeats=None, served=4, peak_bytes=1000):
     steps = [
-        Step(10, 100, ms, repeat, peak_bytes)
+        {"tokens": 100, "ms": ms, "repeat_ms": repeat, "peak_bytes": peak_bytes}
         for ms, repeat in zip(times, repeats or [None] * len(times), strict=True)
     ]
     calls = {"forward": 4, "backward": 4}
-    profile = Breakdown(1.0, 0.1, 5.0, ["cuDNN"])
-    return measure.Measured(steps, 0.4, 0.0, profile, calls, calls | {"backward": served})
+    return step_figures(steps) | {
+        "status": "ok",
+        "mfu": 0.4,
+        "profile": {"attention_ms": 1.0, "copies_ms": 0.1, "backends": ["cuDNN"]},
+        "model_calls": calls,
+        "served_calls": calls | {"backward": served},
+    }

@@ -5,6 +5,7 @@ import math
 import torch
 
 from tilewave.bench.contenders import Contender
+from tilewave.bench.failures import WrongResultError
 from tilewave.bench.workloads import Inputs
 
 SEED = 0
@@ -14,7 +15,7 @@ _DEVIATIONS = 5
 
 
 def kept_weights(contender: Contender, inputs: Inputs) -> torch.Tensor:
-    """Which weights survive a call made right after `torch.manual_seed(SEED)`.
+    """Which weights survive a call made right after `torch.manual_seed(SEED)`. Checks their share.
 
     With queries of zero all weights are equal, and with values that are columns of the identity the
     output is those weights, a head dim of keys at a time. Sizes, strides and `requires_grad` stay
@@ -30,13 +31,12 @@ def kept_weights(contender: Contender, inputs: Inputs) -> torch.Tensor:
         torch.manual_seed(SEED)
         with contender.scope():
             columns.append(forward()[..., : kv_len - first] != 0)
-    return torch.cat(columns, dim=-1)
+    kept, probability = torch.cat(columns, dim=-1), inputs.dropout
 
-
-def wrong_rate(kept: torch.Tensor, probability: float) -> str | None:
-    """What is wrong with the share of weights that was dropped, or None."""
     rate = 1 - kept.count_nonzero().item() / kept.numel()
     deviation = math.sqrt(probability * (1 - probability) / kept.numel())
     if abs(rate - probability) > _RATE_TOLERANCE + _DEVIATIONS * deviation:
-        return f"it drops {rate:.1%} of the weights, and should drop {probability:.1%}"
-    return None
+        raise WrongResultError(
+            f"it drops {rate:.1%} of the weights, and should drop {probability:.1%}"
+        )
+    return kept

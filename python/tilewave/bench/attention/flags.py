@@ -2,13 +2,10 @@
 
 import argparse
 
-import torch
-
 from tilewave._commands.terminal import CommandError, whole_number
-from tilewave.bench import output
+from tilewave.bench import flags
 from tilewave.bench.workloads import Workload, feature_workloads, standard_workloads
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _MAX_SIZE = 2**31 - 1
 _SIZE_FLAGS = {
     "--q-len": "query tokens (required)",
@@ -20,8 +17,8 @@ _SIZE_FLAGS = {
 }
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    """Add them to `parser`, with its description."""
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Make `parser` the attention benchmark's."""
     parser.description = (
         "Time attention, forward and backward, beside cuDNN, FlashAttention-2 and, if it can be "
         "imported, FlashAttention-3; or with masks, dropout, float32 and decoding, beside "
@@ -37,37 +34,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"the workloads to time: any of --features, or of the default: {', '.join(plain)}",
     )
-    parser.add_argument(
-        "--features", action="store_true", help=f"time these workloads: {', '.join(features)}"
-    )
-    parser.add_argument(
-        "--options",
-        action="store_true",
-        help="time packed sequences, a sliding window, a soft cap and sinks",
-    )
-    parser.add_argument(
-        "--deterministic",
-        action="store_true",
-        help="also time tilewave's deterministic backward, on the plain workloads",
-    )
-    parser.add_argument(
-        "--sweep",
-        action="store_true",
-        help="time lengths from 128 to 32,768 at head dims 64, 128 and 256, causal and full",
-    )
-    output.add_plot_flag(parser, "the sweep")
-    parser.add_argument(
-        "--sustained",
-        action="store_true",
-        help="time the plain workloads with no rest, at the power limit, rather than in bursts",
-    )
-    parser.add_argument("--dtype", choices=DTYPES, default="bf16", help="(default: bf16)")
-    parser.add_argument(
-        "--host",
-        action="store_true",
-        help="also measure the cost of a new length, the host's time in a call, and peak memory",
-    )
-    output.add_json_flag(parser)
+    for flag, meaning in {
+        "--features": f"time these workloads: {', '.join(features)}",
+        "--options": "time packed sequences, a sliding window, a soft cap and sinks",
+        "--deterministic": "also time tilewave's deterministic backward, on the plain workloads",
+        "--sweep": "time lengths from 128 to 32,768 at head dims 64, 128 and 256, causal and full",
+        "--sustained": "time the plain workloads with no rest, at the power limit, not in bursts",
+        "--host": "also measure a new length's cost, the host's time in a call, and peak memory",
+    }.items():
+        parser.add_argument(flag, action="store_true", help=meaning)
+    flags.add_plot(parser, "the sweep")
+    flags.add_dtype(parser)
     shape = parser.add_argument_group("a shape of your own, in place of all the workloads")
     for flag, meaning in _SIZE_FLAGS.items():
         shape.add_argument(flag, type=whole_number(1, _MAX_SIZE), metavar="N", help=meaning)

@@ -3,16 +3,10 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import torch
-
-from tilewave.bench.attention.throughput import Result, measure_throughput
 from tilewave.bench.contenders import TILEWAVE_OPTIONS, TILEWAVE_VARLEN, Contender
-from tilewave.bench.failures import Failure, attempt
-from tilewave.bench.gpu import Gpu
-from tilewave.bench.workloads import Workload, make_inputs
+from tilewave.bench.workloads import Workload
 
 # One workload, or a baseline and the same call with one more option.
 Comparison = tuple[Workload, ...]
@@ -65,29 +59,3 @@ def contenders_in(comparison: Comparison, packed_peers: Sequence[Contender]) -> 
     if comparison[0].lengths is None:
         return [TILEWAVE_OPTIONS]
     return [TILEWAVE_OPTIONS, TILEWAVE_VARLEN, *packed_peers]
-
-
-def measure_comparison(
-    comparison: Comparison, dtype: torch.dtype, contenders: Sequence[Contender], gpu: Gpu
-) -> list[Result]:
-    """Each workload's times, and the peak memory of the contenders that have them."""
-
-    def peak_bytes(workload: Workload, contender: Contender) -> int:
-        inputs = make_inputs(workload, dtype, gpu.device)
-        forward = contender.bind(inputs)
-        with contender.scope():
-            return gpu.peak_bytes(lambda: inputs.gradients(forward()))
-
-    def with_memory(result: Result) -> Result:
-        outcomes, peaks = dict(result.outcomes), {}
-        for contender in contenders:
-            if isinstance(outcomes[contender.name], Failure):
-                continue
-            peak = attempt(partial(peak_bytes, result.workload, contender))
-            if isinstance(peak, Failure):
-                outcomes[contender.name] = peak
-            else:
-                peaks[contender.name] = peak
-        return replace(result, outcomes=outcomes, peak_bytes=peaks)
-
-    return list(map(with_memory, measure_throughput(comparison, dtype, contenders, gpu)))

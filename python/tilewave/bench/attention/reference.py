@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from tilewave.bench.failures import WrongResultError
 from tilewave.bench.workloads import Inputs
 
 _NAMES = ("out", "dq", "dk", "dv", "dsinks")
@@ -49,25 +50,23 @@ class Reference:
             for pair in sorted({0, last // 2, last})
         }
 
-    def errors(self, results: Sequence[torch.Tensor]) -> list[float]:
-        """The relative RMS error of each of (out, dq, dk, dv), or of (out), in its worst pair."""
-        return [
-            max(
+    def check(self, results: Sequence[torch.Tensor]) -> float:
+        """The largest relative RMS error in (out, dq, dk, dv) or (out). Raises if one is wrong."""
+        errors = []
+        for index, (name, result) in enumerate(zip(_NAMES, results, strict=False)):
+            if not result.isfinite().all():
+                raise WrongResultError(f"{name} is not finite")
+            error = max(
                 _rms(self._select(result, pair) - expected[index])
                 / max(_rms(expected[index]), _SMALLEST_SCALE)
                 for pair, expected in self._expected.items()
             )
-            for index, result in enumerate(results)
-        ]
-
-    def mismatch(self, results: Sequence[torch.Tensor]) -> str | None:
-        """What is wrong with (out, dq, dk, dv) or with (out), or None."""
-        for name, result, error in zip(_NAMES, results, self.errors(results), strict=False):
-            if not result.isfinite().all():
-                return f"{name} is not finite"
             if error > self._limit:
-                return f"{name} has a relative error of {error:.2g}; the limit is {self._limit:.2g}"
-        return None
+                raise WrongResultError(
+                    f"{name} has a relative error of {error:.2g}; the limit is {self._limit:.2g}"
+                )
+            errors.append(error)
+        return max(errors)
 
     def _select(self, tensor: torch.Tensor, pair: int) -> torch.Tensor:
         """The heads of `tensor` that belong to a pair, without the batch, in the wider dtype."""

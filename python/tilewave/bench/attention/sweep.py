@@ -1,7 +1,6 @@
 """`--sweep`: its points, and turns short enough for a hundred of them."""
 
-from tilewave.bench.attention.throughput import Plan
-from tilewave.bench.gpu import REST_SECONDS
+from tilewave.bench.bursts import REST_SECONDS, Bursts
 from tilewave.bench.workloads import Workload
 
 HEAD_DIMS = (64, 128, 256)
@@ -35,9 +34,9 @@ def points(head_dim: int | None = None) -> list[Workload]:
     ]
 
 
-def plan_for(point: Workload) -> Plan:
+def bursts_for(point: Workload) -> Bursts:
     """Long calls come fewer to a turn. Short ones heat the card little, and need little rest."""
     seconds = point.rough_seconds()
     calls = max(1, min(_MOST_CALLS, int(_TURN_SECONDS / seconds)))
     rest_seconds = max(_SHORTEST_REST_SECONDS, min(REST_SECONDS, calls * seconds / 2))
-    return Plan(calls=calls, rest_seconds=rest_seconds, head_start_seconds=_HEAD_START_SECONDS)
+    return Bursts(calls=calls, rest_seconds=rest_seconds, head_start_seconds=_HEAD_START_SECONDS)

@@ -18,17 +18,16 @@ def plot_sweep(report: Json, path: Path) -> None:
     panels = sweep_panels(report["sweep"])
     names = [TILEWAVE.name, *report["sweep"]["peers"]]
     columns = len(panels) // _MASKS
-    figure = output.new_figure(3 + 3 * columns, 6.5)
-    grid = figure.subplots(_MASKS, columns, sharex=True, sharey=True, squeeze=False)
-    for axes, (title, rows) in zip(grid.T.flat, panels.items(), strict=True):
-        axes.set_title(title, fontsize="medium")
-        _draw_panel(axes, rows, names)
-    grid[0, 0].set_ylim(bottom=0)
-    grid[0, 0].legend(loc="upper left")
-    figure.supxlabel("Sequence length", fontsize="medium")
-    figure.supylabel("TFLOP/s, forward plus backward", fontsize="medium")
-    figure.suptitle(f"{report['environment']['gpu']}, {report['dtype']}", parse_math=False)
-    output.save_figure(figure, path, _DPI)
+    heading = f"{report['environment']['gpu']}, {report['dtype']}"
+    with output.drawing(path, heading, (3 + 3 * columns, 6.5), _DPI) as figure:
+        grid = figure.subplots(_MASKS, columns, sharex=True, sharey=True, squeeze=False)
+        for axes, (title, rows) in zip(grid.T.flat, panels.items(), strict=True):
+            axes.set_title(title, fontsize="medium")
+            _draw_panel(axes, rows, names)
+        grid[0, 0].set_ylim(bottom=0)
+        grid[0, 0].legend(loc="upper left")
+        figure.supxlabel("Sequence length", fontsize="medium")
+        figure.supylabel("TFLOP/s, forward plus backward", fontsize="medium")
 
 
 def _draw_panel(axes: Any, rows: list[Json], names: list[str]) -> None:

@@ -1,160 +1,205 @@
 """The JSON report, as tables for the terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from rich.console import Console
-from rich.table import Table
 
-from tilewave._commands.terminal import figures_table
-from tilewave.bench.attention import best_peer_tables
-from tilewave.bench.attention.report import PARTS, labelled_results
+from tilewave._commands.terminal import Row
+from tilewave.bench.attention.report import PARTS, labelled_results, sweep_panels, total_tflops
 from tilewave.bench.contenders import TILEWAVE, TILEWAVE_DETERMINISTIC
 from tilewave.bench.output import Json
+from tilewave.bench.tables import bold, cell, contender_rows, print_environment, print_table
 from tilewave.bench.workloads import DIRECTIONS
+
+_OVER_BEST_PEER = "TFLOP/s of the sum, and speed-ups over the best peer"
 
 
 def print_report(report: Json, console: Console) -> None:
     """Print the machine, the tables, and a note for each figure that is missing or in doubt."""
-    versions = dict(report["environment"])
-    console.print(f"{versions.pop('gpu')}, {report['dtype']}", style="bold")
-    console.print(
-        ", ".join(f"{name} {version}" for name, version in versions.items()), soft_wrap=True
-    )
-    for direction in DIRECTIONS if report["workloads"] else ():
-        console.print(f"\n{direction.capitalize()}: TFLOP/s, and tilewave's speed-up", style="bold")
-        console.print(_throughput_table(report, direction))
+    environment = report["environment"]
+    print_environment(console, f"{environment['gpu']}, {report['dtype']}", environment)
     if report["workloads"]:
-        best_peer_tables.print_workloads(report, console)
+        for direction in DIRECTIONS:
+            _print_direction(console, report, direction)
+        title = f"Forward plus backward: {_OVER_BEST_PEER}"
+        _print_over_best_peer(console, title, report, _rate, PARTS, PARTS)
     if "sweep" in report:
-        best_peer_tables.print_sweep(report["sweep"], console)
+        _print_sweep(console, report["sweep"])
     if "sustained" in report:
-        best_peer_tables.print_sustained(report["sustained"], console)
+        _print_sustained(console, report["sustained"])
     if "deterministic" in report:
-        console.print("\ntilewave's backward, usual and deterministic, ms", style="bold")
-        console.print(_deterministic_table(report))
-    if features := report.get("features"):
-        console.print("\nFeatures: ms, and the sum's speed-up over PyTorch's default", style="bold")
-        console.print(_contenders_table(features, "speed_up_over_default"))
-    if options := report.get("options"):
-        console.print("\nPacked: ms, the sum's speed-up over FA2, and peak memory", style="bold")
-        packed = [row for row in options if row["lengths"]]
-        console.print(_contenders_table(packed, "speed_up_over_fa2", memory=True))
-        console.print("\nOptions: tilewave's ms, and their share of the row above", style="bold")
-        console.print(_options_table([row for row in options if not row["lengths"]]))
-    if host := report.get("host"):
-        lengths = host["new_lengths"]
-        console.print(
-            f"\nForward and backward at {min(lengths):,} to {max(lengths):,} tokens, "
-            "and the host's time in a forward call",
-            style="bold",
-        )
-        console.print(_host_table(host))
-        console.print("\nPeak memory of forward and backward beyond the inputs, MiB", style="bold")
-        console.print(_memory_table(host))
+        _print_deterministic(console, report["workloads"], report["deterministic"])
+    if "features" in report:
+        title = "Features: ms, and the sum's speed-up over PyTorch's default"
+        _print_contenders(console, title, report["features"], "speed_up_over_default")
+    if "options" in report:
+        _print_options(console, report["options"])
+    if "host" in report:
+        _print_host(console, report["host"])
     console.print()
-    if report["peers"] or "options" in report:
-        console.print("FA2 and FA3 are FlashAttention-2 and FlashAttention-3.")
     for note in _notes(report):
         console.print(note, soft_wrap=True)
 
 
-def _throughput_table(report: Json, direction: str) -> Table:
+def _rate(result: Json, direction: str | None = None) -> str:
+    """TFLOP/s to three digits, in one direction or over both."""
+    tflops = result[direction]["tflops"] if direction else total_tflops(result)
+    return f"{tflops:.0f}" if tflops >= 100 else f"{tflops:.3g}"
+
+
+def _ms(result: Json, part: str) -> str:
+    return cell(result.get(part, {}).get("ms"), "{:.3f}")
+
+
+def _figures(row: Json, names: Sequence[str], text: Callable[[Json], str]) -> list[str]:
+    """Each of these contenders' figure, or its status."""
+    results = (row["results"][name] for name in names)
+    return [text(result) if result["status"] == "ok" else result["status"] for result in results]
+
+
+def _speed_ups(by_part: Json, parts: Sequence[str] = PARTS) -> list[str]:
+    return [cell(by_part.get(part), "{:.3f}x") for part in parts]
+
+
+def _print_direction(console: Console, report: Json, direction: str) -> None:
     peers = report["peers"]
-    names = [TILEWAVE.name, *peers]
+    names, rate = [TILEWAVE.name, *peers], partial(_rate, direction=direction)
 
     def ratios(by_peer: Json) -> list[str]:
-        return [f"{by_peer[peer][direction]:.2f}x" if peer in by_peer else "-" for peer in peers]
+        return [cell(by_peer.get(peer, {}).get(direction), "{:.2f}x") for peer in peers]
 
-    def tflops(figures: Json) -> str:
-        if figures["status"] != "ok":
-            return str(figures["status"])
-        return best_peer_tables.rate(figures[direction]["tflops"])
-
-    table = figures_table("Workload", *names, *(f"vs {peer}" for peer in peers))
-    for row in report["workloads"]:
-        cells = [tflops(row["results"][name]) for name in names]
-        table.add_row(row["name"], *cells, *ratios(row["speed_up"]))
-    means = ratios(report["geometric_mean_speed_up"])
-    table.add_row("geometric mean", *[""] * len(names), *means, style="bold")
-    return table
+    rows = [
+        [row["name"], *_figures(row, names, rate), *ratios(row["speed_up"])]
+        for row in report["workloads"]
+    ]
+    means = bold("geometric mean", *[""] * len(names), *ratios(report["geometric_mean_speed_up"]))
+    title = f"{direction.capitalize()}: TFLOP/s, and tilewave's speed-up"
+    print_table(console, title, ["Workload", *names, *(f"vs {p}" for p in peers)], [*rows, means])
 
 
-def _milliseconds(figures: Json, part: str) -> str:
-    if figures["status"] != "ok":
-        return str(figures["status"])
-    return f"{figures[part]['ms']:.3f}" if part in figures else "-"
+def _print_over_best_peer(
+    console: Console,
+    title: str,
+    section: Json,
+    text: Callable[[Json], str],
+    parts: Sequence[str],
+    headings: Sequence[str],
+) -> None:
+    names = [TILEWAVE.name, *section["peers"]]
+    rows = [
+        [row["name"], *_figures(row, names, text), *_speed_ups(row["over_best_peer"], parts)]
+        for row in section["workloads"]
+    ]
+    means = _speed_ups(section["over_best_peer"]["geometric_mean"], parts)
+    last = bold("geometric mean", *[""] * len(names), *means)
+    print_table(console, title, ["Workload", *names, *headings], [*rows, last])
+    _print_coverage(console, section)
 
 
-def _deterministic_table(report: Json) -> Table:
-    def share(speed: float | None) -> str:
-        return "-" if speed is None else f"{speed:.1%}"
+def _print_coverage(console: Console, section: Json) -> None:
+    covered, total = section["over_best_peer"]["workloads"], len(section["workloads"])
+    if covered < total:
+        console.print(f"The figures against the best peer cover {covered} of {total} workloads.")
 
-    section = report["deterministic"]
-    table = figures_table("Workload", "usual", "deterministic", "speed kept")
-    for row in report["workloads"]:
-        times = [
-            _milliseconds(row["results"][contender.name], "backward")
-            for contender in (TILEWAVE, TILEWAVE_DETERMINISTIC)
+
+def _print_sweep(console: Console, section: Json) -> None:
+    names, summary = [TILEWAVE.name, *section["peers"]], section["over_best_peer"]
+    for title, points in sweep_panels(section).items():
+        rows = [
+            [f"{row['q_len']:,}", *_figures(row, names, _rate), *_speed_ups(row["over_best_peer"])]
+            for row in points
         ]
-        table.add_row(row["name"], *times, share(section["relative_speed"].get(row["name"])))
-    table.add_row("geometric mean", "", "", share(section["geometric_mean"]), style="bold")
-    return table
+        print_table(console, f"{title}: {_OVER_BEST_PEER}", ["Length", *names, *PARTS], rows)
+    rows = [
+        [part, f"{summary['geometric_mean'][part]:.3f}x", f"{at['speed_up']:.3f}x", at["workload"]]
+        for part, at in summary["lowest"].items()
+    ]
+    title = "The whole sweep: speed-ups over the best peer"
+    print_table(console, title, ["Part", "geometric mean", "lowest", "at"], rows)
+    _print_coverage(console, section)
 
 
-def _contenders_table(rows: list[Json], speed_ups: str, *, memory: bool = False) -> Table:
-    table = figures_table("Workload", *PARTS, "speed-up", "error", *(["MiB"] if memory else []))
-    for row in rows:
-        table.add_row(row["name"], style="bold")
-        for name, figures in row["results"].items():
-            if figures["status"] != "ok":
-                table.add_row(f"  {name}", figures["status"])
-                continue
-            speed_up = row[speed_ups].get(name)
-            table.add_row(
-                f"  {name}",
-                *(_milliseconds(figures, part) for part in PARTS),
-                f"{speed_up['sum']:.2f}x" if speed_up else "-",
-                f"{figures['relative_error']:.1e}",
-                *([f"{figures['peak_bytes'] / 2**20:.0f}"] if memory else []),
-            )
-    return table
+def _print_sustained(console: Console, section: Json) -> None:
+    title = "Sustained: ms of forward plus backward, and the speed-up over the best peer"
+    _print_over_best_peer(console, title, section, partial(_ms, part="sum"), ["sum"], ["speed-up"])
+    names = [TILEWAVE.name, *section["peers"]]
+    readings = {
+        row["name"]: [*(row["results"][name].get("sm_mhz") for name in names), row["watts"]]
+        for row in section["workloads"]
+    }
+    if any(map(any, readings.values())):
+        rows = ([name, *(cell(x, "{:.0f}") for x in own)] for name, own in readings.items())
+        title = "Sustained: SM clock in MHz, and power"
+        print_table(console, title, ["Workload", *names, "W"], rows)
 
 
-def _options_table(rows: list[Json]) -> Table:
-    table = figures_table("Workload", *PARTS, *PARTS)
-    for row in rows:
-        times = [_milliseconds(row["results"][TILEWAVE.name], part) for part in PARTS]
-        shares = [f"{share:.1%}" for share in row.get("time_over_baseline", {}).values()]
-        table.add_row(f"  {row['name']}" if "baseline" in row else row["name"], *times, *shares)
-    return table
+def _print_deterministic(console: Console, workloads: Sequence[Json], section: Json) -> None:
+    names, ms = [TILEWAVE.name, TILEWAVE_DETERMINISTIC.name], partial(_ms, part="backward")
+    kept = section["relative_speed"]
+    rows = [
+        [row["name"], *_figures(row, names, ms), cell(kept.get(row["name"]), "{:.1%}")]
+        for row in workloads
+    ]
+    mean = bold("geometric mean", "", "", cell(section["geometric_mean"], "{:.1%}"))
+    title = "tilewave's backward, usual and deterministic, ms"
+    print_table(console, title, ["Workload", "usual", "deterministic", "speed kept"], [*rows, mean])
 
 
-def _host_table(host: Json) -> Table:
-    table = figures_table("Contender", "new length", "repeated", "ratio", "call", "waits for GPU")
-    for name, figures in host["results"].items():
-        if figures["status"] != "ok":
-            table.add_row(name, figures["status"])
-            continue
-        table.add_row(
-            name,
-            f"{figures['new_length_ms']:.2f} ms",
-            f"{figures['repeated_length_ms']:.2f} ms",
-            f"{figures['new_over_repeated']:.3f}x",
-            f"{figures['forward_call_us']:.1f} us",
-            "yes" if figures["waits_for_device"] else "no",
-        )
-    return table
+def _print_contenders(
+    console: Console, title: str, workloads: Sequence[Json], key: str, *, memory: bool = False
+) -> None:
+    def cells(speed_ups: Json, name: str, result: Json) -> Iterator[str]:
+        yield from (_ms(result, part) for part in PARTS)
+        yield cell(speed_ups.get(name, {}).get("sum"), "{:.2f}x")
+        yield f"{result['relative_error']:.1e}"
+        if memory:
+            yield f"{result['peak_bytes'] / 2**20:.0f}"
+
+    rows: list[Row] = []
+    for row in workloads:
+        rows += [bold(row["name"]), *contender_rows(row["results"], partial(cells, row[key]), "  ")]
+    print_table(console, title, ["Workload", *PARTS, "speed-up", "error", *["MiB"] * memory], rows)
 
 
-def _memory_table(host: Json) -> Table:
-    table = figures_table("Contender", *(f"{length:,} tokens" for length in host["memory_lengths"]))
-    for name, figures in host["results"].items():
-        if figures["status"] == "ok":
-            table.add_row(name, *(f"{size / 2**20:.1f}" for size in figures["peak_bytes"].values()))
-    return table
+def _print_options(console: Console, workloads: Sequence[Json]) -> None:
+    def cells(row: Json) -> Iterator[str]:
+        yield f"  {row['name']}" if "baseline" in row else row["name"]
+        for part in PARTS:
+            yield from _figures(row, [TILEWAVE.name], partial(_ms, part=part))
+        yield from (f"{share:.1%}" for share in row.get("time_over_baseline", {}).values())
+
+    title = "Packed: ms, the sum's speed-up over FA2, and peak memory"
+    packed = [row for row in workloads if row["lengths"]]
+    _print_contenders(console, title, packed, "speed_up_over_fa2", memory=True)
+    title = "Options: tilewave's ms, and their share of the row above"
+    rows = [list(cells(row)) for row in workloads if not row["lengths"]]
+    print_table(console, title, ["Workload", *PARTS, *PARTS], rows)
+
+
+def _print_host(console: Console, host: Json) -> None:
+    def times(_name: str, result: Json) -> Iterator[str]:
+        yield f"{result['new_length_ms']:.2f} ms"
+        yield f"{result['repeated_length_ms']:.2f} ms"
+        yield f"{result['new_over_repeated']:.3f}x"
+        yield f"{result['forward_call_us']:.1f} us"
+        yield "yes" if result["waits_for_device"] else "no"
+
+    def memory(_name: str, result: Json) -> Iterator[str]:
+        return (f"{size / 2**20:.1f}" for size in result["peak_bytes"].values())
+
+    span = f"{min(host['new_lengths']):,} to {max(host['new_lengths']):,}"
+    title = f"Forward and backward at {span} tokens, and the host's time in a forward call"
+    columns = ["Contender", "new length", "repeated", "ratio", "call", "waits for GPU"]
+    print_table(console, title, columns, contender_rows(host["results"], times))
+    title = "Peak memory of forward and backward beyond the inputs, MiB"
+    columns = ["Contender", *(f"{length:,} tokens" for length in host["memory_lengths"])]
+    print_table(console, title, columns, contender_rows(host["results"], memory))
 
 
 def _notes(report: Json) -> Iterator[str]:
+    if report["peers"] or "options" in report:
+        yield "FA2 and FA3 are FlashAttention-2 and FlashAttention-3."
     for name, reason in report["missing_peers"].items():
         yield f"{name} is left out, as it did not import: {reason}"
     total = len(report["workloads"])
@@ -162,8 +207,8 @@ def _notes(report: Json) -> Iterator[str]:
         if mean["workloads"] < total:
             yield f"The means against {peer} cover {mean['workloads']} of {total} workloads."
     for label, results in labelled_results(report):
-        for name, figures in results.items():
-            if figures["status"] != "ok":
-                yield f"{label}, {name}: {figures['status']}: {figures['reason']}"
-            elif any(figures.get(part, {}).get("host_bound") for part in PARTS):
+        for name, result in results.items():
+            if result["status"] != "ok":
+                yield f"{label}, {name}: {result['status']}: {result['reason']}"
+            elif any(result.get(part, {}).get("host_bound") for part in PARTS):
                 yield f"{label}, {name}: the host never got ahead, so its time may be counted too."

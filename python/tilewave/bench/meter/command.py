@@ -1,7 +1,6 @@
 """The flags, the course and the tables of `tilewave bench meter`."""
 
 import argparse
-from typing import Any
 
 import torch
 from rich.console import Console
@@ -14,9 +13,9 @@ from tilewave._commands.terminal import (
     whole_number,
 )
 from tilewave.bench import output
-from tilewave.bench.gpu import Gpu
 from tilewave.bench.meter import probes
 from tilewave.bench.meter.steps import CPU_JOBS, GPU_JOBS, PLAIN, measure_job
+from tilewave.bench.output import Json
 
 _MEMORY_STEPS = 100_000
 _MOST_ROUNDS = 10_000
@@ -35,25 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the turns of each contender; more narrow the intervals (default: 60)",
     )
-    output.add_json_flag(parser)
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Measure and report."""
-    output.check_writable(arguments.json)
+    output.check_files(arguments)
     check_meter_settings()
-    console = output.console_beside(arguments.json)
-    report = _measure_times(arguments.rounds)
-    with output.saving_json(report, arguments.json):
-        _print_times(report, console)  # At once, since the next part takes the longest.
-        report["memory"] = _measure_memory()
-        kilobytes = report["memory"]["growth_bytes"] / 1e3
-        console.print(f"Growth of memory over {_MEMORY_STEPS:,} steps: {kilobytes:,.0f} kB")
+    output.publish(_measure_times(arguments.rounds), arguments, _print_times_and_probe_memory)
     return 0
 
 
-def _measure_times(rounds: int) -> dict[str, Any]:
+def _measure_times(rounds: int) -> Json:
     has_gpu = torch.cuda.is_available()
     jobs = GPU_JOBS if has_gpu else CPU_JOBS
     tilewave.disable()
@@ -62,15 +53,9 @@ def _measure_times(rounds: int) -> dict[str, Any]:
         inside = probes.ProductTime.measure()
     afterwards = probes.ProductTime.measure()
 
-    with progress_bar() as progress:
-        task = progress.add_task("steps", total=sum(job.rounds(rounds) + 1 for job in jobs))
-        results = [
-            measure_job(job, rounds, lambda: progress.update(task, advance=1, refresh=True))
-            for job in jobs
-        ]
-    cpu_only = {"gpu": None, "tilewave": tilewave.__version__, "torch": str(torch.__version__)}
-    return {
-        **output.report_header("meter", Gpu().describe() if has_gpu else cpu_only),
+    with progress_bar(sum(job.rounds(rounds) + 1 for job in jobs)) as begin:
+        results = [measure_job(job, rounds, begin) for job in jobs]
+    return output.report_header("meter", on_gpu=has_gpu) | {
         "rounds": rounds,
         "jobs": results,
         "ns_per_product": {
@@ -81,15 +66,18 @@ def _measure_times(rounds: int) -> dict[str, Any]:
     }
 
 
-def _measure_memory() -> dict[str, int]:
+def _print_times_and_probe_memory(report: Json, console: Console) -> None:
+    """The probe takes the longest, so the times are printed first, and saved if it is cut short."""
+    _print_times(report, console)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    with progress_bar() as progress:
-        progress.update(progress.add_task("memory", total=1), refresh=True)
+    with progress_bar(1) as begin:
+        begin("memory")
         growth = probes.memory_growth_bytes(device, _MEMORY_STEPS)
-    return {"steps": _MEMORY_STEPS, "growth_bytes": growth}
+    report["memory"] = {"steps": _MEMORY_STEPS, "growth_bytes": growth}
+    console.print(f"Growth of memory over {_MEMORY_STEPS:,} steps: {growth / 1e3:,.0f} kB")
 
 
-def _print_times(report: dict[str, Any], console: Console) -> None:
+def _print_times(report: Json, console: Console) -> None:
     environment = report["environment"]
     device = environment["gpu"] or "No GPU: these are a CPU's figures"
     console.print(f"{device}; torch {environment['torch']}; {report['rounds']} rounds")

@@ -6,6 +6,7 @@
 import gc
 import os
 import timeit
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 import tilewave
+from tilewave.bench.turns import take_turns
 
 _HALF_A_SECOND_IN_CYCLES = 1_000_000_000
 
@@ -32,7 +34,8 @@ class ProductTime(NamedTuple):
         tiny, calls = torch.ones(1, 1), 1000
         product = timeit.Timer(lambda: torch.mm(tiny, tiny))
         unit = timeit.Timer(lambda: torch.mul(tiny, tiny))
-        pairs = [(product.timeit(calls), unit.timeit(calls)) for _ in range(200)]
+        turns = {timer: partial(timer.timeit, calls) for timer in (product, unit)}
+        pairs = list(zip(*take_turns(turns, rounds=200, seed="product").values(), strict=True))
         return cls(median(a / b for a, b in pairs), median(b for _, b in pairs) / calls)
 
     def ns_over(self, other: "ProductTime") -> float:

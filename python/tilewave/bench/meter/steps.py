@@ -1,19 +1,21 @@
 """Times GPT-2's training steps under each way of counting them."""
 
+import itertools
 import math
-import random
 import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewave
 from tilewave._commands.terminal import import_optional
+from tilewave.bench.gpu import synchronize, wall_seconds
+from tilewave.bench.output import Json
+from tilewave.bench.turns import take_turns
 
 PLAIN = "no meter"
 _STEPS_PER_TURN = 3
@@ -62,10 +64,8 @@ class Training:
             self._tokens = torch.randint(words, (job.batch, job.length))
         self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6, fused=True)
 
-    def seconds_per_step(self, meter: tilewave.FlopMeter | None) -> float:
-        """Over one turn, from an idle device to an idle device and a meter's last rates."""
-        self._wait()
-        start = time.perf_counter()
+    def turn(self, meter: tilewave.FlopMeter | None) -> None:
+        """A few steps, and a meter's rates for the last."""
         for _ in range(_STEPS_PER_TURN):
             logits = self.model(input_ids=self._tokens).logits
             loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), self._tokens.flatten())
@@ -74,14 +74,10 @@ class Training:
             self._optimizer.zero_grad()
             if meter is not None:
                 meter.step()
-        self._wait()
-        if meter is not None and (meter.last_step() or {}).get("useful", 0) == 0:
-            raise RuntimeError("the meter counted nothing")
-        return (time.perf_counter() - start) / _STEPS_PER_TURN
-
-    def _wait(self) -> None:
-        if self._tokens.is_cuda:
-            torch.cuda.synchronize()
+        if meter is not None:
+            synchronize(self._tokens.device)
+            if (meter.last_step() or {}).get("useful", 0) == 0:
+                raise RuntimeError("the meter counted nothing")
 
 
 @contextmanager
@@ -90,7 +86,7 @@ def _flop_counter() -> Iterator[None]:
         yield
 
 
-def measure_job(job: Job, rounds: int, after_round: Callable[[], None]) -> dict[str, Any]:
+def measure_job(job: Job, rounds: int, begin: Callable[[str], None]) -> Json:
     """Each contender's step time, and its cost over the plain turn of the same round."""
     training = Training(job)
     contenders: dict[str, Callable[[], AbstractContextManager[tilewave.FlopMeter | None]]] = {
@@ -100,18 +96,21 @@ def measure_job(job: Job, rounds: int, after_round: Callable[[], None]) -> dict[
         "FlopMeter(model)": lambda: tilewave.FlopMeter(training.model),
         "FlopCounterMode": _flop_counter,
     }
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    rng = random.Random(0)
-    for index in range(1 + job.rounds(rounds)):  # The first round warms up.
-        for name in rng.sample(list(contenders), len(contenders)):
-            if name == "FlopCounterMode" and index > _FLOP_COUNTER_TURNS:
-                continue
-            with contenders[name]() as meter:
-                times[name].append(training.seconds_per_step(meter))
-        after_round()
+    flop_counter_turns = itertools.count()
 
+    def seconds_per_step(name: str) -> float | None:
+        if name == PLAIN:
+            begin(job.name)
+        if name == "FlopCounterMode" and next(flop_counter_turns) > _FLOP_COUNTER_TURNS:
+            return None
+        with contenders[name]() as meter:
+            seconds = wall_seconds(partial(training.turn, meter), torch.device(job.device))
+        return seconds / _STEPS_PER_TURN
+
+    turns = {name: partial(seconds_per_step, name) for name in contenders}
+    times = take_turns(turns, rounds=1 + job.rounds(rounds), seed=job.name)
     results = {}
-    for name, (_, *seconds) in times.items():
+    for name, (_, *seconds) in times.items():  # The first round warms up.
         costs = [ours / plain - 1 for ours, plain in zip(seconds, times[PLAIN][1:], strict=False)]
         results[name] = {
             "ms": statistics.median(seconds) * 1e3,

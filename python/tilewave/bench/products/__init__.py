@@ -1,1 +1,1 @@
-"""`tilewave bench gemm` and `tilewave bench overlap`."""
+"""`tilewave bench overlap`, and the products that it and `tilewave bench gemm` time."""

@@ -4,15 +4,15 @@ import argparse
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from itertools import product
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore
 
 from tilewave._commands.terminal import CommandError, progress_bar
-from tilewave.bench import output
-from tilewave.bench.gpu import Gpu
+from tilewave.bench import flags, output
+from tilewave.bench.output import Json
 from tilewave.bench.products import overlap_report, shapes
 from tilewave.bench.products.host_link import HostLink
 from tilewave.bench.products.overlap_case import measure_case
@@ -34,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "`torchrun --nproc-per-node 8 -m tilewave bench overlap`. A single process sends its "
         "product to pinned host memory instead."
     )
-    shapes.add_flags(parser)
+    flags.add_shape(parser, Sizes._fields, example=_BALANCED)
+    flags.add_dtype(parser)
     parser.add_argument(
         "--collective",
         choices=COLLECTIVES,
@@ -45,19 +46,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--exhaustive", action="store_true", help="also check the model by timing every cut"
     )
-    output.add_plot_flag(parser, "the bandwidth curves", ("png", "svg", "pdf"))
-    output.add_json_flag(parser)
-    parser.set_defaults(run=run)
+    flags.add_plot(parser, "the bandwidth curves", ("png", "svg", "pdf"))
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Measure on every rank, and report on the first."""
     ranks, leads = int(os.environ.get("WORLD_SIZE", "1")), os.environ.get("RANK", "0") == "0"
-    all_sizes = arguments.shape or [_BALANCED, *shapes.standard_sizes()]
+    all_sizes = [Sizes(*each) for each in arguments.shape or [_BALANCED, *shapes.standard_sizes()]]
     collectives = _collectives(arguments.collective, ranks, all_sizes)
     if leads:
-        output.check_files(arguments.json, arguments.plot)
-    shapes.need_hopper()
+        output.check_files(arguments)
+    flags.need_hopper()
 
     with _connected(ranks) as planner:
         try:
@@ -65,10 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
         except torch.OutOfMemoryError as error:
             raise CommandError("the GPU ran out of memory; try a smaller --shape") from error
     if leads:
-        with output.saving_json(report, arguments.json):
-            overlap_report.print_report(report, output.console_beside(arguments.json))
-        if arguments.plot is not None:
-            overlap_report.plot_curves(report, arguments.plot)
+        output.publish(report, arguments, overlap_report.print_report, overlap_report.plot_curves)
     return 0
 
 
@@ -113,19 +109,13 @@ def _measure(
     arguments: argparse.Namespace,
     *,
     shows_progress: bool,
-) -> dict[str, Any]:
-    dtype, cases = shapes.DTYPES[arguments.dtype], []
-    with progress_bar() as progress:
-        task = progress.add_task(
-            "", total=len(collectives) * len(all_sizes), visible=shows_progress
-        )
-        for collective in collectives:
-            for sizes in all_sizes:
-                progress.update(task, description=f"{collective} {sizes}", refresh=True)
-                cases.append(measure_case(planner, collective, sizes, dtype, arguments.exhaustive))
-                progress.advance(task)
-    return {
-        **output.report_header("overlap", Gpu().describe()),
+) -> Json:
+    dtype, cases = flags.DTYPES[arguments.dtype], []
+    with progress_bar(len(collectives) * len(all_sizes), visible=shows_progress) as begin:
+        for collective, sizes in product(collectives, all_sizes):
+            begin(f"{collective} {sizes}")
+            cases.append(measure_case(planner, collective, sizes, dtype, arguments.exhaustive))
+    return output.report_header("overlap") | {
         "dtype": arguments.dtype,
         "link": planner.link.name,
         "ranks": planner.link.group.size,

@@ -1,37 +1,50 @@
 """The measurements of one product with one collective. All ranks make them together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from itertools import combinations
 
 import torch
 
 from tilewave import distributed
 from tilewave._commands.terminal import CommandError
-from tilewave.bench.products import exhaustive, shapes
-from tilewave.bench.products.shapes import Sizes
+from tilewave.bench.kernels import is_close
+from tilewave.bench.output import Json
+from tilewave.bench.products.shapes import Sizes, operands
+from tilewave.bench.turns import take_turns
 from tilewave.distributed import _calibration, _paths, _plain
 from tilewave.distributed._arguments import NAMES
 from tilewave.distributed._call import Call, Collective
-from tilewave.distributed._model import Plan
+from tilewave.distributed._link import Link
+from tilewave.distributed._model import Plan, Shape, even_plan
 from tilewave.distributed._planner import Planner, shape_of
-from tilewave.distributed._timing import calls_per_turn, race
+from tilewave.distributed._timing import calls_per_turn, race, slowest_medians, turn_ns
 
 _ROUNDS = 25
+_EXHAUSTIVE_PARTS = 8  # They can be grouped into bands in 128 ways.
+_FINALISTS = 4
 
 
-def _describe(plan: Plan | None) -> dict[str, Any] | None:
+def _times_ns(
+    link: Link, contenders: Sequence[Callable[[], object]], calls: int, rounds: int = _ROUNDS
+) -> list[int]:
+    """An error ends the run, since a rank that went on alone would wait for the others forever."""
+    turns = {index: partial(turn_ns, link, each, calls) for index, each in enumerate(contenders)}
+    return slowest_medians(link, take_turns(turns, rounds=rounds, seed="overlap").values())
+
+
+def _describe(plan: Plan | None) -> Json | None:
     return None if plan is None else plan._asdict()
 
 
 def measure_case(
     planner: Planner, collective: Collective, sizes: Sizes, dtype: torch.dtype, is_exhaustive: bool
-) -> dict[str, Any]:
+) -> Json:
     """Times are in microseconds."""
     link = planner.link
     group = link.group
     rows = sizes.m // group.size if collective == "all_gather" else sizes.m
-    a, b = shapes.operands(sizes._replace(m=rows), "x @ w.T", dtype, seed=group.rank)
+    a, b = operands(sizes._replace(m=rows), "x @ w.T", dtype, link.device, seed=group.rank)
     call = Call(collective, a, b, None, 1, None, None, None, False)
     shape = shape_of(call, group.size)
 
@@ -47,9 +60,7 @@ def measure_case(
     cublas, ours = _calibration.measure_gemms(link, call, shape, rounds=5)
     (collective_ns,) = race(link, [send], rounds=5, calls=2, is_queued=True)
     calls = calls_per_turn(cublas + collective_ns)
-    baseline, overlapped = race(
-        link, [partial(link.baseline, call), planned], rounds=_ROUNDS, calls=calls
-    )
+    baseline, overlapped = _times_ns(link, [partial(link.baseline, call), planned], calls)
     case = {
         "collective": collective,
         **sizes._asdict(),
@@ -78,11 +89,22 @@ def _check(planner: Planner, call: Call, planned: Callable[[], torch.Tensor], si
     group = planner.link.group
     planner.decide(call)  # Its trials write results too.
     expected = on_device(planner.link.baseline(call).out)
-    if not all(group.exchange(shapes.is_close(on_device(planned()), expected, group.size))):
+    if not all(group.exchange(is_close(on_device(planned()), expected, group.size))):
         raise CommandError(f"tilewave's result for {call.collective} at {sizes} is wrong")
 
 
-def _search(planner: Planner, call: Call, calls: int) -> dict[str, Any] | None:
+def every_plan(shape: Shape, caps: list[int]) -> list[Plan]:
+    """All groupings of up to eight even parts of the rows into bands, under each cap."""
+    *cuts, end = even_plan(shape, _EXHAUSTIVE_PARTS, caps[0]).band_ends
+    return [
+        Plan(cap, (*chosen, end))
+        for cap in caps
+        for count in range(len(cuts) + 1)
+        for chosen in combinations(cuts, count)
+    ]
+
+
+def _search(planner: Planner, call: Call, calls: int) -> Json | None:
     """The model's first choice, untimed, beside the best of all. None if nothing can overlap."""
     link = planner.link
     shape = shape_of(call, link.group.size)
@@ -90,11 +112,12 @@ def _search(planner: Planner, call: Call, calls: int) -> dict[str, Any] | None:
         return None
     model = planner.model(call, shape)
     predicted = model.best_plans(shape)
-    plans = exhaustive.every_plan(shape, [cap for cap in planner.curves(call.collective) if cap])
-    last = [predicted[0], *exhaustive.finalists(link, call, plans, calls)]
-    times = race(
-        link, [partial(link.signalled, call, p) for p in last], rounds=_ROUNDS, calls=calls
-    )
+    plans = every_plan(shape, [cap for cap in planner.curves(call.collective) if cap])
+    # The fastest few after one turn each are timed again, since luck chose them too.
+    times = _times_ns(link, [partial(link.signalled, call, p) for p in plans], calls, rounds=1)
+    finalists = [plan for _, plan in sorted(zip(times, plans, strict=True))[:_FINALISTS]]
+    last = [predicted[0], *finalists]
+    times = _times_ns(link, [partial(link.signalled, call, p) for p in last], calls)
     best_time, best_plan = min(zip(times, last, strict=True))
     return {
         "plans": len(plans),

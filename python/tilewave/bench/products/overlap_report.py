@@ -1,12 +1,12 @@
 """The table and the plot of `tilewave bench overlap`."""
 
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 
 from tilewave._commands.terminal import figures_table
 from tilewave.bench import output
+from tilewave.bench.output import Json
 from tilewave.bench.products.shapes import Sizes
 from tilewave.distributed._model import Plan
 
@@ -19,18 +19,18 @@ _TIMES = {
 }
 
 
-def _place(report: dict[str, Any]) -> str:
+def _place(report: Json) -> str:
     gpu = report["environment"]["gpu"]
     if report["link"] == "host":
         return f"One {gpu}, sending to pinned host memory"
     return f"{report['ranks']} x {gpu}"
 
 
-def _sizes(case: dict[str, Any]) -> str:
+def _sizes(case: Json) -> str:
     return str(Sizes(case["m"], case["n"], case["k"]))
 
 
-def _plan_lines(case: dict[str, Any]) -> list[str]:
+def _plan_lines(case: Json) -> list[str]:
     plan = "the baseline" if case["plan"] is None else Plan(**case["plan"])
     lines = [f"{_sizes(case)}: {plan} ({case['why']})"]
     if (search := case.get("exhaustive")) is not None:
@@ -45,7 +45,7 @@ def _plan_lines(case: dict[str, Any]) -> list[str]:
     return lines
 
 
-def print_report(report: dict[str, Any], console: Console) -> None:
+def print_report(report: Json, console: Console) -> None:
     """A table for each collective, and under it each shape's plan."""
     console.print(f"{_place(report)}; {report['dtype']}; times in microseconds")
     for collective in dict.fromkeys(case["collective"] for case in report["cases"]):
@@ -62,26 +62,24 @@ def print_report(report: dict[str, Any], console: Console) -> None:
             console.print("\n".join(_plan_lines(case)))
 
 
-def plot_curves(report: dict[str, Any], path: Path) -> None:
+def plot_curves(report: Json, path: Path) -> None:
     """Bandwidth by size, for each collective and each cap on NCCL's SMs."""
     curves = report["curves"]
-    figure = output.new_figure(2 + 4 * len(curves), 4)
-    panels = figure.subplots(1, len(curves), sharey=True, squeeze=False)[0]
-    for axes, (collective, by_cap) in zip(panels, curves.items(), strict=True):
-        for cap, curve in by_cap.items():
-            points, label = curve["points"], f"{cap} SMs, drag {curve['drag_percent']}%"
-            axes.plot(
-                [size / 2**20 for size, _ in points],
-                [size / ns for size, ns in points],
-                marker=".",
-                label=label if int(cap) else "NCCL's own choice",
-            )
-        axes.set_xscale("log", base=2)
-        axes.set_xlabel("MiB on each rank")
-        axes.set_title("" if report["link"] == "host" else collective)
-        axes.grid(alpha=0.3)
-        axes.legend()
-    panels[0].set_ylim(bottom=0)
-    panels[0].set_ylabel("GB/s (a rank's buffer over the time)")
-    figure.suptitle(_place(report), parse_math=False)
-    output.save_figure(figure, path, dpi=150)
+    with output.drawing(path, _place(report), (2 + 4 * len(curves), 4), dpi=150) as figure:
+        panels = figure.subplots(1, len(curves), sharey=True, squeeze=False)[0]
+        for axes, (collective, by_cap) in zip(panels, curves.items(), strict=True):
+            for cap, curve in by_cap.items():
+                points, label = curve["points"], f"{cap} SMs, drag {curve['drag_percent']}%"
+                axes.plot(
+                    [size / 2**20 for size, _ in points],
+                    [size / ns for size, ns in points],
+                    marker=".",
+                    label=label if int(cap) else "NCCL's own choice",
+                )
+            axes.set_xscale("log", base=2)
+            axes.set_xlabel("MiB on each rank")
+            axes.set_title("" if report["link"] == "host" else collective)
+            axes.grid(alpha=0.3)
+            axes.legend()
+        panels[0].set_ylim(bottom=0)
+        panels[0].set_ylabel("GB/s (a rank's buffer over the time)")

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from rich.console import Console
 
-from tilewave._commands.terminal import CommandError, figures_table
+from tilewave._commands.terminal import CommandError
 from tilewave._meter.units import printable
 from tilewave.bench.output import FORMAT_VERSION, Json
+from tilewave.bench.tables import cell, print_table
 from tilewave.bench.train.jobs import Job
 from tilewave.bench.train.report import BENCHMARK
-from tilewave.bench.train.tables import cell
 
 _LABELS = {"speed_up": "speed-up", "repeat_speed_up": "repeated", "memory_ratio": "memory"}
 _ERRORS = "speed_up_error"
@@ -125,12 +125,12 @@ def _speed_tolerance(before: Json, now: Json, peer: str) -> float:
 def print_comparison(earlier: Earlier, report: Json, console: Console) -> str | None:
     """Returns why the run fails the comparison, if it does."""
     changes = list(compare(earlier, report))
-    table = figures_table("Job", "peer", "ratio", "earlier", "now", "")
-    for job, peer, key, before, now, status in changes:
-        figures = (cell(ratio, "{:.3f}x") for ratio in (before, now))
-        table.add_row(job, printable(peer), _LABELS[key], *figures, status)
-    console.print("\ntilewave's ratios to its peers, against the earlier run", style="bold")
-    console.print(table)
+    rows = (
+        [job, printable(peer), _LABELS[key], cell(before, "{:.3f}x"), cell(now, "{:.3f}x"), status]
+        for job, peer, key, before, now, status in changes
+    )
+    title = "tilewave's ratios to its peers, against the earlier run"
+    print_table(console, title, ["Job", "peer", "ratio", "earlier", "now", ""], rows)
     if new := [row["name"] for row in report["jobs"] if row["name"] not in earlier.rows]:
         console.print(f"It has no ratios for {', '.join(new)}.", soft_wrap=True)
     if earlier.gpu != report["environment"]["gpu"]:

@@ -4,6 +4,7 @@ import argparse
 import os
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,14 +18,13 @@ from tilewave._commands.terminal import (
     import_optional,
     progress_bar,
 )
-from tilewave.bench import output
+from tilewave.bench import flags, output
 from tilewave.bench.contenders import TILEWAVE
-from tilewave.bench.failures import Failure, first_line
-from tilewave.bench.gpu import Gpu
+from tilewave.bench.failures import FaultGuard
 from tilewave.bench.output import Json
 from tilewave.bench.train import against, tables
 from tilewave.bench.train.jobs import JOBS, Job
-from tilewave.bench.train.measure import Outcomes, measure_job
+from tilewave.bench.train.measure import measure_job
 from tilewave.bench.train.plot import plot_jobs
 from tilewave.bench.train.report import BENCHMARK, job_row
 
@@ -52,14 +52,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="compare the ratios with those of an earlier --json, and fail on a regression",
     )
-    output.add_plot_flag(parser, "the tokens per second")
-    output.add_json_flag(parser)
+    flags.add_plot(parser, "the tokens per second")
     parser.add_argument(
         "--tiny",
         action="store_true",
         help="shrink the models, to try the benchmark itself; without a Hopper GPU, on the CPU",
     )
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -68,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.tiny:
         jobs = [job.shrunk() for job in jobs]
     earlier = against.read_earlier(arguments.against, jobs) if arguments.against else None
-    output.check_files(arguments.json, arguments.plot, arguments.against)
+    output.check_files(arguments)
     check_meter_settings()
     if (obstacle := _device.why_no_kernels()) and not arguments.tiny:
         raise CommandError(f"the benchmark needs a Hopper GPU, or --tiny: {obstacle}")
@@ -79,10 +77,9 @@ def run(arguments: argparse.Namespace) -> int:
     if obstacle:  # Or PyTorch's profiler reports it as an error that there is no GPU.
         os.environ.setdefault("KINETO_LOG_LEVEL", _SILENT_PROFILER)
     console = output.console_beside(arguments.json)
-    report: Json = {
-        **output.report_header(BENCHMARK, _environment(device)),
-        "jobs": [],
-    }
+    report: Json = output.report_header(BENCHMARK, on_gpu=not obstacle) | {"jobs": []}
+    transformers = import_optional("transformers", "the benchmark")
+    report["environment"]["transformers"] = transformers.__version__
     tables.print_heading(report, console)
     # Only a whole run that has passed may replace its own baseline.
     replaces_baseline = output.is_json_file(arguments.json, arguments.against)
@@ -121,34 +118,14 @@ def _run_jobs(
             output.write_json(report, destination)
 
 
-def _environment(device: torch.device) -> Json:
-    transformers = {"transformers": import_optional("transformers", "the benchmark").__version__}
-    if device.type == "cpu":
-        versions = {"tilewave": tilewave.__version__, "torch": str(torch.__version__)}
-        return {"gpu": None} | versions | transformers
-    return Gpu().describe() | transformers
-
-
 def _measure(jobs: Sequence[Job], device: torch.device) -> Iterator[Json]:
-    """Each job's row as it ends. A fault loses the device, and so the jobs that follow."""
-    fault: Failure | None = None
+    """Each job's row as it ends."""
+    guard = FaultGuard()
     for job in jobs:
         start = time.perf_counter()
-        try:
-            outcomes = fault or _with_progress(job, device)
-        except torch.AcceleratorError as error:
-            outcomes = fault = Failure("fault", f"during {job.name}: {first_line(error)}")
-        yield job_row(job, outcomes, time.perf_counter() - start)
-
-
-def _with_progress(job: Job, device: torch.device) -> Outcomes | Failure:
-    with progress_bar() as progress:
-        task = progress.add_task(job.name, total=None)
-
-        def begin(stage: str) -> None:
-            progress.update(task, advance=1, description=f"{job.name}: {stage}", refresh=True)
-
-        return measure_job(job, device, begin)
+        with progress_bar(None) as begin:
+            outcome = guard.run(job.name, partial(measure_job, job, device, begin))
+        yield job_row(job, outcome, time.perf_counter() - start)
 
 
 def _has_figure(row: Json, device: torch.device) -> bool:

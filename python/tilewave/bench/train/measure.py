@@ -1,10 +1,9 @@
 """The course of one job: check every contender, time them in turns, then profile each."""
 
 import gc
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import product
 
@@ -20,12 +19,14 @@ from tilewave.bench.contenders import (
     TILEWAVE_ENABLED,
     Contender,
 )
-from tilewave.bench.failures import Failure, attempt
-from tilewave.bench.train.batches import Batch, make_batch
+from tilewave.bench.failures import Failure, Roster, WrongResultError, attempt
+from tilewave.bench.output import Json
+from tilewave.bench.train.batches import make_batch
 from tilewave.bench.train.breakdown import Breakdown
 from tilewave.bench.train.gradients import Sample, furthest
 from tilewave.bench.train.jobs import Job
-from tilewave.bench.train.runs import Run, Step
+from tilewave.bench.train.report import step_figures
+from tilewave.bench.train.runs import Run
 from tilewave.bench.train.training import Training
 from tilewave.bench.turns import take_turns
 
@@ -35,21 +36,6 @@ _PINNED = (CUDNN.name, FLASH_ATTENTION_2.name, MEMORY_EFFICIENT.name)
 _CUDNN_SHORTER_BY = 8
 # Rounding to bfloat16 grows over the layers, so this only tells right from unrelated, which is 1.4.
 _GRADIENT_LIMIT = 0.5
-
-
-@dataclass(frozen=True)
-class Measured:
-    """All that one contender's run gave."""
-
-    steps: Sequence[Step]
-    mfu: float | None
-    gradient_distance: float
-    breakdown: Breakdown | Failure
-    model_calls: dict[str, int]
-    served_calls: dict[str, int]
-
-
-Outcomes = dict[str, Measured | Failure]
 
 
 def contenders_in(job: Job, device: torch.device) -> list[Contender]:
@@ -66,19 +52,19 @@ def contenders_in(job: Job, device: torch.device) -> list[Contender]:
     ]
 
 
-def measure_job(job: Job, device: torch.device, begin: Callable[[str], None]) -> Outcomes | Failure:
-    """By contender, or why the job has none. `begin` is told of each stage, between steps."""
-    outcomes = attempt(partial(_measure, job, device, begin))
+def measure_job(job: Job, device: torch.device, begin: Callable[[str], None]) -> Json | Failure:
+    """Its `results`, or why the job has none. `begin` is told of each stage, between steps."""
+    results = attempt(partial(_measure, job, device, begin))
     if job.compiled:
         torch.compiler.reset()
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
-    return outcomes
+    return results
 
 
-def _measure(job: Job, device: torch.device, begin: Callable[[str], None]) -> Outcomes:
-    begin("building the model")
+def _measure(job: Job, device: torch.device, begin: Callable[[str], None]) -> Json:
+    begin(f"{job.name}: building the model")
     training = Training(job, device)
     by_length = {
         length: make_batch(job, training.model.config, length, device)
@@ -86,13 +72,28 @@ def _measure(job: Job, device: torch.device, begin: Callable[[str], None]) -> Ou
     }
     batches = [by_length[length] for length in job.lengths]
     shorter = [batch.shortened(_CUDNN_SHORTER_BY) for batch in batches if job.new_lengths]
-    runs = [
+    roster = Roster(
         Run(contender, training, (shorter or batches) if contender is CUDNN else batches)
         for contender in contenders_in(job, device)
-    ]
+    )
+    samples: dict[str, Sample] = {}
 
-    distances = _check(runs, by_length[job.checked_length], begin)
-    ready = [run for run in runs if not isinstance(distances[run.name], Failure)]
+    def check(run: Run) -> float:
+        """The relative distance of its gradients from those of the first run that has any."""
+        begin(f"{job.name}: warming up {run.name}")
+        samples[run.name] = run.first_step(by_length[job.checked_length])
+        first = next(iter(samples))
+        distance, matrix = furthest(samples[run.name], samples[first])
+        if distance <= _GRADIENT_LIMIT:
+            return distance
+        raise WrongResultError(f"its gradient of {matrix} differs by {distance:.0%} from {first}'s")
+
+    def timed_step(run: Run) -> Json:
+        begin(f"{job.name}: timing")
+        return run.timed_step()
+
+    distances = roster.each(check)
+    ready = list(distances)
     if job.new_lengths:
         attempt(partial(training.rehearse, [*batches, *shorter]))
     for run, length in product(ready, job.start_up_lengths):
@@ -102,52 +103,29 @@ def _measure(job: Job, device: torch.device, begin: Callable[[str], None]) -> Ou
         # Whatever fails here fails again in its turn, and is reported then.
         attempt(partial(run.untimed_step, by_length[job.length]))
     with _quick_collections():
-        timed = take_turns(
-            {run.name: run.timed_step for run in ready},
-            rounds=job.rounds,
-            rest=partial(begin, "timing"),
-            rng=random.Random(job.name),
-        )
+        steps = take_turns(roster.turns(timed_step), rounds=job.rounds, seed=job.name)
 
-    def outcome(run: Run) -> Measured | Failure:
-        if isinstance(distance := distances[run.name], Failure):
-            return distance
-        if isinstance(steps := timed[run.name], Failure):
-            return steps
-        begin(f"profiling {run.name}")
-        return _finish(run, steps, distance)
+    def figures(run: Run) -> Json:
+        begin(f"{job.name}: profiling {run.name}")
+        return step_figures(steps[run]) | _profile(run) | {"gradient_distance": distances[run]}
 
-    return {run.name: outcome(run) for run in runs}
+    return roster.results(figures)
 
 
-def _check(
-    runs: Sequence[Run], batch: Batch, begin: Callable[[str], None]
-) -> dict[str, float | Failure]:
-    """The relative distance of each run's gradients from those of the first that has any."""
-    distances: dict[str, float | Failure] = {}
-    reference: tuple[str, Sample] | None = None
-    for run in runs:
-        begin(f"warming up {run.name}")
-        sample = attempt(partial(run.first_step, batch))
-        if not isinstance(sample, dict):
-            distances[run.name] = sample or Failure("wrong", "its gradients are not finite")
-            continue
-        name, expected = reference = reference or (run.name, sample)
-        distance, matrix = furthest(sample, expected)
-        reason = f"its gradient of {matrix} differs by {distance:.0%} from {name}'s"
-        distances[run.name] = distance if distance <= _GRADIENT_LIMIT else Failure("wrong", reason)
-    return distances
-
-
-def _finish(run: Run, steps: Sequence[Step], distance: float) -> Measured | Failure:
+def _profile(run: Run) -> Json:
+    """One more step, and what the run has counted by then."""
     breakdown = attempt(partial(run.profiled_step, run.batches[0]))
     backends = breakdown.backends if isinstance(breakdown, Breakdown) else []
     if run.name in _PINNED and set(backends) - {run.name}:
-        return Failure("wrong", f"its attention ran on {' and '.join(backends)}")
+        raise WrongResultError(f"its attention ran on {' and '.join(backends)}")
     if run.name != TILEWAVE.name and run.served_calls.total():
-        return Failure("wrong", "tilewave served some of its calls")
-    mfu = run.meter.to_dict()["mfu"]
-    return Measured(steps, mfu, distance, breakdown, dict(run.model_calls), dict(run.served_calls))
+        raise WrongResultError("tilewave served some of its calls")
+    return {
+        "mfu": run.meter.to_dict()["mfu"],
+        "profile": asdict(breakdown),
+        "model_calls": dict(run.model_calls),
+        "served_calls": dict(run.served_calls),
+    }
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from tilewave.bench.output import Json
 
 _COLUMNS = 3
 _DPI = 90
+_ON_THE_CPU = "CPU, without tilewave's kernels"
 
 
 def plot_jobs(report: Json, path: Path) -> None:
@@ -16,13 +17,11 @@ def plot_jobs(report: Json, path: Path) -> None:
     jobs = report["jobs"]
     columns = min(_COLUMNS, len(jobs))
     rows = -(-len(jobs) // columns)
-    figure = output.new_figure(1 + 3.6 * columns, 1 + 1.8 * rows)
-    for index, row in enumerate(jobs):
-        _draw_panel(figure.add_subplot(rows, columns, index + 1), row)
-    figure.supxlabel("Thousands of tokens per second", fontsize="medium")
-    place = report["environment"]["gpu"] or "CPU, without tilewave's kernels"
-    figure.suptitle(f"Training steps: {place}", parse_math=False)
-    output.save_figure(figure, path, _DPI)
+    title = f"Training steps: {report['environment']['gpu'] or _ON_THE_CPU}"
+    with output.drawing(path, title, (1 + 3.6 * columns, 1 + 1.8 * rows), _DPI) as figure:
+        for index, row in enumerate(jobs):
+            _draw_panel(figure.add_subplot(rows, columns, index + 1), row)
+        figure.supxlabel("Thousands of tokens per second", fontsize="medium")
 
 
 def _draw_panel(axes: Any, row: Json) -> None:

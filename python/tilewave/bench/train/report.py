@@ -9,8 +9,6 @@ from tilewave.bench.contenders import TILEWAVE
 from tilewave.bench.failures import Failure
 from tilewave.bench.output import Json
 from tilewave.bench.train.jobs import Job
-from tilewave.bench.train.measure import Measured, Outcomes
-from tilewave.bench.train.runs import Step
 
 BENCHMARK = "train"
 
@@ -19,17 +17,16 @@ _STALL_MS = 25
 _STALL_SHARE = 0.03
 
 
-def job_row(job: Job, outcomes: Outcomes | Failure, seconds: float) -> Json:
+def job_row(job: Job, outcome: Json | Failure, seconds: float) -> Json:
     """It has ratios only if tilewave's kernels served every call of the model."""
-    failure = outcomes if isinstance(outcomes, Failure) else None
-    results = {} if isinstance(outcomes, Failure) else {n: _figures(o) for n, o in outcomes.items()}
+    results = {} if isinstance(outcome, Failure) else outcome
     peers = {name: figures for name, figures in results.items() if figures["status"] == "ok"}
     ours = peers.pop(TILEWAVE.name, None)
     row: Json = {
         "name": job.name,
         "description": job.description,
         "seconds": seconds,
-        **(asdict(failure) if failure else {"status": "ok"}),
+        **(asdict(outcome) if isinstance(outcome, Failure) else {"status": "ok"}),
         "results": results,
         "served_every_call": ours is not None and ours["served_calls"] == ours["model_calls"],
         "best_peer": max(peers, key=lambda name: peers[name]["tokens_per_second"], default=None),
@@ -61,34 +58,19 @@ def _standard_error(ours: Sequence[Json], theirs: Sequence[Json]) -> float:
     return float(statistics.stdev(residuals) * math.sqrt(len(residuals)) / sum(our_ms))
 
 
-def _figures(outcome: Measured | Failure) -> Json:
-    if isinstance(outcome, Failure):
-        return asdict(outcome)
-    steps = outcome.steps
-    tokens = sum(step.tokens for step in steps)
-    repeats_ms = sum(step.repeat_ms or 0 for step in steps)
-    lateness = [step.ms - usual for step, usual in zip(steps, _usual_ms(steps), strict=True)]
+def step_figures(steps: Sequence[Json]) -> Json:
+    """The figures that follow from a contender's timed steps."""
+    tokens, times = sum(step["tokens"] for step in steps), [step["ms"] for step in steps]
+    repeats_ms = sum(step["repeat_ms"] or 0 for step in steps)
+    # What each step would take without a stall.
+    usual = [step["repeat_ms"] or statistics.median(times) for step in steps]
+    lateness = [(ms - expected, expected) for ms, expected in zip(times, usual, strict=True)]
     return {
-        "status": "ok",
-        "tokens_per_second": tokens / sum(step.ms for step in steps) * 1e3,
+        "tokens_per_second": tokens / sum(times) * 1e3,
         "repeat_tokens_per_second": tokens / repeats_ms * 1e3 if repeats_ms else None,
-        "mfu": outcome.mfu,
-        "peak_bytes": max(step.peak_bytes or 0 for step in steps) or None,
-        "slowest_step_ms": max(step.ms for step in steps),
-        "stalls": sum(
-            late > max(_STALL_MS, _STALL_SHARE * (step.ms - late))
-            for step, late in zip(steps, lateness, strict=True)
-        ),
-        "most_late_ms": max(0.0, *lateness),
-        "profile": asdict(outcome.breakdown),
-        "model_calls": outcome.model_calls,
-        "served_calls": outcome.served_calls,
-        "gradient_distance": outcome.gradient_distance,
-        "steps": [asdict(step) for step in steps],
+        "peak_bytes": max(step["peak_bytes"] or 0 for step in steps) or None,
+        "slowest_step_ms": max(times),
+        "stalls": sum(late > max(_STALL_MS, _STALL_SHARE * ms) for late, ms in lateness),
+        "most_late_ms": max(0.0, *(late for late, _ in lateness)),
+        "steps": list(steps),
     }
-
-
-def _usual_ms(steps: Sequence[Step]) -> list[float]:
-    """What each step would take without a stall."""
-    median = statistics.median(step.ms for step in steps)
-    return [step.repeat_ms or median for step in steps]

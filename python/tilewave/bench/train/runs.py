@@ -3,28 +3,16 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 
 import tilewave
 from tilewave.bench.contenders import Contender
+from tilewave.bench.output import Json
 from tilewave.bench.train.batches import Batch
 from tilewave.bench.train.breakdown import Breakdown, profile_step
 from tilewave.bench.train.gradients import Sample
 from tilewave.bench.train.training import Training
-
-
-@dataclass(frozen=True)
-class Step:
-    """A timed step. At a new length it is taken again at once, which gives `repeat_ms`."""
-
-    length: int
-    tokens: int
-    ms: float
-    repeat_ms: float | None = None
-    peak_bytes: int | None = None
-    cuda_mallocs: int | None = None
 
 
 class Run:
@@ -40,7 +28,7 @@ class Run:
         self._forwards = training.new_forwards()
         self._upcoming = iter(batches)
 
-    def first_step(self, batch: Batch) -> Sample | None:
+    def first_step(self, batch: Batch) -> Sample:
         """It loads kernels and compiles. Returns what `Training.first_step` does."""
         with self._turn(), self.meter:
             return self._training.first_step(batch)
@@ -50,24 +38,25 @@ class Run:
         with self._turn():
             self._training.step(batch)
 
-    def timed_step(self) -> list[Step]:
-        """On its next batch."""
+    def timed_step(self) -> Json:
+        """On its next batch. At a new length it is taken again at once, which gives `repeat_ms`."""
         batch, training = next(self._upcoming), self._training
         on_gpu = training.device.type == "cuda"
-        peak_bytes = cuda_mallocs = repeat_ms = None
+        step: Json = {"length": batch.length, "tokens": batch.tokens}
+        step |= dict.fromkeys(("ms", "repeat_ms", "peak_bytes", "cuda_mallocs"))
         with self._turn():
             if on_gpu:
                 torch.cuda.reset_peak_memory_stats()
                 mallocs_before = _cuda_mallocs()
             with self.meter:
-                ms = training.step(batch) * 1e3
+                step["ms"] = training.step(batch) * 1e3
                 self.meter.step()
                 if on_gpu:
-                    peak_bytes = torch.cuda.max_memory_allocated()
-                    cuda_mallocs = _cuda_mallocs() - mallocs_before
+                    step["peak_bytes"] = torch.cuda.max_memory_allocated()
+                    step["cuda_mallocs"] = _cuda_mallocs() - mallocs_before
                 if training.job.new_lengths:
-                    repeat_ms = training.step(batch) * 1e3
-        return [Step(batch.length, batch.tokens, ms, repeat_ms, peak_bytes, cuda_mallocs)]
+                    step["repeat_ms"] = training.step(batch) * 1e3
+        return step
 
     def profiled_step(self, batch: Batch) -> Breakdown:
         """Where its time on the device goes."""

@@ -1,26 +1,20 @@
 """The JSON report, as tables for the terminal."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from rich.console import Console
-from rich.table import Table
 
 from tilewave._commands.terminal import figures_table
 from tilewave.bench.contenders import PYTORCH_DEFAULT, TILEWAVE
 from tilewave.bench.output import Json
-
-
-def cell(value: float | None, form: str) -> str:
-    """A figure in a format, or a dash where there is none."""
-    return "-" if value is None else form.format(value)
+from tilewave.bench.tables import cell, contender_rows, print_environment, print_table
 
 
 def print_heading(report: Json, console: Console) -> None:
     """The machine and the versions."""
-    versions = dict(report["environment"])
-    gpu = versions.pop("gpu")
-    console.print(gpu or "The CPU", style="bold")
-    console.print(", ".join(f"{name} {text}" for name, text in versions.items()), soft_wrap=True)
+    gpu = report["environment"]["gpu"]
+    print_environment(console, gpu or "The CPU", report["environment"])
     if gpu is None:
         console.print(
             "tilewave's kernels do not run here, so there are no speed-ups. FA2 stands for "
@@ -35,54 +29,43 @@ def print_job(row: Json, console: Console) -> None:
     heading = f"\n{row['name']} ({row['seconds']:.0f} s): {row['description']}"
     console.print(heading, style="bold", soft_wrap=True)
     if row["results"]:
-        console.print(_job_table(row))
+        times = ("slowest\nms", "stalls", "attention\nms", "copies\nms")
+        columns = ("tokens/s", "MFU", "peak\nGiB", *times, "tilewave\nspeed-up")
+        rows = contender_rows(row["results"], partial(_job_cells, row["speed_up"]))
+        console.print(figures_table("", *columns, rows=rows))
     for note in _notes(row):
         console.print(note, soft_wrap=True)
 
 
+def _job_cells(speed_ups: Json, name: str, result: Json) -> Iterator[str]:
+    yield f"{result['tokens_per_second']:,.0f}"
+    yield cell(result["mfu"], "{:.1%}")
+    yield cell(result["peak_bytes"] and result["peak_bytes"] / 2**30, "{:.2f}")
+    yield f"{result['slowest_step_ms']:,.1f}"
+    yield f"{result['stalls']}/{len(result['steps'])}"
+    yield cell(result["profile"].get("attention_ms"), "{:,.1f}")
+    yield cell(result["profile"].get("copies_ms"), "{:,.1f}")
+    yield "" if name == TILEWAVE.name else cell(speed_ups.get(name), "{:.3f}x")
+
+
 def print_summary(report: Json, console: Console) -> None:
     """A line for each job."""
-    default = PYTORCH_DEFAULT.name
-    speed_ups = ("vs\ndefault", "error", "vs\nbest", "best")
-    table = figures_table("tilewave", *speed_ups, "memory", "stalls", "served")
-    for row in report["jobs"]:
-        ours = row["results"].get(TILEWAVE.name, row)
-        if ours["status"] != "ok":
-            table.add_row(row["name"], ours["status"])
-            continue
-        table.add_row(
-            row["name"],
-            cell(row["speed_up"].get(default), "{:.3f}x"),
-            cell(row["speed_up_error"].get(default), "{:.4f}"),
-            cell(row["speed_up"].get(row["best_peer"]), "{:.3f}x"),
-            row["best_peer"] or "-",
-            cell(row["memory_ratio"].get(default), "{:.1%}"),
-            str(ours["stalls"]),
-            f"{sum(ours['served_calls'].values())}/{sum(ours['model_calls'].values())}",
-        )
-    console.print("\nSpeed-ups, and peak memory as a share of the default's", style="bold")
-    console.print(table)
+    jobs, default = {row["name"]: row for row in report["jobs"]}, PYTORCH_DEFAULT.name
 
+    def cells(name: str, ours: Json) -> Iterator[str]:
+        row = jobs[name]
+        yield cell(row["speed_up"].get(default), "{:.3f}x")
+        yield cell(row["speed_up_error"].get(default), "{:.4f}")
+        yield cell(row["speed_up"].get(row["best_peer"]), "{:.3f}x")
+        yield row["best_peer"] or "-"
+        yield cell(row["memory_ratio"].get(default), "{:.1%}")
+        yield str(ours["stalls"])
+        yield f"{sum(ours['served_calls'].values())}/{sum(ours['model_calls'].values())}"
 
-def _job_table(row: Json) -> Table:
-    times = ("slowest\nms", "stalls", "attention\nms", "copies\nms")
-    table = figures_table("", "tokens/s", "MFU", "peak\nGiB", *times, "tilewave\nspeed-up")
-    for name, figures in row["results"].items():
-        if figures["status"] != "ok":
-            table.add_row(name, figures["status"])
-            continue
-        table.add_row(
-            name,
-            f"{figures['tokens_per_second']:,.0f}",
-            cell(figures["mfu"], "{:.1%}"),
-            cell(figures["peak_bytes"] and figures["peak_bytes"] / 2**30, "{:.2f}"),
-            f"{figures['slowest_step_ms']:,.1f}",
-            f"{figures['stalls']}/{len(figures['steps'])}",
-            cell(figures["profile"].get("attention_ms"), "{:,.1f}"),
-            cell(figures["profile"].get("copies_ms"), "{:,.1f}"),
-            "" if name == TILEWAVE.name else cell(row["speed_up"].get(name), "{:.3f}x"),
-        )
-    return table
+    results = {name: row["results"].get(TILEWAVE.name, row) for name, row in jobs.items()}
+    title = "Speed-ups, and peak memory as a share of the default's"
+    columns = ("tilewave", "vs\ndefault", "error", "vs\nbest", "best", "memory", "stalls", "served")
+    print_table(console, title, columns, contender_rows(results, cells))
 
 
 def _notes(row: Json) -> Iterator[str]:

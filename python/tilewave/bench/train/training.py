@@ -3,7 +3,6 @@
 # The compiler's registry has no annotations.
 # mypy: allow-untyped-calls
 
-import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,6 +10,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilewave._commands.blocks import blocks_of, count_attention_calls
+from tilewave.bench.failures import WrongResultError
+from tilewave.bench.gpu import wall_seconds
 from tilewave.bench.train.batches import Batch
 from tilewave.bench.train.gradients import Sample, sample_gradients
 from tilewave.bench.train.jobs import Job
@@ -52,18 +53,18 @@ class Training:
 
     def step(self, batch: Batch) -> float:
         """Train on a batch. Returns the seconds from an idle device to an idle device."""
-        self._wait()
-        start = time.perf_counter()
-        try:
-            self._differentiate(batch)
-            self._optimizer.step()
-        finally:
-            self._optimizer.zero_grad()
-        self._wait()
-        return time.perf_counter() - start
 
-    def first_step(self, batch: Batch) -> Sample | None:
-        """Returns a sample of the blocks' gradients, or None if any gradient is not finite.
+        def train() -> None:
+            try:
+                self._differentiate(batch)
+                self._optimizer.step()
+            finally:
+                self._optimizer.zero_grad()
+
+        return wall_seconds(train, self.device)
+
+    def first_step(self, batch: Batch) -> Sample:
+        """Returns a sample of the blocks' gradients, or raises if any gradient is not finite.
 
         The optimizer then sits out, since it would spoil the weights for everyone.
         """
@@ -71,7 +72,7 @@ class Training:
             self._differentiate(batch)
             gradients = [each.grad for each in self.model.parameters() if each.grad is not None]
             if not torch.nn.utils.get_total_norm(gradients).isfinite():
-                return None
+                raise WrongResultError("its gradients are not finite")
             sample = sample_gradients(self._blocks)
             if not self._optimizer.state:  # Or the state would pin the activations' large blocks.
                 torch.cuda.empty_cache()
@@ -100,10 +101,6 @@ class Training:
     def _differentiate(self, batch: Batch) -> None:
         loss = self.model(**batch.text, **batch.images).loss  # The logits are let go here.
         loss.backward()
-
-    def _wait(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
 
 
 def _own_backend(name: str) -> Callable[..., Any]:
