@@ -128,14 +128,14 @@ def _deterministic() -> Iterator[None]:
         torch.use_deterministic_algorithms(before)
 
 
-def _pinned(name: str, backend: SDPBackend) -> Contender:
+def _restricted_to(name: str, backend: SDPBackend) -> Contender:
     return Contender(name, PYTORCH_DEFAULT.bind, partial(sdpa_kernel, backend))
 
 
 PYTORCH_DEFAULT = Contender("PyTorch", partial(bind_sdpa, pytorch_sdpa))
-CUDNN = _pinned("cuDNN", SDPBackend.CUDNN_ATTENTION)
-FLASH_ATTENTION_2 = _pinned("FA2", SDPBackend.FLASH_ATTENTION)
-MEMORY_EFFICIENT = _pinned("efficient", SDPBackend.EFFICIENT_ATTENTION)
+CUDNN = _restricted_to("cuDNN", SDPBackend.CUDNN_ATTENTION)
+FLASH_ATTENTION_2 = _restricted_to("FA2", SDPBackend.FLASH_ATTENTION)
+MEMORY_EFFICIENT = _restricted_to("efficient", SDPBackend.EFFICIENT_ATTENTION)
 TILEWAVE = Contender(
     "tilewave", partial(bind_sdpa, tilewave.scaled_dot_product_attention), _our_kernels_only
 )

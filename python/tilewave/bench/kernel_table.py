@@ -17,12 +17,12 @@ def _gemm_calls(shape: Shape, layout: str, dtype: torch.dtype, device: torch.dev
     sizes = Sizes(*shape)
     a, b = operands(sizes, layout, dtype, device)
     ends = _model.even_plan(_model.Shape("all_reduce", 1, *sizes), _SIGNALLED_BANDS, 2).band_ends
-    words = torch.zeros(32, dtype=torch.int32, device=device)
+    signals = torch.zeros(32, dtype=torch.int32, device=device)
     return {
         "cuBLAS": partial(torch.mm, a, b),
         "tilewave": partial(tilewave.gemm, a, b),
         "in bands": partial(ops._banded_gemm, a, b, ends),
-        "signalling": partial(ops._banded_gemm, a, b, ends, words),
+        "signalling": partial(ops._banded_gemm, a, b, ends, signals),
     }
 
 

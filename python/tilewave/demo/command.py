@@ -1,4 +1,4 @@
-"""The flags and the course of `tilewave demo`."""
+"""`tilewave demo`: its flags, and its run."""
 
 import argparse
 import math

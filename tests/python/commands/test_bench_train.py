@@ -1,4 +1,4 @@
-"""`tilewave bench train`: its jobs, in their tiny sizes, and the course of a run."""
+"""`tilewave bench train`: its jobs, in their tiny sizes, and whole runs."""
 
 import json
 import os
@@ -125,7 +125,7 @@ def test_each_length_is_new_to_cudnn_and_to_the_default(monkeypatch, attention_c
 
     job = tiny("lora")
     monkeypatch.setattr(measure, "CUDNN", watched(CUDNN))
-    monkeypatch.setattr(measure, "_PINNED", ())
+    monkeypatch.setattr(measure, "_RESTRICTED", ())
     results = measured(job, watched(PYTORCH_DEFAULT), measure.CUDNN, MATH)
 
     # The check, an odd length, one step for the allocator, the timed steps and the profile.
@@ -146,10 +146,10 @@ def test_no_two_full_lengths_meet():
     assert max(lengths) == 8192
 
 
-def test_a_rehearsal_runs_one_block_and_leaves_the_model_whole(attention_calls):
+def test_warming_up_cublas_runs_one_block_and_leaves_the_model_whole(attention_calls):
     shared = training.Training(job := tiny("lora"), CPU)
     batch = make_batch(job, shared.model.config, 20, CPU)
-    shared.rehearse([batch])
+    shared.warm_up_cublas([batch])
     assert len(attention_calls) == 2  # With its recomputation.
     assert all(weight.grad is None for weight in shared.model.parameters())
     shared.step(batch)

@@ -1,4 +1,4 @@
-"""The course of `tilewave bench attention`."""
+"""Runs `tilewave bench attention`."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-class _Course:
+class _Runner:
     """Measures workloads under a progress bar. After a fault, their rows hold only that."""
 
     def __init__(self, dtype: torch.dtype, gpu: Gpu, begin: Callable[[str], None]) -> None:
@@ -113,13 +113,13 @@ def _measure(arguments: argparse.Namespace) -> Json:
 
     total = len(plain) + len(features) + len(comparisons) + len(points) + 2 * len(sustained)
     with progress_bar(total + arguments.host) as begin:
-        course = _Course(dtype, gpu, begin)
+        runner = _Runner(dtype, gpu, begin)
         if arguments.host:  # First, while every length is still new.
             begin("host figures")
             sections["host"] = measure_host(dtype, [TILEWAVE, TILEWAVE_ENABLED, *peers], gpu)
 
         contenders = [TILEWAVE, *[TILEWAVE_DETERMINISTIC] * arguments.deterministic, *peers]
-        rows = [row for workload in plain for row in course.in_bursts([workload], contenders)]
+        rows = [row for workload in plain for row in runner.in_bursts([workload], contenders)]
         names = [peer.name for peer in peers] if needs_all_peers else fast_names
         sections |= report.throughput_section(rows, names)
         if arguments.deterministic:
@@ -129,19 +129,19 @@ def _measure(arguments: argparse.Namespace) -> Json:
             contenders = [TILEWAVE, TILEWAVE_ENABLED, PYTORCH_DEFAULT]
             if workload.mask in BOOLEAN_RULES:
                 contenders.append(flex_contender(workload.mask))
-            (row,) = course.in_bursts([workload], contenders, rates=False)
+            (row,) = runner.in_bursts([workload], contenders, rates=False)
             sections.setdefault("features", []).append(report.feature_row(row))
 
         for comparison in comparisons:
             contenders = options.contenders_in(comparison, packed_peers)
-            rows = course.in_bursts(comparison, contenders, rates=False, memory=True)
+            rows = runner.in_bursts(comparison, contenders, rates=False, memory=True)
             sections.setdefault("options", []).extend(report.option_rows(rows))
 
         contenders, rows = [TILEWAVE, *fast_peers], []
         for point in points:
-            rows += course.in_bursts([point], contenders, bursts=sweep.bursts_for(point))
+            rows += runner.in_bursts([point], contenders, bursts=sweep.bursts_for(point))
         if rows:
             sections["sweep"] = report.throughput_section(rows, fast_names)
-        if rows := course.sustained(sustained, contenders):  # Last, as it leaves the card hot.
+        if rows := runner.sustained(sustained, contenders):  # Last, as it leaves the card hot.
             sections["sustained"] = report.sustained_section(rows, fast_names)
     return sections

@@ -28,7 +28,7 @@ _CALLS_PER_TURN = 100  # Few enough that the driver's launch queue never fills a
 _ALLOCATOR_BYTES = 4 * 2**30
 
 
-class _Subject:
+class _HostTimer:
     """Takes one contender's measurements."""
 
     def __init__(self, contender: Contender, offset: int, dtype: torch.dtype, gpu: Gpu) -> None:
@@ -92,13 +92,13 @@ class _Subject:
 def measure_host(dtype: torch.dtype, contenders: Sequence[Contender], gpu: Gpu) -> Json:
     """The report's `host` section. The new lengths must be new to the process."""
     gpu.warm_allocator(_ALLOCATOR_BYTES)
-    roster = Roster(_Subject(each, offset, dtype, gpu) for offset, each in enumerate(contenders))
-    turns = take_turns(roster.turns(_Subject.call_seconds), rounds=_CALL_ROUNDS, seed="host")
+    roster = Roster(_HostTimer(each, offset, dtype, gpu) for offset, each in enumerate(contenders))
+    turns = take_turns(roster.turns(_HostTimer.call_seconds), rounds=_CALL_ROUNDS, seed="host")
     keys = ("batch", "heads", "kv_heads", "head_dim", "causal")
     return {
         "shape": {key: getattr(_SHAPE, key) for key in keys},
         "new_lengths": list(_NEW_LENGTHS),
         "call_length": _CALL_LENGTH,
         "memory_lengths": list(_MEMORY_LENGTHS),
-        "results": roster.results(lambda subject: subject.figures(turns[subject])),
+        "results": roster.results(lambda timer: timer.figures(turns[timer])),
     }

@@ -1,4 +1,4 @@
-"""The flags, the course and the tables of `tilewave bench meter`."""
+"""`tilewave bench meter`: its flags, its run and its tables."""
 
 import argparse
 

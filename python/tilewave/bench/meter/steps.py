@@ -53,15 +53,15 @@ class Training:
 
     def __init__(self, job: Job) -> None:
         transformers = import_optional("transformers", "the benchmark")
-        words = 50257 if job.width == Job.width else 64
+        vocab_size = 50257 if job.width == Job.width else 64
         config = transformers.GPT2Config(
-            n_embd=job.width, vocab_size=words, bos_token_id=0, eos_token_id=0, use_cache=False
+            n_embd=job.width, vocab_size=vocab_size, bos_token_id=0, eos_token_id=0, use_cache=False
         )
         torch.manual_seed(0)
         dtype = torch.bfloat16 if job.device == "cuda" else torch.float32
         with torch.device(job.device):
             self.model: torch.nn.Module = transformers.GPT2LMHeadModel(config).to(dtype).train()
-            self._tokens = torch.randint(words, (job.batch, job.length))
+            self._tokens = torch.randint(vocab_size, (job.batch, job.length))
         self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6, fused=True)
 
     def turn(self, meter: tilewave.FlopMeter | None) -> None:

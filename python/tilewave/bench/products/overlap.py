@@ -1,4 +1,4 @@
-"""`tilewave bench overlap`: its flags and its course, alone or under torchrun."""
+"""`tilewave bench overlap`: its flags and its run, alone or under torchrun."""
 
 import argparse
 import os

@@ -49,8 +49,8 @@ def make_batch(job: Job, config: Any, length: int, device: torch.device) -> Batc
         for row in range(job.batch)
     )
     generator = torch.Generator().manual_seed(length)
-    words = config.get_text_config().vocab_size
-    tokens = torch.randint(words, (job.batch, length), generator=generator)
+    vocab_size = config.get_text_config().vocab_size
+    tokens = torch.randint(vocab_size, (job.batch, length), generator=generator)
     is_real = torch.arange(length) < torch.tensor(row_lengths)[:, None]
     text = {"input_ids": tokens, "labels": tokens.where(is_real, _IGNORED_LABEL)}
     if job.padded:

@@ -1,4 +1,4 @@
-"""The flags and the course of `tilewave bench train`."""
+"""`tilewave bench train`: its flags, and its run."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""The course of one job: check every contender, time them in turns, then profile each."""
+"""Measures one job: check every contender, time them in turns, then profile each."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -30,9 +30,9 @@ from tilewave.bench.train.runs import Run
 from tilewave.bench.train.training import Training
 from tilewave.bench.turns import take_turns
 
-_PINNED = (CUDNN.name, FLASH_ATTENTION_2.name, MEMORY_EFFICIENT.name)
+_RESTRICTED = (CUDNN.name, FLASH_ATTENTION_2.name, MEMORY_EFFICIENT.name)
 # The default is cuDNN too, and the two share its plans. So that every length is new to both, the
-# pinned one's batches are shorter. Eight tokens keep the alignment of the mask's rows.
+# restricted one's batches are shorter. Eight tokens keep the alignment of the mask's rows.
 _CUDNN_SHORTER_BY = 8
 # Rounding to bfloat16 grows over the layers, so this only tells right from unrelated, which is 1.4.
 _GRADIENT_LIMIT = 0.5
@@ -95,7 +95,7 @@ def _measure(job: Job, device: torch.device, begin: Callable[[str], None]) -> Js
     distances = roster.each(check)
     ready = list(distances)
     if job.new_lengths:
-        attempt(partial(training.rehearse, [*batches, *shorter]))
+        attempt(partial(training.warm_up_cublas, [*batches, *shorter]))
     for run, length in product(ready, job.start_up_lengths):
         attempt(partial(run.untimed_step, by_length[length]))
     # Where no length repeats, only the allocator can be warmed, and one step does that for all.
@@ -116,7 +116,7 @@ def _profile(run: Run) -> Json:
     """One more step, and what the run has counted by then."""
     breakdown = attempt(partial(run.profiled_step, run.batches[0]))
     backends = breakdown.backends if isinstance(breakdown, Breakdown) else []
-    if run.name in _PINNED and set(backends) - {run.name}:
+    if run.name in _RESTRICTED and set(backends) - {run.name}:
         raise WrongResultError(f"its attention ran on {' and '.join(backends)}")
     if run.name != TILEWAVE.name and run.served_calls.total():
         raise WrongResultError("tilewave served some of its calls")

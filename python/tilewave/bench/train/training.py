@@ -84,7 +84,7 @@ class Training:
         finally:
             self._optimizer.zero_grad()
 
-    def rehearse(self, batches: Iterable[Batch]) -> None:
+    def warm_up_cublas(self, batches: Iterable[Batch]) -> None:
         """Take cuBLAS through the batches' shapes, or whoever met one first would pay for it.
 
         One block is enough. Its attention runs on a backend that keeps nothing for a length.
