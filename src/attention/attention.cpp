@@ -36,13 +36,13 @@ Launch checked_launch(const AttentionOptions& options, const Request& request, W
 }
 
 void launch_backward(const Launch& job, const AttentionBackward& call, const BackwardPlan& plan) {
-  launch_backward_prepare(job, call, plan);
+  launch_backward_preprocess(job, call, plan);
   if (plan.wide) {
     launch_backward_wide(job, call, plan);
   } else {
     launch_backward_narrow(job, call, plan);
   }
-  launch_backward_finish(job, call, plan);
+  launch_backward_postprocess(job, call, plan);
   launch_backward_repair(job, call, plan);
   launch_sink_gradient(job, call, {.values = job.at<float>(plan.delta)});
 }

@@ -33,10 +33,10 @@ struct Launch {
     const PackedSequences packed = options.packed.value_or(PackedSequences{});
     return {.q_starts = packed.q_starts,
             .kv_starts = packed.kv_starts,
-            .pieces = request.pieces,
+            .segments = request.segments,
             .q_len = request.shape.q_len,
             .kv_len = request.shape.kv_len,
-            .reach = request.reach};
+            .window = request.window};
   }
 
   Sequences sequences(const PackingPlan::Table& table) const {
@@ -68,8 +68,8 @@ void launch_decode_merge(const Launch& job, const AttentionForward& call, const 
 // repairs what has overflowed.
 using BackwardLaunch = void(const Launch& job, const AttentionBackward& call,
                             const BackwardPlan& plan);
-BackwardLaunch launch_backward_prepare, launch_backward_narrow, launch_backward_wide,
-    launch_backward_finish, launch_backward_repair;
+BackwardLaunch launch_backward_preprocess, launch_backward_narrow, launch_backward_wide,
+    launch_backward_postprocess, launch_backward_repair;
 void launch_backward(const Launch& job, const AttentionBackward& call, const Float32Plan& plan);
 
 // Each row's delta, in the order of `lse`.

@@ -87,7 +87,7 @@ __device__ __forceinline__ void prefetch_tile(const TensorMap& source, TileOrigi
 }
 
 // A converged warp waits for a ring's next stage, and starts its load. One lane first calls
-// `describe(index)`, and the stage's readers see what that writes.
+// `describe(index)`, and the stage's consumers see what that writes.
 template <class Tile, int kStages, class Source, class Describe>
 __device__ __forceinline__ void load_next(Tile (&ring)[kStages], Pipe<kStages>& pipe,
                                           Stage<kStages>& stage, const Source& source,

@@ -1,4 +1,4 @@
-// The barriers that hand a ring of shared-memory stages from a loader to its readers and back.
+// The barriers that hand a ring of shared-memory stages from a producer to its consumers and back.
 #pragma once
 
 #include <cstdint>
@@ -67,7 +67,7 @@ struct Barrier {
   }
 };
 
-// A position in a ring. The loader and each reader keep their own, across work items.
+// A position in a ring. The producer and each consumer keep their own, across work items.
 template <int kStages>
 struct Stage {
   int index = 0;
@@ -86,14 +86,15 @@ struct Pipe {
   Barrier filled[kStages];
   Barrier drained[kStages];
 
-  __device__ __forceinline__ void init(int loader_arrivals, int reader_warps) {
+  __device__ __forceinline__ void init(int producer_arrivals, int consumer_warps) {
     for (int index = 0; index < kStages; ++index) {
-      filled[index].init(loader_arrivals);
-      drained[index].init(reader_warps);
+      filled[index].init(producer_arrivals);
+      drained[index].init(consumer_warps);
     }
   }
 
-  // The loader waits until a stage is free, and gets the barrier on which to announce its contents.
+  // The producer waits until a stage is free, and gets the barrier on which to announce its
+  // contents.
   __device__ __forceinline__ Barrier& claim(Stage<kStages> stage) {
     drained[stage.index].wait(stage.lap ^ 1);
     return filled[stage.index];
@@ -103,12 +104,12 @@ struct Pipe {
     filled[stage.index].wait(stage.lap);
   }
 
-  // Each reading warp calls this once its own reads of the stage, and its wgmma's, are complete.
+  // Each consumer warp calls this once its own reads of the stage, and its wgmma's, are complete.
   __device__ __forceinline__ void release(Stage<kStages> stage, bool wanted = true) {
     drained[stage.index].arrive_as_warp(wanted);
   }
 
-  // For a reader that has no use for the stage. Without the wait it could release it twice in a
+  // For a consumer that has no use for the stage. Without the wait it could release it twice in a
   // lap.
   __device__ __forceinline__ void skip(Stage<kStages>& stage) {
     wait(stage);

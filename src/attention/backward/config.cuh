@@ -8,10 +8,10 @@
 // Dropout applies to dP and to the P of grad_v. A soft cap multiplies dS by 1 - tanh^2.
 //
 // There is one persistent block to an SM. An item is one tile of keys: its k and v stay in shared
-// memory, and its grad_k and grad_v in the registers of two computing warpgroups, while one warp
+// memory, and its grad_k and grad_v in the registers of two consumer warpgroups, while one warp
 // streams the query tiles that see it. Each of those is a step, and yields a term of grad_q.
 //
-// How those terms come together is the row's GradQ, in tuning.h.
+// How those terms come together is the row's DqMode, in tuning.h.
 //
 //   k_pipe          guards k and the item that comes with it
 //   v_pipe          guards v, which an item without steps does not load
@@ -41,18 +41,18 @@ namespace tilewave::attention::backward {
 
 using namespace sm90;
 
-inline constexpr int kComputeWarps = BackwardPlan::kComputeWarps;
+inline constexpr int kConsumerWarps = BackwardPlan::kConsumerWarps;
 inline constexpr int kThreads = 3 * kWarpgroupThreads;
 
-template <class Element, int kRow>
+template <class Element, int kIndex>
 struct Config {
   using T = Element;
-  static constexpr BackwardTuning kTuning = kBackwardTunings[kRow];
+  static constexpr BackwardTuning kTuning = kBackwardTunings[kIndex];
   static constexpr int kHeadDim = kTuning.head_dim;
-  static constexpr bool kRelays = kTuning.grad_q == GradQ::kRelayed;
-  static constexpr bool kHasAllKeys = kTuning.grad_q == GradQ::kWhole;
-  static constexpr bool kHasCouriers = !is_wide(kHeadDim) && !kHasAllKeys;
-  static constexpr bool kTakesTurns = kTuning.features >= Features::kDeterminism && !kHasAllKeys;
+  static constexpr bool kRelays = kTuning.dq_mode == DqMode::kRelayed;
+  static constexpr bool kHasAllKeys = kTuning.dq_mode == DqMode::kWhole;
+  static constexpr bool kHasDqWriters = !is_wide(kHeadDim) && !kHasAllKeys;
+  static constexpr bool kOrderedDq = kTuning.features >= Features::kDeterminism && !kHasAllKeys;
   static constexpr bool kMasks = kTuning.features >= Features::kMasks;
   static constexpr bool kDropout = kTuning.features >= Features::kDropout;
   static constexpr bool kSpans = kTuning.extras >= Extras::kSpans;
@@ -83,7 +83,7 @@ struct Params {
   Rows<T> grad_q, grad_k, grad_v;
   Sums q_sums, k_sums, v_sums;
   unsigned* tickets;
-  int* turns;  // Null unless key tiles add to the sums of grad_q in order.
+  int* semaphores;  // Null unless key tiles add to the sums of grad_q in order.
   float* overflows;
   Shape shape;
   Schedule schedule;
@@ -115,7 +115,7 @@ struct Item {
   [[no_unique_address]] typename C::Span span;
 };
 
-// What a computing warp keeps of an item. It has no registers to spare for the span.
+// What a consumer warp keeps of an item. It has no registers to spare for the span.
 template <class C>
 struct HeldItem {
   TileOrigin keys;
@@ -127,8 +127,9 @@ struct alignas(16) Step {
   int row;
   std::uint32_t flags;  // The bits of its TileBlocks, and those below.
   union {
-    int turn;       // In the wide kernel: how many key tiles add to its part of grad_q before this.
-    int key_limit;  // With all the keys in one tile: that of its first query.
+    int earlier_tiles;  // In the wide kernel: how many key tiles add to its part of grad_q before
+                        // this.
+    int key_limit;      // With all the keys in one tile: that of its first query.
   };
 
   static constexpr std::uint32_t kCut = 1 << 16;      // As in Tiles.
@@ -136,15 +137,15 @@ struct alignas(16) Step {
   static constexpr std::uint32_t kLast = 1 << 18;     // It ends the relay of its part of grad_q.
 };
 
-// A turn that a courier has had.
-struct Receipt {
-  Turn turn;
+// A turn that a dQ writer has had.
+struct PendingRelease {
+  Semaphore semaphore;
   bool is_last;
 };
 
-inline constexpr int kReceiptStages = 4;
+inline constexpr int kReleaseStages = 4;
 
-// `Scratch` is what a kernel's computing warpgroups keep among themselves.
+// `Scratch` is what a kernel's consumer warpgroups keep among themselves.
 template <class C, class Scratch>
 struct Shared {
   SharedTile<typename C::T, C::kKeys, C::kHeadDim> k[C::kKStages], v[C::kVStages];
@@ -160,8 +161,8 @@ struct Shared {
   Pipe<C::kGradOutStages> grad_out_pipe;
   Barrier ds_written;  // See delayed_dq.cuh for these two.
   Pipe<1> handover[2];
-  Receipt receipts[kReceiptStages][2];
-  Pipe<kReceiptStages> receipt_pipe;
+  PendingRelease pending_releases[kReleaseStages][2];
+  Pipe<kReleaseStages> release_pipe;
 };
 
 template <class C>
@@ -187,19 +188,20 @@ __device__ __forceinline__ Item<C> receive_item(Shared<C, Scratch>& shared,
           .span = sent.span};
 }
 
-// The step that came with the current q, for a computing warp that has waited for it.
+// The step that came with the current q, for a consumer warp that has waited for it.
 template <class C, class Scratch>
 __device__ __forceinline__ Step receive_step(Shared<C, Scratch>& shared, Stage<C::kQStages> stage) {
   const Step sent = shared.step[stage.index];
   Step step{uniform(sent.head), uniform(sent.row), uniform(sent.flags), {0}};
-  if constexpr (C::kTakesTurns && !C::kHasCouriers) step.turn = uniform(sent.turn);
+  if constexpr (C::kOrderedDq && !C::kHasDqWriters)
+    step.earlier_tiles = uniform(sent.earlier_tiles);
   if constexpr (C::kHasAllKeys) step.key_limit = uniform(sent.key_limit);
   return step;
 }
 
 template <class C>
-__device__ __forceinline__ bool takes_turns(const Params<C>& params) {
-  return C::kRelays || (C::kTakesTurns && params.turns != nullptr);
+__device__ __forceinline__ bool is_dq_ordered(const Params<C>& params) {
+  return C::kRelays || (C::kOrderedDq && params.semaphores != nullptr);
 }
 
 // A dS that overflowed float16 has left no finite entry in its key's row of grad_k. `sample` is a
@@ -214,7 +216,7 @@ __device__ __forceinline__ void note_overflow(const Params<C>& params, float sam
 // Whether the product for grad_q that is owed from the item before cannot wait for this one's first
 // step.
 template <class C>
-__device__ __forceinline__ bool must_settle(const Item<C>& item) {
+__device__ __forceinline__ bool must_flush(const Item<C>& item) {
   return item.keys.row < 0 || item.steps == 0;
 }
 

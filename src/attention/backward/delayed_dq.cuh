@@ -6,7 +6,7 @@
 // hold on the keys.
 //
 //   ds_written   both halves of a step's dS are written, and fenced. A warpgroup arrives, or has
-//                its courier arrive, only once its product for the step before has ended, so this
+//                its dQ writer arrive, only once its product for the step before has ended, so this
 //                also frees the other buffer of dS.
 //   handover     guards a warpgroup's staged product: see dq_writer.cuh
 #pragma once
@@ -16,14 +16,14 @@
 
 namespace tilewave::attention::backward {
 
-template <class C, bool kHasCouriers = C::kHasCouriers>
-struct GradQScratch {
+template <class C, bool kHasDqWriters = C::kHasDqWriters>
+struct DqScratch {
   SharedTile<typename C::T, C::kKeys, C::kQueries> ds[2];
-  Sums::Staged staging[kComputeWarps];
+  Sums::Staged staging[kConsumerWarps];
 };
 
 template <class C>
-struct GradQScratch<C, false> {
+struct DqScratch<C, false> {
   SharedTile<typename C::T, C::kKeys, C::kQueries> ds[2];
   SharedTile<typename C::T, C::kQueries, C::kHeadDim> out[C::kGradOutStages];  // For delta.
 };
@@ -31,7 +31,7 @@ struct GradQScratch<C, false> {
 // Each warpgroup takes half of a step's grad_q: of its queries if there are 128, or else of its
 // columns.
 template <class C>
-struct HalfOfGradQ {
+struct DqHalf {
   static constexpr int kColumns = C::kHeadDim == 64 && C::kQueries == 64 ? 32 : 64;
 
   int warpgroup;
@@ -45,13 +45,13 @@ struct HalfOfGradQ {
 };
 
 template <class C>
-class LateGradQ {
+class DelayedDq {
   static_assert(C::kKStages > 1, "The next item's keys must arrive while these are held.");
 
  public:
-  using Part = Accumulator<HalfOfGradQ<C>::kColumns>;
+  using Part = Accumulator<DqHalf<C>::kColumns>;
 
-  __device__ __forceinline__ LateGradQ(const Params<C>& params, Shared<C, GradQScratch<C>>& shared,
+  __device__ __forceinline__ DelayedDq(const Params<C>& params, Shared<C, DqScratch<C>>& shared,
                                        int warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
@@ -72,14 +72,14 @@ class LateGradQ {
 
   // Comes before deliver(), and best while the product still runs.
   __device__ __forceinline__ void claim_staging() {
-    if constexpr (C::kHasCouriers) shared_.handover[warp_ / 4].claim({0, buffer_});
+    if constexpr (C::kHasDqWriters) shared_.handover[warp_ / 4].claim({0, buffer_});
   }
 
   // For a product that has ended. With `kIsLast`, nothing more is written before the next start().
   template <bool kIsLast>
   __device__ __forceinline__ void deliver(Part& grad_q) {
     shared_.k_pipe.drained[k_index_].arrive_as_warp(frees_keys_);
-    if constexpr (C::kHasCouriers) {
+    if constexpr (C::kHasDqWriters) {
       auto& staging = shared_.scratch.staging[warp_];
       if (!C::kRelays || role_ == Role::kAdds) {
         Sums::stage(grad_q, staging);
@@ -95,7 +95,7 @@ class LateGradQ {
 
   // Where deliver() came before the last of the dS.
   __device__ __forceinline__ void hand_over() {
-    if constexpr (C::kHasCouriers) {
+    if constexpr (C::kHasDqWriters) {
       shared_.handover[warp_ / 4].filled[0].arrive_as_warp();
     } else {
       publish_shared_writes();
@@ -104,8 +104,8 @@ class LateGradQ {
   }
 
   // Takes on the step that has just ended.
-  __device__ __forceinline__ void owe(const HeldItem<C>& item, const Step& step,
-                                      Stage<C::kKStages> keys, bool is_last) {
+  __device__ __forceinline__ void defer(const HeldItem<C>& item, const Step& step,
+                                        Stage<C::kKStages> keys, bool is_last) {
     buffer_ ^= 1;
     origin_ = {item.keys.batch, step.head, step.row + half().first_query() + (16 * (warp_ % 4))};
     role_ = item.keys.row == 0 ? Role::kIsAlone : Role::kEnds;
@@ -115,7 +115,7 @@ class LateGradQ {
   }
 
   // Pays in a step of its own, which has no dS.
-  __device__ __forceinline__ void settle() {
+  __device__ __forceinline__ void flush() {
     Part grad_q;
     wait_for_ds();
     start(grad_q);
@@ -133,10 +133,10 @@ class LateGradQ {
   // What the product is to a relay.
   enum class Role : int { kAdds, kEnds, kIsAlone };  // NOLINT(performance-enum-size): a register.
 
-  __device__ __forceinline__ HalfOfGradQ<C> half() const { return {warp_ / 4}; }
+  __device__ __forceinline__ DqHalf<C> half() const { return {warp_ / 4}; }
 
   const Params<C>& params_;
-  Shared<C, GradQScratch<C>>& shared_;
+  Shared<C, DqScratch<C>>& shared_;
   int warp_;
   std::uint32_t buffer_ = 0;  // For the current step's dS, and the parity of its barriers' phases.
   TileOrigin origin_{0, 0, Sums::kNoRow};

@@ -1,11 +1,11 @@
-// The warp that takes a computing warpgroup's products for grad_q from shared memory to the sums.
+// The warp that takes a consumer warpgroup's products for grad_q from shared memory to the sums.
 //
 // It spares the warpgroup the waits for its turn, for TMA, and for the fence between its writes to
 // shared memory and their asynchronous readers. The warpgroup hands over once in each step, and
-// once when it settles.
+// once when it flushes.
 //
 // In a relay, the first key tile stores its product rather than adding it. For the last one the
-// courier goes the other way: it fetches the sums, and the warpgroup adds them to its product.
+// dQ writer goes the other way: it fetches the sums, and the warpgroup adds them to its product.
 #pragma once
 
 #include "attention/backward/delayed_dq.cuh"
@@ -15,10 +15,10 @@
 namespace tilewave::attention::backward {
 
 template <class C>
-class Courier {
+class DqWriter {
  public:
-  __device__ __forceinline__ Courier(const Params<C>& params, Shared<C, GradQScratch<C>>& shared,
-                                     int warpgroup)
+  __device__ __forceinline__ DqWriter(const Params<C>& params, Shared<C, DqScratch<C>>& shared,
+                                      int warpgroup)
       : params_(params), shared_(shared), half_{warpgroup} {}
 
   __device__ __forceinline__ void run() {
@@ -27,23 +27,23 @@ class Courier {
       const Item<C> item = receive_item(shared_, keys);
       shared_.k_pipe.release(keys);
       keys.advance();
-      if (must_settle(item)) {
-        const Turn had = collect();
-        owed_ = {};
+      if (must_flush(item)) {
+        const Semaphore acquired = send_pending();
+        pending_ = {};
         handover().release({});
-        post(had, /*is_last=*/item.keys.row < 0);
+        queue_release(acquired, /*is_last=*/item.keys.row < 0);
       }
       if (item.keys.row < 0) return;
 
       const Candidates<C> candidates{params_, item};
       candidates.for_each_step([&](TileOrigin queries, TileBlocks /*blocks*/) {
-        const Parcel next = parcel_of(candidates, queries);
-        const Turn had = collect();
+        const Target next = target_of(candidates, queries);
+        const Semaphore acquired = send_pending();
         const bool ends_relay = candidates.ends_relay(queries);
-        const bool fetches = ends_relay && next.turn > 0 && next.strips > 0;
-        owed_ = ends_relay ? Parcel{} : next;
+        const bool fetches = ends_relay && next.earlier_tiles > 0 && next.strips > 0;
+        pending_ = ends_relay ? Target{} : next;
         handover().release({}, !fetches);
-        post(had, /*is_last=*/false);
+        queue_release(acquired, /*is_last=*/false);
         if (fetches) fetch(next);
       });
     }
@@ -51,19 +51,19 @@ class Courier {
 
  private:
   // Where a product goes. Each of the four warps has one of its strips.
-  struct Parcel {
+  struct Target {
     int first_strip = 0;
     int strips = 0;
-    int turn = 0;
+    int earlier_tiles = 0;
   };
 
-  __device__ __forceinline__ Parcel parcel_of(const Candidates<C>& candidates,
+  __device__ __forceinline__ Target target_of(const Candidates<C>& candidates,
                                               TileOrigin queries) const {
-    const int turn = takes_turns(params_) ? candidates.earlier_tiles(queries) : 0;
+    const int earlier_tiles = is_dq_ordered(params_) ? candidates.earlier_tiles(queries) : 0;
     queries.row += half_.first_query();
     return {.first_strip = params_.q_sums.strip(padded(queries, candidates.item.span.q)),
             .strips = smaller(larger(candidates.rows_from(queries) + 15, 0) / 16, 4),
-            .turn = turn};
+            .earlier_tiles = earlier_tiles};
   }
 
   __device__ __forceinline__ Pipe<1>& handover() const { return shared_.handover[half_.warpgroup]; }
@@ -72,72 +72,73 @@ class Courier {
   }
 
   // TMA may then read and write the turn's part of the sums.
-  __device__ __forceinline__ void wait_for(Turn turn, int earlier, int seen) const {
-    turn.wait(params_.turns, earlier, seen);
+  __device__ __forceinline__ void acquire(Semaphore semaphore, int earlier, int seen) const {
+    semaphore.acquire(params_.semaphores, earlier, seen);
     if (earlier > 0) fence_global_proxies();
   }
 
   // Waits for the product that is owed, sends it, and returns once its staging is free.
-  __device__ __forceinline__ Turn collect() {
-    const bool has_turn = takes_turns(params_) && owed_.strips > 0;
-    const Turn turn = has_turn ? Turn::at(owed_.first_strip, half_.warpgroup) : Turn{};
-    const int seen = has_turn ? turn.look(params_.turns) : 0;
+  __device__ __forceinline__ Semaphore send_pending() {
+    const bool has_semaphore = is_dq_ordered(params_) && pending_.strips > 0;
+    const Semaphore semaphore =
+        has_semaphore ? Semaphore::at(pending_.first_strip, half_.warpgroup) : Semaphore{};
+    const int seen = has_semaphore ? semaphore.peek(params_.semaphores) : 0;
     handover().wait(stage_);
     stage_.advance();
     publish_shared_writes();
     shared_.ds_written.arrive_as_warp();
     if constexpr (C::kRelays) {
-      params_.q_sums.discard(spent_.first_strip, spent_.strips, half_.first_column());
-      spent_ = {};
+      params_.q_sums.discard(fetched_.first_strip, fetched_.strips, half_.first_column());
+      fetched_ = {};
     }
-    if (has_turn) wait_for(turn, owed_.turn, seen);
-    params_.q_sums.send(owed_.first_strip, owed_.strips, half_.first_column(), staging(),
-                        /*replaces=*/C::kRelays && owed_.turn == 0);
-    return turn;
+    if (has_semaphore) acquire(semaphore, pending_.earlier_tiles, seen);
+    params_.q_sums.send(pending_.first_strip, pending_.strips, half_.first_column(), staging(),
+                        /*replaces=*/C::kRelays && pending_.earlier_tiles == 0);
+    return semaphore;
   }
 
-  // Leaves a turn for pass_turns().
-  __device__ __forceinline__ void post(Turn had, bool is_last) {
-    if (!takes_turns(params_)) return;
+  // Leaves a turn for release_semaphores().
+  __device__ __forceinline__ void queue_release(Semaphore acquired, bool is_last) {
+    if (!is_dq_ordered(params_)) return;
     wait_for_bulk_writes();
     fence_global_proxies();
-    Barrier& filled = shared_.receipt_pipe.claim(receipt_);
-    shared_.receipts[receipt_.index][half_.warpgroup] = {had, is_last};
+    Barrier& filled = shared_.release_pipe.claim(release_stage_);
+    shared_.pending_releases[release_stage_.index][half_.warpgroup] = {acquired, is_last};
     filled.arrive_as_warp();
-    receipt_.advance();
+    release_stage_.advance();
   }
 
   // Gives the staging back with the sums in it.
-  __device__ __forceinline__ void fetch(const Parcel& from) {
-    const Turn turn = Turn::at(from.first_strip, half_.warpgroup);
-    wait_for(turn, from.turn, turn.look(params_.turns));
+  __device__ __forceinline__ void fetch(const Target& from) {
+    const Semaphore semaphore = Semaphore::at(from.first_strip, half_.warpgroup);
+    acquire(semaphore, from.earlier_tiles, semaphore.peek(params_.semaphores));
     params_.q_sums.fetch(from.first_strip, from.strips, half_.first_column(), staging(),
                          handover().drained[0]);
-    spent_ = from;
+    fetched_ = from;
   }
 
   const Params<C>& params_;
-  Shared<C, GradQScratch<C>>& shared_;
-  HalfOfGradQ<C> half_;
+  Shared<C, DqScratch<C>>& shared_;
+  DqHalf<C> half_;
   Stage<1> stage_;
-  Parcel owed_;
-  Parcel spent_;  // Fetched, and of no use once the next handover shows that it has arrived.
-  Stage<kReceiptStages> receipt_;
+  Target pending_;
+  Target fetched_;  // Fetched, and of no use once the next handover shows that it has arrived.
+  Stage<kReleaseStages> release_stage_;
 };
 
 // One more warp passes the couriers' turns on. Its fence takes most of a step.
 template <class C>
-__device__ __forceinline__ void pass_turns(const Params<C>& params,
-                                           Shared<C, GradQScratch<C>>& shared) {
-  Stage<kReceiptStages> stage;
-  for (bool is_last = !takes_turns(params); !is_last; stage.advance()) {
-    shared.receipt_pipe.wait(stage);
-    const Receipt first = shared.receipts[stage.index][0];
-    const Receipt second = shared.receipts[stage.index][1];
-    shared.receipt_pipe.release(stage);
-    if (first.turn.exists() || second.turn.exists()) wait_for_writes();
-    first.turn.pass(params.turns);
-    second.turn.pass(params.turns);
+__device__ __forceinline__ void release_semaphores(const Params<C>& params,
+                                                   Shared<C, DqScratch<C>>& shared) {
+  Stage<kReleaseStages> stage;
+  for (bool is_last = !is_dq_ordered(params); !is_last; stage.advance()) {
+    shared.release_pipe.wait(stage);
+    const PendingRelease first = shared.pending_releases[stage.index][0];
+    const PendingRelease second = shared.pending_releases[stage.index][1];
+    shared.release_pipe.release(stage);
+    if (first.semaphore.exists() || second.semaphore.exists()) wait_for_writes();
+    first.semaphore.release(params.semaphores);
+    second.semaphore.release(params.semaphores);
     is_last = first.is_last;
   }
 }

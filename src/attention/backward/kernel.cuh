@@ -12,55 +12,55 @@
 
 namespace tilewave::attention::backward {
 
-// A `Computer` is one computing warpgroup, as seen by one of its threads. It releases v in an
-// item's last step. If it `kOwesGradQ`, it also releases k, in its next step or in settle().
-template <class C, class Computer>
-__device__ __forceinline__ void compute(const Params<C>& params,
-                                        Shared<C, typename Computer::Scratch>& shared, int warp) {
+// A `Consumer` is one consumer warpgroup, as seen by one of its threads. It releases v in an
+// item's last step. If it `kDelaysDq`, it also releases k, in its next step or in flush().
+template <class C, class Consumer>
+__device__ __forceinline__ void consume(const Params<C>& params,
+                                        Shared<C, typename Consumer::Scratch>& shared, int warp) {
   Stages<C> stage;
   DropoutPattern dropout;
   if (C::kDropout && params.dropout.is_on()) dropout = DropoutPattern(params.dropout);
-  Computer computer(params, shared, dropout, warp);
+  Consumer consumer(params, shared, dropout, warp);
   while (true) {
     const Item<C> item = receive_item(shared, stage.k);
-    if constexpr (Computer::kOwesGradQ) {
-      if (must_settle(item)) computer.settle();
+    if constexpr (Consumer::kDelaysDq) {
+      if (must_flush(item)) consumer.flush();
     }
     if (item.keys.row < 0) break;
-    computer.begin(stage, item.steps > 0);
+    consumer.begin(stage, item.steps > 0);
 #pragma unroll 1
     for (int left = item.steps; left > 0; --left) {
-      computer.step(stage, {item.keys, shared.item[stage.k.index].span}, left == 1);
+      consumer.step(stage, {item.keys, shared.item[stage.k.index].span}, left == 1);
       stage.q.advance();
       stage.grad_out.advance();
     }
     const typename C::Span span = shared.item[stage.k.index].span;
-    shared.k_pipe.release(stage.k, !Computer::kOwesGradQ || item.steps == 0);
+    shared.k_pipe.release(stage.k, !Consumer::kDelaysDq || item.steps == 0);
     stage.k.advance();
     if (item.steps > 0) stage.v.advance();
-    computer.store({item.keys, span}, C::kDropout ? params.dropout.kept_scale : 1);
+    consumer.epilogue({item.keys, span}, C::kDropout ? params.dropout.kept_scale : 1);
     __syncwarp();
   }
 }
 
-template <class C, class Computer>
+template <class C, class Consumer>
 __global__ void __launch_bounds__(kThreads, 1)
     attention_backward_kernel(const __grid_constant__ Params<C> params) {
-  auto& shared = shared_memory<Shared<C, typename Computer::Scratch>>();
+  auto& shared = shared_memory<Shared<C, typename Consumer::Scratch>>();
   static_assert(sizeof(shared) <= kMaxSharedBytes);
   if (threadIdx.x == 0) {
     prefetch(params.q);
     prefetch(params.k);
     prefetch(params.v);
     prefetch(params.grad_out);
-    shared.k_pipe.init(1, kComputeWarps + (C::kHasCouriers || C::kHasAllKeys ? 2 : 0));
-    shared.v_pipe.init(1, kComputeWarps);
-    shared.q_pipe.init(C::kHasAllKeys ? 4 : 2, kComputeWarps);
-    shared.grad_out_pipe.init(C::kHasAllKeys ? 2 : 1, kComputeWarps);
-    shared.ds_written.init(C::kHasCouriers ? 2 : kComputeWarps);
-    if constexpr (C::kHasCouriers) {
+    shared.k_pipe.init(1, kConsumerWarps + (C::kHasDqWriters || C::kHasAllKeys ? 2 : 0));
+    shared.v_pipe.init(1, kConsumerWarps);
+    shared.q_pipe.init(C::kHasAllKeys ? 4 : 2, kConsumerWarps);
+    shared.grad_out_pipe.init(C::kHasAllKeys ? 2 : 1, kConsumerWarps);
+    shared.ds_written.init(C::kHasDqWriters ? 2 : kConsumerWarps);
+    if constexpr (C::kHasDqWriters) {
       for (auto& handover : shared.handover) handover.init(4, 1);
-      shared.receipt_pipe.init(2, 1);
+      shared.release_pipe.init(2, 1);
     }
   }
   publish_barriers();
@@ -70,27 +70,27 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < 4) {
     shrink_registers<40>();
     if (warp == 0) {
-      load(params, shared);
+      produce(params, shared);
     } else if (warp == 1) {
-      if constexpr (C::kHasCouriers && C::kTakesTurns) pass_turns(params, shared);
+      if constexpr (C::kHasDqWriters && C::kOrderedDq) release_semaphores(params, shared);
     } else if constexpr (C::kHasAllKeys) {
       find_delta(params, shared, 32 * (warp - 2));
-    } else if constexpr (C::kHasCouriers) {
-      Courier<C>(params, shared, warp - 2).run();
+    } else if constexpr (C::kHasDqWriters) {
+      DqWriter<C>(params, shared, warp - 2).run();
     }
   } else {
     grow_registers<232>();
-    compute<C, Computer>(params, shared, warp - 4);
+    consume<C, Consumer>(params, shared, warp - 4);
   }
 }
 
-template <class C, class Computer>
+template <class C, class Consumer>
 void launch_main(const Launch& job, const AttentionBackward& call, const BackwardPlan& plan) {
   using T = typename C::T;
   const bool scale_first = is_extreme(std::abs(job.logit_scale()));
   const float factor = scale_first ? 1 : job.logit_scale();
   const auto sums = [&](const TensorView& gradient, Region region) {
-    return Sums::of(gradient, job.at<float4>(region), job.request.pieces);
+    return Sums::of(gradient, job.at<float4>(region), job.request.segments);
   };
   Params<C> params{.q = map_of<C::kSpans>(job, call.q, C::kQueries),
                    .k = map_of<C::kSpans>(job, call.k, C::kKeys),
@@ -108,7 +108,7 @@ void launch_main(const Launch& job, const AttentionBackward& call, const Backwar
                    .k_sums = sums(call.grad_k, plan.k_sums),
                    .v_sums = sums(call.grad_v, plan.v_sums),
                    .tickets = job.at<unsigned>(plan.counter),
-                   .turns = job.at<int>(plan.turns),
+                   .semaphores = job.at<int>(plan.semaphores),
                    .overflows = job.at<float>(plan.overflows),
                    .shape = job.request.shape,
                    .schedule = plan.schedule,
@@ -130,8 +130,8 @@ void launch_main(const Launch& job, const AttentionBackward& call, const Backwar
   if constexpr (C::kHasAllKeys) params.out = make_tensor_map(call.out, C::kQueries);
   const Grid grid{.blocks = std::min(job.sm_count, plan.schedule.items()),
                   .threads = kThreads,
-                  .shared_bytes = sizeof(Shared<C, typename Computer::Scratch>)};
-  launch(attention_backward_kernel<C, Computer>, grid, job.stream, params);
+                  .shared_bytes = sizeof(Shared<C, typename Consumer::Scratch>)};
+  launch(attention_backward_kernel<C, Consumer>, grid, job.stream, params);
 }
 
 }  // namespace tilewave::attention::backward

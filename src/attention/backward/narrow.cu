@@ -22,8 +22,8 @@ class Narrow {
   static_assert(kTwoParts == (C::kHeadDim == 64) && (kSlabs == 1 || !C::kKvInRegisters));
 
  public:
-  static constexpr bool kOwesGradQ = true;
-  using Scratch = GradQScratch<C>;
+  static constexpr bool kDelaysDq = true;
+  using Scratch = DqScratch<C>;
 
   __device__ __forceinline__ Narrow(const Params<C>& params, Shared<C, Scratch>& shared,
                                     const DropoutPattern& dropout, int warp)
@@ -31,7 +31,7 @@ class Narrow {
         shared_(shared),
         dropout_(dropout),
         warp_(warp),
-        late_(params, shared, warp) {}
+        delayed_dq_(params, shared, warp) {}
 
   __device__ __forceinline__ void begin(const Stages<C>& stage, bool has_steps) {
 #pragma unroll
@@ -52,41 +52,41 @@ class Narrow {
                    columns_of(shared_.q[stage.q.index]).template terms<64>(query_of(part)));
     };
     if constexpr (!kTwoParts) shared_.v_pipe.release(stage.v, is_last);
-    typename LateGradQ<C>::Part grad_q;
+    typename DelayedDq<C>::Part grad_q;
     // With two slabs, registers are too few to leave grad_k running into the second part.
     if constexpr (kSlabs == 2) start_grad_k(0);
-    late_.wait_for_ds();
+    delayed_dq_.wait_for_ds();
     // Otherwise ptxas rounds dS only after the next product has begun, and spills.
     constexpr bool kWritesFirst = C::kMasks && !kTwoParts;
-    if constexpr (kWritesFirst) late_.write(key_of(0), 0, ds);
-    late_.start(grad_q);
+    if constexpr (kWritesFirst) delayed_dq_.write(key_of(0), 0, ds);
+    delayed_dq_.start(grad_q);
     if constexpr (kSlabs == 1) start_grad_k(0);
-    if constexpr (!kWritesFirst) late_.write(key_of(0), 0, ds);
-    late_.claim_staging();
+    if constexpr (!kWritesFirst) delayed_dq_.write(key_of(0), 0, ds);
+    delayed_dq_.claim_staging();
     wait_for_products<kSlabs == 2 ? 0 : 1>(grad_v_[0], grad_q);
     if constexpr (!kTwoParts) shared_.grad_out_pipe.release(stage.grad_out);
-    late_.template deliver</*kIsLast=*/!kTwoParts>(grad_q);
+    delayed_dq_.template deliver</*kIsLast=*/!kTwoParts>(grad_q);
 
     if (kSlabs == 2 && 128 + offset() >= step.key_limit) {
-      late_.write(key_of(1), 0, {});  // No query sees these keys.
+      delayed_dq_.write(key_of(1), 0, {});  // No query sees these keys.
       end_step(stage, is_last);
     } else {
       if constexpr (kTwoParts) {
         ds = start_grad_v(stage, item, 1, step);
         start_grad_k(1);
-        late_.write(key_of(1), query_of(1), ds);
+        delayed_dq_.write(key_of(1), query_of(1), ds);
         end_step(stage, is_last);
       }
       wait_for_products<0>(grad_v_[kSlabs - 1], grad_k_[kSlabs - 1]);
     }
     if constexpr (kTwoParts) shared_.grad_out_pipe.release(stage.grad_out);
     shared_.q_pipe.release(stage.q);
-    late_.owe(item, step, stage.k, is_last);
+    delayed_dq_.defer(item, step, stage.k, is_last);
   }
 
-  __device__ __forceinline__ void settle() { late_.settle(); }
+  __device__ __forceinline__ void flush() { delayed_dq_.flush(); }
 
-  __device__ __forceinline__ void store(const HeldItem<C>& item, float grad_v_factor) {
+  __device__ __forceinline__ void epilogue(const HeldItem<C>& item, float grad_v_factor) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       TileOrigin keys = item.keys;
@@ -118,7 +118,7 @@ class Narrow {
 
   // After the second part's dS.
   __device__ __forceinline__ void end_step(const Stages<C>& stage, bool is_last) {
-    late_.hand_over();
+    delayed_dq_.hand_over();
     shared_.v_pipe.release(stage.v, is_last);
   }
 
@@ -163,7 +163,7 @@ class Narrow {
   Shared<C, Scratch>& shared_;
   const DropoutPattern& dropout_;
   int warp_;
-  LateGradQ<C> late_;
+  DelayedDq<C> delayed_dq_;
   PackedTile<T, C::kHeadDim> k_, v_;  // Unused unless kKvInRegisters.
   Accumulator<C::kHeadDim> grad_k_[kSlabs];
   Accumulator<C::kHeadDim> grad_v_[kSlabs];
@@ -173,8 +173,8 @@ class Narrow {
 
 void launch_backward_narrow(const Launch& job, const AttentionBackward& call,
                             const BackwardPlan& plan) {
-  with_kernel<kBackwardTunings.size()>(call.q.dtype, plan.tuning, [&]<class T, int kRow>() {
-    using C = Config<T, kRow>;
+  with_kernel<kBackwardTunings.size()>(call.q.dtype, plan.tuning, [&]<class T, int kIndex>() {
+    using C = Config<T, kIndex>;
     if constexpr (!is_wide(C::kHeadDim)) launch_main<C, Narrow<C>>(job, call, plan);
   });
 }

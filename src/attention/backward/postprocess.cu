@@ -33,14 +33,14 @@ struct Params {
 template <class T>
 __device__ __forceinline__ void finish(const Gradient<T>& gradient, int strip) {
   if (strip >= gradient.strips.count) return;
-  const auto [origin, stretch] = gradient.strips[strip];
-  if (origin.row >= stretch.end) return;
+  const auto [origin, range] = gradient.strips[strip];
+  if (origin.row >= range.end) return;
   for (int column = 0; column < gradient.rows.columns; column += 64) {
-    Accumulator<64> sums = gradient.sums.template read<64>(padded(origin, stretch), column);
+    Accumulator<64> sums = gradient.sums.template read<64>(padded(origin, range), column);
     scale_rows(sums, gradient.factor, gradient.factor);
     PackedTile<T, 64> packed = pack<T>(sums);
     if (gradient.transposed) transpose_squares(packed);
-    within(gradient.rows, stretch).store(origin, column, packed);
+    within(gradient.rows, range).store(origin, column, packed);
   }
 }
 
@@ -56,12 +56,12 @@ __global__ void __launch_bounds__(32 * kWarps) attention_backward_finish_kernel(
 
 }  // namespace
 
-void launch_backward_finish(const Launch& job, const AttentionBackward& call,
-                            const BackwardPlan& plan) {
+void launch_backward_postprocess(const Launch& job, const AttentionBackward& call,
+                                 const BackwardPlan& plan) {
   with_element_type(call.q.dtype, [&]<class T>() {
     const auto gradient = [&](const TensorView& view, Region sums, float factor, bool of_keys) {
       return Gradient<T>{
-          .sums = Sums::of(view, job.at<float4>(sums), job.request.pieces),
+          .sums = Sums::of(view, job.at<float4>(sums), job.request.segments),
           .rows = Rows<T>::of(view),
           .strips = sums.bytes > 0 ? Strips::of(job, plan.packing, view, of_keys) : Strips{},
           .factor = factor,

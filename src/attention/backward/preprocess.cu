@@ -147,13 +147,13 @@ __global__ void __launch_bounds__(kThreads, kWritesDelta ? 8 : 6)
 
 }  // namespace
 
-void launch_backward_prepare(const Launch& job, const AttentionBackward& call,
-                             const BackwardPlan& plan) {
+void launch_backward_preprocess(const Launch& job, const AttentionBackward& call,
+                                const BackwardPlan& plan) {
   with_element_type(call.q.dtype, [&]<class T>() {
     constexpr int kMostZerosPerBlock = 64 * kThreads;
     const int strips = strip_count(call.out);
     const auto zero_count = static_cast<std::int64_t>(plan.zeroed_bytes / sizeof(float4));
-    const bool writes_delta = kBackwardTunings.at(plan.tuning).grad_q != GradQ::kWhole;
+    const bool writes_delta = kBackwardTunings.at(plan.tuning).dq_mode != DqMode::kWhole;
     const int blocks = std::max(ceil_div(strips, writes_delta ? kWarps : 8 * kWarps),
                                 static_cast<int>(ceil_div(zero_count, kMostZerosPerBlock)));
     launch(writes_delta ? attention_backward_prepare_kernel<T, true>

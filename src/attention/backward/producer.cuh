@@ -60,7 +60,8 @@ __device__ __forceinline__ Step step_at(const Candidates<C>& candidates, TileOri
                                         TileBlocks blocks) {
   const Params<C>& params = candidates.params;
   Step step{queries.head, queries.row, blocks.bits, {0}};
-  if (!C::kHasCouriers && takes_turns(params)) step.turn = candidates.earlier_tiles(queries);
+  if (!C::kHasDqWriters && is_dq_ordered(params))
+    step.earlier_tiles = candidates.earlier_tiles(queries);
   if constexpr (C::kHasAllKeys) step.key_limit = params.shape.key_limit(queries.row);
   if (candidates.ends_relay(queries)) step.flags |= Step::kLast;
   if (candidates.is_cut(queries)) step.flags |= Step::kCut;
@@ -69,7 +70,7 @@ __device__ __forceinline__ Step step_at(const Candidates<C>& candidates, TileOri
 
 // One warp draws the items, loads their tiles and their rows' values, and says what each step is.
 template <class C, class Scratch>
-__device__ __forceinline__ void load(const Params<C>& params, Shared<C, Scratch>& shared) {
+__device__ __forceinline__ void produce(const Params<C>& params, Shared<C, Scratch>& shared) {
   Stages<C> stage;
   while (true) {
     const auto work = draw(params);
@@ -79,11 +80,11 @@ __device__ __forceinline__ void load(const Params<C>& params, Shared<C, Scratch>
               [&](int index) { shared.item[index] = item; });
     if constexpr (C::kHasAllKeys) prefetch_tile<C::kHeadDim>(params.v, item.keys);
 
-    bool owes_v = true;  // Its stage is the last to come free.
+    bool is_v_pending = true;  // Its stage is the last to come free.
     const auto load_v = [&] {
-      if (!owes_v) return;
+      if (!is_v_pending) return;
       load_next(shared.v, shared.v_pipe, stage.v, within(params.v, item.span.k), item.keys);
-      owes_v = false;
+      is_v_pending = false;
     };
     const Candidates<C> candidates{params, item};
     candidates.for_each_step([&](TileOrigin queries, TileBlocks blocks) {
@@ -120,7 +121,7 @@ __device__ __forceinline__ void load(const Params<C>& params, Shared<C, Scratch>
 }
 
 // Where one tile has all the keys, two more warps find delta. Each takes 32 rows of out and
-// grad_out, from `first_row` on, a row to a lane. They have read those before a computing warp gets
+// grad_out, from `first_row` on, a row to a lane. They have read those before a consumer warp gets
 // the step, so they need not release them.
 template <class C, class Scratch>
 __device__ __forceinline__ void find_delta(const Params<C>& params, Shared<C, Scratch>& shared,

@@ -89,14 +89,14 @@ __device__ __forceinline__ void repair(const Params& params, Strips::Strip strip
   const Rows<__half>& gradient = kOwnsKeys ? params.grad_k : params.grad_q;
   const Rows<__half>& streamed = kOwnsKeys ? squares.q : squares.k;
   const auto [batch, head, first] = strip.origin;
-  const int rows = smaller(strip.stretch.end - first, kSide);
+  const int rows = smaller(strip.range.end - first, kSide);
   const int column = static_cast<int>(threadIdx.x);
   const bool is_spoilt =
       column < rows && !isfinite(__half2float(*gradient.at({batch, head, first + column})));
   if (__syncthreads_or(static_cast<int>(is_spoilt)) == 0) return;
 
   const Span span = squares.span_of(first, kOwnsKeys);
-  const Stretch other = kOwnsKeys ? span.q : span.k;
+  const RowRange other = kOwnsKeys ? span.q : span.k;
   const Tiles tiles = kOwnsKeys ? query_tiles_of(span, first, kSide, kSide)
                                 : key_tiles_of(span, first, kSide, kSide);
   const int end = smaller(other.begin + (tiles.end * kSide), other.end);

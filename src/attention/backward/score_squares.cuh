@@ -29,7 +29,7 @@ struct ScoreSquares {
   Softcap softcap;
   Span whole;
   const Span* spans;  // In its place, if the sequences are packed.
-  int pieces;
+  int segments;
 
   static ScoreSquares of(const Launch& job, const AttentionBackward& call,
                          const BackwardPlan& plan) {
@@ -41,13 +41,13 @@ struct ScoreSquares {
             .softcap = Softcap::of(job),
             .whole = job.request.whole(),
             .spans = job.at<Span>(plan.packing.spans),
-            .pieces = job.request.pieces};
+            .segments = job.request.segments};
   }
 
   // The sequence that holds this query, or this key.
   __device__ __forceinline__ Span span_of(int row, bool is_key = false) const {
     if (spans == nullptr) return whole;
-    return span_at(spans, pieces, row,
+    return span_at(spans, segments, row,
                    [&](const Span& span) { return is_key ? span.k.begin : span.q.begin; });
   }
 

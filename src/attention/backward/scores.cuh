@@ -100,7 +100,7 @@ class Scores {
   }
 
   __device__ __forceinline__ void cut(Accumulator<kColumns>& tile, float replacement) const {
-    hide_unseen<kDown>(tile, sight(params_.shape, span_), corner_, replacement);
+    hide_unseen<kDown>(tile, visible_range(params_.shape, span_), corner_, replacement);
   }
 
   // Waits for dP, and subtracts delta from what dropout kept of it.

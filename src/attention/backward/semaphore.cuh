@@ -10,12 +10,12 @@
 namespace tilewave::attention {
 
 // The counter of one warpgroup's columns of a strip, or of none.
-struct Turn {
+struct Semaphore {
   static constexpr unsigned kNone = ~0U;
 
   unsigned index = kNone;
 
-  static __device__ __forceinline__ Turn at(int strip, int warpgroup) {
+  static __device__ __forceinline__ Semaphore at(int strip, int warpgroup) {
     return {(2U * strip) + warpgroup};
   }
 
@@ -23,14 +23,14 @@ struct Turn {
 
   // Starts reading the counter. The longer this comes before wait(), the less that waits for L2.
   // One lane reads: if all did, ptxas would wait at once, to move the value to a uniform register.
-  __device__ __forceinline__ int look(const int* counters) const {
+  __device__ __forceinline__ int peek(const int* counters) const {
     return sm90::read_count_if(sm90::lane_index() == 0, counters + index);
   }
 
   // A converged warp returns once `earlier` others have added theirs, and may then add to the sums.
   // Before TMA does, the lane that issues it needs fence_global_proxies() too. The poll is relaxed
   // and one fence follows it, since acquiring in every read costs 5% of the pass.
-  __device__ __forceinline__ void wait(const int* counters, int earlier, int seen) const {
+  __device__ __forceinline__ void acquire(const int* counters, int earlier, int seen) const {
     if (earlier == 0) return;
     if (sm90::uniform(seen) != earlier) {
       sm90::spin_until(
@@ -41,7 +41,7 @@ struct Turn {
   }
 
   // After wait_for_writes(). Even where TMA has called its writes done, a count can overtake them.
-  __device__ __forceinline__ void pass(int* counters) const {
+  __device__ __forceinline__ void release(int* counters) const {
     if (exists()) sm90::count_up_as_warp(counters + index);
   }
 };

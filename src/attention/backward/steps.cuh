@@ -64,7 +64,8 @@ struct Candidates {
   // How many key tiles before the item's meet these queries.
   __device__ __forceinline__ int earlier_tiles(TileOrigin queries) const {
     const int first =
-        key_tiles_of(sight(params.shape, item.span), queries.row, C::kQueries, C::kKeys).begin;
+        key_tiles_of(visible_range(params.shape, item.span), queries.row, C::kQueries, C::kKeys)
+            .begin;
     const int first_key = item.span.k.begin + (first * C::kKeys);
     return count_visible<C::kMasks>((item.keys.row - first_key) / C::kKeys, [&](int tile) {
       return blocks_at(queries, first_key + (tile * C::kKeys));
@@ -113,12 +114,12 @@ __device__ __forceinline__ Item<C> item_of(const Params<C>& params,
   const unsigned flat_head = work.head * params.heads_per_item;
   const int batch = static_cast<int>(flat_head / params.shape.heads);
   const int first_head = static_cast<int>(flat_head % params.shape.heads);
-  Item<C> item{
-      .keys = {batch, first_head / params.shape.group(), first_key},
-      .first_head = first_head,
-      .queries = query_tiles_of(sight(params.shape, work.span), first_key, C::kKeys, C::kQueries),
-      .steps = 0,
-      .span = work.span};
+  Item<C> item{.keys = {batch, first_head / params.shape.group(), first_key},
+               .first_head = first_head,
+               .queries = query_tiles_of(visible_range(params.shape, work.span), first_key,
+                                         C::kKeys, C::kQueries),
+               .steps = 0,
+               .span = work.span};
   const Candidates<C> candidates{params, item};
   item.steps = count_visible<C::kMasks>(candidates.count(), candidates);
   return item;

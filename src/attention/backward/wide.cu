@@ -23,7 +23,7 @@ class Wide {
   static_assert(C::kHeadDim == 256 && C::kQueries == 64 && C::kKeys % 16 == 0);
 
  public:
-  static constexpr bool kOwesGradQ = false;
+  static constexpr bool kDelaysDq = false;
 
   struct Scratch {
     SharedTile<T, C::kKeys, C::kQueries> p[2], ds[2];
@@ -72,7 +72,7 @@ class Wide {
     shared_.v_pipe.release(stage.v, is_last);
     write_columns(shared_ds, key_offset, first_row_, pack<T>(ds));
     publish_shared_writes();
-    named_barrier_wait<32 * kComputeWarps>(1);
+    named_barrier_wait<32 * kConsumerWarps>(1);
 
     // There are registers for 64 columns of grad_q at a time. Each lot is added to the sums while
     // other products run.
@@ -82,7 +82,7 @@ class Wide {
     multiply(grad_q, columns_of(shared_ds), columns_of(k, column(0)));
     multiply_add(grad_v_[0], columns_of(grad_out, column(0)), rows_of(shared_p));
     multiply_add(grad_v_[1], columns_of(grad_out, column(1)), rows_of(shared_p));
-    if (takes_turns(params_)) take_turn(params_.q_sums.strip(queries), step.turn);
+    if (is_dq_ordered(params_)) acquire_strip(params_.q_sums.strip(queries), step.earlier_tiles);
     wait_for_products<2>(grad_q);
     params_.q_sums.add(queries, column(0), grad_q);
 
@@ -98,8 +98,8 @@ class Wide {
     shared_.q_pipe.release(stage.q);
   }
 
-  __device__ __forceinline__ void store(const HeldItem<C>& item, float grad_v_factor) {
-    if constexpr (C::kTakesTurns) pass_turn();
+  __device__ __forceinline__ void epilogue(const HeldItem<C>& item, float grad_v_factor) {
+    if constexpr (C::kOrderedDq) release_strip();
     float sample = 0;
 #pragma unroll
     for (int i = 0; i < grad_k_[0].kSize; i += 4) sample += grad_k_[0][i] + grad_k_[0][i + 1];
@@ -115,23 +115,23 @@ class Wide {
   __device__ __forceinline__ int column(int part) const { return (128 * warpgroup_) + (64 * part); }
 
   // A turn is passed on only at the next, when waiting for its additions costs nothing.
-  __device__ __forceinline__ void take_turn(int strip, int turn) {
+  __device__ __forceinline__ void acquire_strip(int strip, int earlier_tiles) {
     if (strip == Sums::kNoStrip) {
-      pass_turn();
+      release_strip();
       return;
     }
-    const Turn next = Turn::at(strip, warpgroup_);
-    const int seen = next.look(params_.turns);
-    pass_turn();
-    next.wait(params_.turns, turn, seen);
+    const Semaphore next = Semaphore::at(strip, warpgroup_);
+    const int seen = next.peek(params_.semaphores);
+    release_strip();
+    next.acquire(params_.semaphores, earlier_tiles, seen);
     held_ = next;
   }
 
-  __device__ __forceinline__ void pass_turn() {
+  __device__ __forceinline__ void release_strip() {
     if (!held_.exists()) return;
     wait_for_writes();
     __syncwarp();
-    held_.pass(params_.turns);
+    held_.release(params_.semaphores);
     held_ = {};
   }
 
@@ -165,7 +165,7 @@ class Wide {
   const Params<C>& params_;
   Shared<C, Scratch>& shared_;
   const DropoutPattern& dropout_;
-  Turn held_;
+  Semaphore held_;
   int warpgroup_;
   int first_row_;  // This warp's, within any product.
   int buffer_ = 0;
@@ -177,8 +177,8 @@ class Wide {
 
 void launch_backward_wide(const Launch& job, const AttentionBackward& call,
                           const BackwardPlan& plan) {
-  with_kernel<kBackwardTunings.size()>(call.q.dtype, plan.tuning, [&]<class T, int kRow>() {
-    using C = Config<T, kRow>;
+  with_kernel<kBackwardTunings.size()>(call.q.dtype, plan.tuning, [&]<class T, int kIndex>() {
+    using C = Config<T, kIndex>;
     if constexpr (is_wide(C::kHeadDim)) launch_main<C, Wide<C>>(job, call, plan);
   });
 }

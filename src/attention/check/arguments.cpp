@@ -127,25 +127,25 @@ MaskShape checked_mask_shape(const MaskSummary& summary, const Shape& shape) {
 
 int checked_side(const char* name, std::optional<std::int64_t> size) {
   if (size && *size < 0) refuse("window.", name, " (", *size, ") must not be negative");
-  return size && *size < Reach::kEndless ? static_cast<int>(*size) : Reach::kEndless;
+  return size && *size < kUnbounded ? static_cast<int>(*size) : kUnbounded;
 }
 
 // Leaves the plainest form of what the queries see, since that chooses the kernel.
-void set_reach(Request& request, const AttentionOptions& options) {
-  Reach& reach = request.reach;
-  reach = {.left = checked_side("left", options.window.left),
-           .right = checked_side("right", options.window.right),
-           .bottom_right = options.bottom_right};
-  if (options.causal) reach.right = 0;
+void set_window(Request& request, const AttentionOptions& options) {
+  WindowBounds& window = request.window;
+  window = {.left = checked_side("left", options.window.left),
+            .right = checked_side("right", options.window.right),
+            .bottom_right = options.bottom_right};
+  if (options.causal) window.right = 0;
   if (request.is_packed()) return;
   Shape& shape = request.shape;
-  const std::int64_t diagonal = reach.bottom_right ? shape.kv_len - shape.q_len : 0;
-  if (reach.left >= diagonal + shape.q_len - 1) reach.left = Reach::kEndless;
-  shape.causal = reach.left == Reach::kEndless && diagonal + reach.right == 0;
-  if (shape.causal || diagonal + reach.right >= shape.kv_len - 1) reach.right = Reach::kEndless;
+  const std::int64_t diagonal = window.bottom_right ? shape.kv_len - shape.q_len : 0;
+  if (window.left >= diagonal + shape.q_len - 1) window.left = kUnbounded;
+  shape.causal = window.left == kUnbounded && diagonal + window.right == 0;
+  if (shape.causal || diagonal + window.right >= shape.kv_len - 1) window.right = kUnbounded;
 }
 
-int checked_pieces(const PackedSequences& packed, const Shape& shape) {
+int checked_segments(const PackedSequences& packed, const Shape& shape) {
   if (shape.batch != 1) refuse("batch (", shape.batch, ") must be 1 for packed sequences");
   const std::int64_t strips = ceil_div(std::max(shape.q_len, shape.kv_len), 16) + 2;
   const std::int64_t most =
@@ -165,9 +165,9 @@ void set_extras(Request& request, const AttentionOptions& options) {
   request.sinks = options.sinks != nullptr;
   if (options.packed) {
     if (request.mask) refuse("packed sequences take no mask");
-    request.pieces = checked_pieces(*options.packed, request.shape);
+    request.segments = checked_segments(*options.packed, request.shape);
   }
-  set_reach(request, options);
+  set_window(request, options);
   const int longest = std::max(request.shape.q_len, request.shape.kv_len);
   if ((request.needs_spans() || request.softcap || request.sinks) && longest > kLongestSpan) {
     refuse("length (", longest,

@@ -15,20 +15,20 @@ struct Params {
   Rows<std::uint16_t> rows;  // All bits clear is 0 in every dtype, and all set is NaN.
   float* lse;
   const float* sinks;
-  Lengths lengths;  // It has no pieces unless `lse` is that of packed sequences.
+  Lengths lengths;  // It has no segments unless `lse` is that of packed sequences.
 };
 
 __device__ __forceinline__ bool is_malformed(const Lengths& lengths) {
   bool found = false;
-  for (int entry = lane_index(); entry < lengths.pieces - 1; entry += 32) {
+  for (int entry = lane_index(); entry < lengths.segments - 1; entry += 32) {
     found |= lengths.is_malformed(entry);
   }
   return __any_sync(kAllLanes, found) != 0;
 }
 
 __device__ __forceinline__ float sink_of(const Params& params, TileOrigin row) {
-  const auto& [starts, kv_starts, pieces, q_len, kv_len, reach] = params.lengths;
-  const bool is_outside = pieces > 0 && (row.row < starts[0] || row.row >= starts[pieces - 2]);
+  const auto& [starts, kv_starts, segments, q_len, kv_len, window] = params.lengths;
+  const bool is_outside = segments > 0 && (row.row < starts[0] || row.row >= starts[segments - 2]);
   return params.sinks == nullptr || is_outside ? -INFINITY : params.sinks[row.head];
 }
 

@@ -30,13 +30,13 @@ void with_any_float_type(DType dtype, Function function) {
   }
 }
 
-// Calls `function.operator()<T, row>()`, for a table of `kRows` rows.
-template <std::size_t kRows, class Function>
-void with_kernel(DType dtype, int row, Function function) {
+// Calls `function.operator()<T, index>()`, for a table of `kCount` tunings.
+template <std::size_t kCount, class Function>
+void with_kernel(DType dtype, int index, Function function) {
   with_element_type(dtype, [&]<class T>() {
-    [&]<int... kRow>(std::integer_sequence<int, kRow...>) {
-      ((row == kRow ? function.template operator()<T, kRow>() : void()), ...);
-    }(std::make_integer_sequence<int, kRows>{});
+    [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+      ((index == kIndex ? function.template operator()<T, kIndex>() : void()), ...);
+    }(std::make_integer_sequence<int, kCount>{});
   });
 }
 

@@ -30,7 +30,7 @@ struct DropoutParams {
             .addend = keep_addend(dropout.probability),
             .kept_scale = attention::kept_scale(dropout.probability),
             .heads = request.shape.heads,
-            .squares_down = padded_length(request.shape.q_len, request.pieces) / 16};
+            .squares_down = padded_length(request.shape.q_len, request.segments) / 16};
   }
 
   __device__ __forceinline__ bool is_on() const { return source.probability > 0; }

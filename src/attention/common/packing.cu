@@ -1,7 +1,7 @@
-// Fills the tables of packing.h. One block does it all, since there are few pieces.
+// Fills the tables of packing.h. One block does it all, since there are few segments.
 //
-// Slots go to the pieces with the longest items first, so that short ones fill the gaps at the end.
-// The order within a class of lengths differs from run to run, and no result depends on it.
+// Slots go to the segments with the longest items first, so that short ones fill the gaps at the
+// end. The order within a class of lengths differs from run to run, and no result depends on it.
 #include "attention/kernels.h"
 #include "attention/plan/packing.h"
 #include "sm90/launch.cuh"
@@ -41,8 +41,8 @@ __device__ __forceinline__ void fill(const Table& table, const Lengths& lengths,
   const int thread = static_cast<int>(threadIdx.x);
   if (thread < kClasses) counts[thread] = 0;
   __syncthreads();
-  for (int index = thread; index < lengths.pieces; index += kThreads) {
-    const Span span = lengths.piece(index, malformed).span;
+  for (int index = thread; index < lengths.segments; index += kThreads) {
+    const Span span = lengths.segment(index, malformed).span;
     atomicAdd(&counts[class_of(tiling.streamed(span))], tiling.tiles(span));
   }
   __syncthreads();
@@ -53,11 +53,11 @@ __device__ __forceinline__ void fill(const Table& table, const Lengths& lengths,
     next_slot[thread] = before;
   }
   __syncthreads();
-  for (int index = thread; index < lengths.pieces; index += kThreads) {
-    const Piece piece = lengths.piece(index, malformed);
+  for (int index = thread; index < lengths.segments; index += kThreads) {
+    const Segment segment = lengths.segment(index, malformed);
     const int first =
-        atomicAdd(&next_slot[class_of(tiling.streamed(piece.span))], tiling.tiles(piece.span));
-    const Slot slot = tiling.slot(piece, first);
+        atomicAdd(&next_slot[class_of(tiling.streamed(segment.span))], tiling.tiles(segment.span));
+    const Slot slot = tiling.slot(segment, first);
     for (int tile = 0; tile < slot.tiles; ++tile) table.slots[first + tile] = slot;
   }
   __syncthreads();
@@ -73,13 +73,13 @@ __global__ void __launch_bounds__(kThreads) attention_packing_kernel(Params para
   if (thread == 0 && params.tickets != nullptr) *params.tickets = 0;
 
   bool malformed = false;
-  for (int entry = thread; entry < lengths.pieces - 1; entry += kThreads) {
+  for (int entry = thread; entry < lengths.segments - 1; entry += kThreads) {
     malformed |= lengths.is_malformed(entry);
   }
   malformed = __syncthreads_or(static_cast<int>(malformed)) != 0;
 
-  for (int index = thread; index < lengths.pieces; index += kThreads) {
-    params.spans[index] = lengths.piece(index, malformed).span;
+  for (int index = thread; index < lengths.segments; index += kThreads) {
+    params.spans[index] = lengths.segment(index, malformed).span;
   }
   if (params.by_query.slots != nullptr) fill(params.by_query, lengths, malformed);
   if (params.by_key.slots != nullptr) fill(params.by_key, lengths, malformed);

@@ -25,43 +25,43 @@ MapFor<kSpans> map_of(const Launch& job, const TensorView& view, int tile_rows) 
   }
 }
 
-// A source of loads that reads as 0 past the stretch.
-__device__ __forceinline__ sm90::RowsBefore within(const sm90::RaggedMap& map, Stretch stretch) {
-  return {map, stretch.end};
+// A source of loads that reads as 0 past the range.
+__device__ __forceinline__ sm90::RowsBefore within(const sm90::RaggedMap& map, RowRange range) {
+  return {map, range.end};
 }
 __device__ __forceinline__ const sm90::TensorMap& within(const sm90::TensorMap& map,
-                                                         NoSpan::AllRows /*stretch*/) {
+                                                         NoSpan::AllRows /*range*/) {
   return map;  // NOLINT(bugprone-return-const-ref-from-parameter): a kernel's parameter.
 }
 
-// A target for store() that takes nothing past the stretch.
-template <class T, class AnyStretch>
-__device__ __forceinline__ Rows<T> within(Rows<T> rows, AnyStretch stretch) {
-  rows.length = end_of(stretch, rows.length);
+// A target for store() that takes nothing past the range.
+template <class T, class AnyRange>
+__device__ __forceinline__ Rows<T> within(Rows<T> rows, AnyRange range) {
+  rows.length = end_of(range, rows.length);
   return rows;
 }
 
 // Where a strip of 16 rows lies in a workspace.
-template <class AnyStretch>
-__device__ __forceinline__ sm90::TileOrigin padded(sm90::TileOrigin strip, AnyStretch stretch) {
-  strip.row += stretch.padding;
+template <class AnyRange>
+__device__ __forceinline__ sm90::TileOrigin padded(sm90::TileOrigin strip, AnyRange range) {
+  strip.row += range.padding;
   return strip;
 }
 
-// The same, but a strip past the stretch lies past the workspace, where Sums ignores it.
-__device__ __forceinline__ sm90::TileOrigin in_sums(sm90::TileOrigin strip, Stretch stretch) {
-  strip.row = sm90::uniform(strip.row < stretch.end ? strip.row + stretch.padding : Sums::kNoRow);
+// The same, but a strip past the range lies past the workspace, where Sums ignores it.
+__device__ __forceinline__ sm90::TileOrigin in_sums(sm90::TileOrigin strip, RowRange range) {
+  strip.row = sm90::uniform(strip.row < range.end ? strip.row + range.padding : Sums::kNoRow);
   return strip;
 }
 __device__ __forceinline__ sm90::TileOrigin in_sums(sm90::TileOrigin strip,
-                                                    NoSpan::AllRows /*stretch*/) {
+                                                    NoSpan::AllRows /*range*/) {
   return strip;
 }
 
 // All the strips of a view in a workspace, for kernels that give a warp to each.
 struct Strips {
   const Span* spans;  // Null unless the sequences are packed.
-  int pieces;
+  int segments;
   bool of_keys;
   int length;
   int heads;
@@ -69,16 +69,16 @@ struct Strips {
   int count;
 
   struct Strip {
-    sm90::TileOrigin origin;  // In the view. It may be past the stretch.
-    Stretch stretch;
+    sm90::TileOrigin origin;  // In the view. It may be past the range.
+    RowRange range;
   };
 
   static Strips of(const Launch& job, const PackingPlan& plan, const TensorView& view,
                    bool of_keys) {
     const auto [batch, heads, length, columns] = view.sizes;
-    const int per_head = padded_length(static_cast<int>(length), job.request.pieces) / 16;
+    const int per_head = padded_length(static_cast<int>(length), job.request.segments) / 16;
     return {.spans = job.at<Span>(plan.spans),
-            .pieces = job.request.pieces,
+            .segments = job.request.segments,
             .of_keys = of_keys,
             .length = static_cast<int>(length),
             .heads = static_cast<int>(heads),
@@ -89,16 +89,16 @@ struct Strips {
   // Heads vary fastest, so neighbouring strips are neighbours in memory when tokens come first.
   __device__ __forceinline__ Strip operator[](int index) const {
     const int row = index / heads % per_head * 16;
-    Stretch stretch{.begin = 0, .end = length, .padding = 0};
+    RowRange range{.begin = 0, .end = length, .padding = 0};
     if (spans != nullptr) {
-      const auto side = [&](const Span& span) -> const Stretch& {
+      const auto side = [&](const Span& span) -> const RowRange& {
         return of_keys ? span.k : span.q;
       };
-      stretch = side(span_at(spans, pieces, row, [&](const Span& span) {
+      range = side(span_at(spans, segments, row, [&](const Span& span) {
         return side(span).begin + side(span).padding;
       }));
     }
-    return {{index / heads / per_head, index % heads, row - stretch.padding}, stretch};
+    return {{index / heads / per_head, index % heads, row - range.padding}, range};
   }
 };
 

@@ -24,10 +24,10 @@ struct Sums {
   static constexpr int kNoRow = 0x7FFF'FFF0;  // Past the end of any sums.
   static constexpr int kNoStrip = -1;
 
-  static Sums of(const TensorView& gradient, float4* memory, int pieces) {
+  static Sums of(const TensorView& gradient, float4* memory, int segments) {
     return {.data = memory,
             .heads = static_cast<int>(gradient.sizes[1]),
-            .squares_down = padded_length(static_cast<int>(gradient.sizes[2]), pieces) / 16,
+            .squares_down = padded_length(static_cast<int>(gradient.sizes[2]), segments) / 16,
             .squares_across = static_cast<int>(ceil_div(gradient.sizes[3], 16))};
   }
 

@@ -28,12 +28,12 @@ constexpr int kRows = DecodePlan::kRows;
 constexpr int kKeys = DecodePlan::kKeys;
 constexpr int kThreads = kWarpgroupThreads + 32;
 
-template <class Element, int kRow>
+template <class Element, int kIndex>
 struct Config {
   using T = Element;
-  static constexpr int kHeadDim = kDecodeTunings[kRow].head_dim;
-  static constexpr int kStages = kDecodeTunings[kRow].stages;
-  static constexpr int kBlocksPerSm = kDecodeTunings[kRow].blocks_per_sm;
+  static constexpr int kHeadDim = kDecodeTunings[kIndex].head_dim;
+  static constexpr int kStages = kDecodeTunings[kIndex].stages;
+  static constexpr int kBlocksPerSm = kDecodeTunings[kIndex].blocks_per_sm;
 };
 
 template <class T>
@@ -106,7 +106,7 @@ class Item {
 };
 
 template <class C, class T>
-__device__ __forceinline__ void load(const Params<T>& params, Shared<C>& shared) {
+__device__ __forceinline__ void produce(const Params<T>& params, Shared<C>& shared) {
   const Item<T> item(params);
   const int kv_head = item.first_head / params.shape.group();
   Stage<C::kStages> stage;
@@ -136,9 +136,9 @@ __device__ __forceinline__ void gather_q(const Params<T>& params, const Item<T>&
 }
 
 template <class T, int kHeadDim>
-__device__ __forceinline__ void store(const Params<T>& params, const Item<T>& item,
-                                      const int (&rows)[2], const OnlineSoftmax& softmax,
-                                      Accumulator<kHeadDim>& out) {
+__device__ __forceinline__ void epilogue(const Params<T>& params, const Item<T>& item,
+                                         const int (&rows)[2], const OnlineSoftmax& softmax,
+                                         Accumulator<kHeadDim>& out) {
   const int splits = params.plan.splits;
   const RowTotal totals[2] = {softmax.total(0), softmax.total(1)};
   RowEnd ends[2];
@@ -165,7 +165,7 @@ __device__ __forceinline__ void store(const Params<T>& params, const Item<T>& it
 }
 
 template <class C, class T>
-__device__ __forceinline__ void compute(const Params<T>& params, Shared<C>& shared, int warp) {
+__device__ __forceinline__ void consume(const Params<T>& params, Shared<C>& shared, int warp) {
   const Item<T> item(params);
   gather_q(params, item, shared);
   const int rows[2] = {(16 * warp) + fragment_row(lane_index(), 0),
@@ -207,7 +207,7 @@ __device__ __forceinline__ void compute(const Params<T>& params, Shared<C>& shar
     shared.pipe.release(stage);
     stage.advance();
   });
-  store(params, item, rows, softmax, out);
+  epilogue(params, item, rows, softmax, out);
 }
 
 template <class C>
@@ -225,9 +225,9 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerSm)
 
   const int warp = warp_index();
   if (warp < 4) {
-    compute(params, shared, warp);
+    consume(params, shared, warp);
   } else {
-    load(params, shared);
+    produce(params, shared);
   }
 }
 
@@ -235,8 +235,8 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerSm)
 
 void launch_forward(const Launch& job, const AttentionForward& call, const DecodePlan& plan) {
   const Shape& shape = job.request.shape;
-  with_kernel<kDecodeTunings.size()>(call.q.dtype, plan.tuning, [&]<class T, int kRow>() {
-    using C = Config<T, kRow>;
+  with_kernel<kDecodeTunings.size()>(call.q.dtype, plan.tuning, [&]<class T, int kIndex>() {
+    using C = Config<T, kIndex>;
     const Params<T> params{.k = make_tensor_map(call.k, kKeys),
                            .v = make_tensor_map(call.v, kKeys),
                            .q = Rows<T>::of(call.q),

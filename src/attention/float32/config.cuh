@@ -118,7 +118,7 @@ struct Candidates {
 
   __device__ __forceinline__ Candidates(const Params<C>& params, const Item<C>& item)
       : params(params), own(item.origin(params)), first_row(item.streamed().begin) {
-    const auto& seen = sight(params.shape, item.work.span);
+    const auto& seen = visible_range(params.shape, item.work.span);
     tiles = C::kOwnsQueries ? key_tiles_of(seen, own.row, kOwnRows, kStreamedRows)
                             : query_tiles_of(seen, own.row, kOwnRows, kStreamedRows);
   }

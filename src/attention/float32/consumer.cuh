@@ -1,4 +1,4 @@
-// The computing role of kernel.cuh.
+// The consumer of kernel.cuh.
 #pragma once
 
 #include <cmath>
@@ -11,14 +11,14 @@
 
 namespace tilewave::attention::float32 {
 
-// One computing warpgroup, as seen by one of its threads.
+// One consumer warpgroup, as seen by one of its threads.
 template <class C>
-class Computer {
+class Consumer {
   static constexpr int kDim = C::kHeadDim;
   using Tile = Accumulator<kStreamedRows>;
 
  public:
-  __device__ __forceinline__ Computer(const Params<C>& params, const Item<C>& item,
+  __device__ __forceinline__ Consumer(const Params<C>& params, const Item<C>& item,
                                       Shared<C>& shared, int warp)
       : params_(params),
         item_(item),
@@ -39,7 +39,7 @@ class Computer {
     shared_.own_filled[0].wait(0);
 #pragma unroll 1
     for (int left = steps; left > 0; --left) step();
-    store();
+    epilogue();
   }
 
  private:
@@ -106,7 +106,8 @@ class Computer {
     mask.add_values(weights);
     mask.hide(weights, -INFINITY);
     if (is_cut)
-      hide_unseen<C::kDown>(weights, sight(params_.shape, item_.work.span), corner, -INFINITY);
+      hide_unseen<C::kDown>(weights, visible_range(params_.shape, item_.work.span), corner,
+                            -INFINITY);
     weigh(weights, streamed);
 
     if constexpr (C::kNeedsDp) {
@@ -205,7 +206,7 @@ class Computer {
     return Unit::of(__float_as_uint(largest));
   }
 
-  __device__ __forceinline__ void store() {
+  __device__ __forceinline__ void epilogue() {
     const float factor = C::kNeedsDp ? params_.scale : params_.dropout.kept_scale;
     float factors[2] = {factor, factor};
     if constexpr (C::kOwnsQueries) {

@@ -1,6 +1,6 @@
 // Attention in float32, on the split inputs of split.cuh: one kernel, run once for each result.
 //
-// A block owns 128 rows of the result, 64 to each computing warpgroup, and streams 64 rows of the
+// A block owns 128 rows of the result, 64 to each consumer warpgroup, and streams 64 rows of the
 // other side at a time. The "first" input of either side makes the scores, the "second" makes dP.
 //
 //   result   own first, second   streamed first, second   adds up
@@ -26,8 +26,8 @@
 namespace tilewave::attention::float32 {
 
 template <class C>
-__device__ __forceinline__ void load(const Params<C>& params, const Item<C>& item,
-                                     Shared<C>& shared) {
+__device__ __forceinline__ void produce(const Params<C>& params, const Item<C>& item,
+                                        Shared<C>& shared) {
   const TileOrigin own = item.origin(params);
   if (elect_one()) {
     if constexpr (C::kNeedsDp)
@@ -67,10 +67,10 @@ __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
   const int warp = warp_index();
   if (warp < 4) {
     shrink_registers<C::kExtras ? 40 : 24>();
-    if (warp == 0) load<C>(params, item, shared);
+    if (warp == 0) produce<C>(params, item, shared);
   } else {
     grow_registers<C::kExtras ? 232 : 240>();
-    Computer<C>(params, item, shared, warp - 4).run();
+    Consumer<C>(params, item, shared, warp - 4).run();
   }
 }
 

@@ -30,16 +30,16 @@ __device__ __forceinline__ float4 read_four(const Rows<float>& rows, TileOrigin 
   return __ldcg(reinterpret_cast<const float4*>(rows.at(row) + column));
 }
 
-__device__ __forceinline__ void split_row(const Params& params, TileOrigin row, Stretch stretch,
+__device__ __forceinline__ void split_row(const Params& params, TileOrigin row, RowRange range,
                                           float4 four) {
   const float largest =
       fmaxf(fmaxf(fabsf(four.x), fabsf(four.y)), fmaxf(fabsf(four.z), fabsf(four.w)));
   const Unit unit = Unit::of(__reduce_max_sync(kAllLanes, __float_as_uint(largest)));
-  if (lane_index() == 0) *params.units.at(padded(row, stretch)) = unit.value;
+  if (lane_index() == 0) *params.units.at(padded(row, range)) = unit.value;
 
   const int column = 4 * lane_index();
   const int head_dim = params.halves.columns / 2;
-  if (column >= head_dim || row.row >= stretch.end) return;
+  if (column >= head_dim || row.row >= range.end) return;
   const auto first = SplitPair::of(four.x * unit.inverse, four.y * unit.inverse);
   const auto second = SplitPair::of(four.z * unit.inverse, four.w * unit.inverse);
   __half* target = params.halves.at(row) + column;
@@ -47,20 +47,20 @@ __device__ __forceinline__ void split_row(const Params& params, TileOrigin row, 
   *reinterpret_cast<uint2*>(target + head_dim) = {first.low, second.low};
 }
 
-__device__ __forceinline__ void write_delta(const Params& params, TileOrigin row, Stretch stretch,
+__device__ __forceinline__ void write_delta(const Params& params, TileOrigin row, RowRange range,
                                             float4 four) {
-  const float4 out = read_four(within(params.out, stretch), row);
+  const float4 out = read_four(within(params.out, range), row);
   float sum = (four.x * out.x) + (four.y * out.y) + (four.z * out.z) + (four.w * out.w);
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     sum += __shfl_xor_sync(kAllLanes, sum, distance);
   }
   if (lane_index() != 0) return;
-  if (params.grad_lse != nullptr && row.row < stretch.end) {
+  if (params.grad_lse != nullptr && row.row < range.end) {
     const std::int64_t index = params.out.flat_index(row);
     if (params.lse[index] != -INFINITY) sum -= params.grad_lse[index];
   }
-  *params.delta.at(padded(row, stretch)) = sum;
+  *params.delta.at(padded(row, range)) = sum;
 }
 
 // A warp takes a strip of 16 rows, four at a time.
@@ -68,20 +68,20 @@ __global__ void __launch_bounds__(32 * kWarps) attention_float32_split_kernel(Pa
   wait_for_previous_kernel();
   const int index = (static_cast<int>(blockIdx.x) * kWarps) + warp_index();
   if (index >= params.strips.count) return;
-  const auto [strip, stretch] = params.strips[index];
-  if (strip.row >= stretch.end) return;
+  const auto [strip, range] = params.strips[index];
+  if (strip.row >= range.end) return;
 #pragma unroll 1
   for (int first = strip.row; first < strip.row + 16; first += 4) {
     float4 fours[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      fours[i] = read_four(within(params.source, stretch), {strip.batch, strip.head, first + i});
+      fours[i] = read_four(within(params.source, range), {strip.batch, strip.head, first + i});
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const TileOrigin row{strip.batch, strip.head, first + i};
-      split_row(params, row, stretch, fours[i]);
-      if (params.delta.data != nullptr) write_delta(params, row, stretch, fours[i]);
+      split_row(params, row, range, fours[i]);
+      if (params.delta.data != nullptr) write_delta(params, row, range, fours[i]);
     }
   }
 }

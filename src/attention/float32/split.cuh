@@ -48,7 +48,7 @@ struct RowFloats {
   static RowFloats of(const Launch& job, Region region, const TensorView& view) {
     return {.data = job.at<float>(region),
             .heads = static_cast<int>(view.sizes[1]),
-            .groups = padded_length(static_cast<int>(view.sizes[2]), job.request.pieces) / 16};
+            .groups = padded_length(static_cast<int>(view.sizes[2]), job.request.segments) / 16};
   }
 
   __device__ __forceinline__ float* head(sm90::TileOrigin origin) const {

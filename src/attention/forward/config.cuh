@@ -2,7 +2,7 @@
 // with one persistent block to an SM.
 //
 // An item is one tile of queries. One warp loads its q and streams k and v, from the last
-// tile to the first, leaving out those that the mask hides. Each computing warpgroup owns 64 of the
+// tile to the first, leaving out those that the mask hides. Each consumer warpgroup owns 64 of the
 // queries. In one step it starts the scores of a key tile and the product of the previous tile's
 // weights with v, and finds the largest scores while the latter runs. The exponentials follow in
 // one stretch with the rescale and the rounding, which fill the clocks between them. The steps run
@@ -34,10 +34,10 @@ namespace tilewave::attention::forward {
 
 using namespace sm90;
 
-template <class Element, int kRow>
+template <class Element, int kIndex>
 struct Config {
   using T = Element;
-  static constexpr ForwardTuning kTuning = kForwardTunings[kRow];
+  static constexpr ForwardTuning kTuning = kForwardTunings[kIndex];
   static constexpr int kHeadDim = kTuning.head_dim;
   static constexpr int kValueDim = kTuning.value_dim;
   static constexpr bool kMasks = kTuning.features >= Features::kMasks;
@@ -50,13 +50,13 @@ struct Config {
   static constexpr int kQStages = kTuning.q_stages;
   static constexpr int kKvStages = kTuning.kv_stages;
   static constexpr bool kQInRegisters = kTuning.q_in_registers;
-  static constexpr bool kTakeTurns = kTuning.take_turns;
+  static constexpr bool kPingPong = kTuning.ping_pong;
   static constexpr bool kTrims = kTuning.trims;
   static_assert(!kTrims || (!kMasks && !kSpans));
   static constexpr int kNarrowKeys = kTrims ? ceil_div(kKeys, 32) * 16 : kKeys;
   static constexpr int kThreads = (1 + kWarpgroups) * kWarpgroupThreads;
-  static constexpr int kLoaderRegisters = kWarpgroups == 3 ? 32 : (kMasks || kSpans ? 40 : 24);
-  static constexpr int kComputeRegisters = kWarpgroups == 3 ? 160 : (kMasks || kSpans ? 232 : 240);
+  static constexpr int kProducerRegisters = kWarpgroups == 3 ? 32 : (kMasks || kSpans ? 40 : 24);
+  static constexpr int kConsumerRegisters = kWarpgroups == 3 ? 160 : (kMasks || kSpans ? 232 : 240);
 };
 
 template <class C>
@@ -81,14 +81,14 @@ struct Params {
 };
 
 // What an item has only in kernels with spans.
-struct ItemExtras {
+struct SpanInfo {
   Span span;
   int lowest_key;       // Of its last step.
   int first_uncut_key;  // Tiles before it hold a key that a row's window has left behind.
   float sink;
 };
 
-struct NoExtras {
+struct NoSpanInfo {
   [[no_unique_address]] NoSpan span;
 };
 
@@ -100,7 +100,7 @@ struct ItemOf {
   int first_cut_key;
   int steps;       // 0 once the work has run out.
   int has_values;  // In any step. Then all of them scale first.
-  [[no_unique_address]] std::conditional_t<C::kSpans, ItemExtras, NoExtras> extras;
+  [[no_unique_address]] std::conditional_t<C::kSpans, SpanInfo, NoSpanInfo> span_info;
 };
 
 // Without a mask, the number of steps that are left says all of this.

@@ -12,9 +12,9 @@
 
 namespace tilewave::attention::forward {
 
-// One computing warpgroup, as seen by one of its threads.
+// One consumer warpgroup, as seen by one of its threads.
 template <class C>
-class Computer {
+class Consumer {
   using T = typename C::T;
   using Item = ItemOf<C>;
   // Up to a value dim of 128 the rescale hides among the exponentials, unless a tanh crowds them.
@@ -29,7 +29,7 @@ class Computer {
       C::kWarpgroups == 2 && !(C::kValueDim > 128 && C::kDropout && C::kSpans);
 
  public:
-  __device__ __forceinline__ Computer(const Params<C>& params, Shared<C>& shared, int warp)
+  __device__ __forceinline__ Consumer(const Params<C>& params, Shared<C>& shared, int warp)
       : params_(params), shared_(shared), warpgroup_(warp / 4), first_row_(16 * warp) {
     if constexpr (C::kDropout) {
       if (params.dropout.is_on()) dropout_ = DropoutPattern(params.dropout);
@@ -37,7 +37,7 @@ class Computer {
   }
 
   __device__ __forceinline__ void run() {
-    if (warpgroup_ == C::kWarpgroups - 1) pass_turn();
+    if (warpgroup_ == C::kWarpgroups - 1) ping_pong_arrive();
     Item item = receive_item();
     if constexpr (C::kTrims) {
       while (item.steps > 0) {
@@ -58,10 +58,10 @@ class Computer {
   __device__ __forceinline__ void work_from(Item& item) {
     Softmax softmax = softmax_for(item);
     Accumulator<C::kKeys> scores;
-    wait_for_turn();
+    ping_pong_wait();
     if constexpr (kWaitsEarly) shared_.k_pipe.wait(k_stage_);
     start_scores(scores);
-    pass_turn();
+    ping_pong_arrive();
     begin_weights<0>(scores, softmax, item, item.steps - 1);
     end_weights(scores, softmax);
 
@@ -81,7 +81,7 @@ class Computer {
       if (item.steps == 0 || !has_rows(item)) {
         start_values();
         finish_values();
-        store(softmax, finished);
+        epilogue(softmax, finished);
         return;
       }
       Softmax next = softmax_for(item);
@@ -90,7 +90,7 @@ class Computer {
       } else {
         first_step<C::kKeys>(next, item);
       }
-      store(softmax, finished);
+      epilogue(softmax, finished);
       softmax = next;
     }
   }
@@ -111,8 +111,8 @@ class Computer {
     q_stage_.advance();
 #pragma unroll 1
     for (int left = item.steps; left > 0; --left) {
-      wait_for_turn();
-      pass_turn();
+      ping_pong_wait();
+      ping_pong_arrive();
       shared_.k_pipe.skip(k_stage_);
       shared_.v_pipe.skip(v_stage_);
     }
@@ -128,22 +128,22 @@ class Computer {
     return C::kTrims && params_.shape.key_limit(last_row) - first_key <= C::kNarrowKeys;
   }
 
-  __device__ __forceinline__ void wait_for_turn() const {
-    if constexpr (C::kTakeTurns) named_barrier_wait<2 * kWarpgroupThreads>(1 + warpgroup_);
+  __device__ __forceinline__ void ping_pong_wait() const {
+    if constexpr (C::kPingPong) named_barrier_wait<2 * kWarpgroupThreads>(1 + warpgroup_);
   }
 
-  __device__ __forceinline__ void pass_turn() const {
+  __device__ __forceinline__ void ping_pong_arrive() const {
     const int next = warpgroup_ == C::kWarpgroups - 1 ? 0 : warpgroup_ + 1;
-    if constexpr (C::kTakeTurns) named_barrier_arrive<2 * kWarpgroupThreads>(1 + next);
+    if constexpr (C::kPingPong) named_barrier_arrive<2 * kWarpgroupThreads>(1 + next);
   }
 
   // Only what decides a branch has to be uniform.
-  static __device__ __forceinline__ ItemExtras receive(ItemExtras sent) {
+  static __device__ __forceinline__ SpanInfo receive(SpanInfo sent) {
     sent.lowest_key = uniform(sent.lowest_key);
     sent.first_uncut_key = uniform(sent.first_uncut_key);
     return sent;
   }
-  static __device__ __forceinline__ NoExtras receive(NoExtras sent) { return sent; }
+  static __device__ __forceinline__ NoSpanInfo receive(NoSpanInfo sent) { return sent; }
 
   __device__ __forceinline__ Item receive_item() {
     shared_.q_pipe.wait(q_stage_);
@@ -153,7 +153,7 @@ class Computer {
         .first_cut_key = uniform(sent.first_cut_key),
         .steps = uniform(sent.steps),
         .has_values = C::kMasks ? uniform(sent.has_values) : 0,
-        .extras = receive(sent.extras)};
+        .span_info = receive(sent.span_info)};
     if constexpr (C::kQInRegisters) q_ = read_rows(shared_.q[q_stage_.index], first_row_);
     return item;
   }
@@ -180,10 +180,10 @@ class Computer {
 
   template <int kKeys>
   __device__ __forceinline__ void start_step(Accumulator<kKeys>& scores) {
-    wait_for_turn();
+    ping_pong_wait();
     start_scores(scores);
     start_values();
-    pass_turn();
+    ping_pong_arrive();
   }
 
   // As far as the largest scores. `left` steps of the item follow this one.
@@ -191,7 +191,7 @@ class Computer {
   __device__ __forceinline__ void begin_weights(Accumulator<kKeys>& scores, Softmax& softmax,
                                                 const Item& item, int left) {
     Step step{.first_key = left * C::kKeys, .blocks = {}};
-    if constexpr (C::kSpans) step.first_key += item.extras.lowest_key;
+    if constexpr (C::kSpans) step.first_key += item.span_info.lowest_key;
     if constexpr (C::kMasks) {
       const Step& sent = shared_.step[k_stage_.index];
       step = {uniform(sent.first_key), {uniform(sent.blocks.bits)}};
@@ -205,7 +205,7 @@ class Computer {
       for (int word = 0; word < kWords; ++word) {
         kept_[word] = dropout_.word<Down::kQueries>(
             params_.dropout,
-            corner.moved_by_keys(64 * word).moved_by_queries(item.extras.span.q.padding));
+            corner.moved_by_keys(64 * word).moved_by_queries(item.span_info.span.q.padding));
       }
     }
     wait_for_products<kStillRunning>(scores);
@@ -225,7 +225,7 @@ class Computer {
       pin_registers(peaks.of_row);
     }
     bool is_cut = step.first_key >= item.first_cut_key;
-    if constexpr (C::kSpans) is_cut |= step.first_key < item.extras.first_uncut_key;
+    if constexpr (C::kSpans) is_cut |= step.first_key < item.span_info.first_uncut_key;
     // Most steps need none of this, and each branch that they take costs 1% of the pass.
     if (is_cut || mask.has_effect()) {
       if (params_.scale_first || item.has_values) {
@@ -235,8 +235,8 @@ class Computer {
       mask.hide(scores, -INFINITY);
       if (!C::kMasks || C::kSpans ||
           step.first_key + C::kKeys > params_.shape.key_limit(corner.query)) {
-        hide_unseen<Down::kQueries>(scores, sight(params_.shape, item.extras.span), corner,
-                                    -INFINITY);
+        hide_unseen<Down::kQueries>(scores, visible_range(params_.shape, item.span_info.span),
+                                    corner, -INFINITY);
       }
       if constexpr (kPeaksEarly) peaks = Peaks::of(scores);
     }
@@ -260,15 +260,15 @@ class Computer {
     v_stage_.advance();
   }
 
-  __device__ __forceinline__ void store(const Softmax& softmax, const Item& item) {
+  __device__ __forceinline__ void epilogue(const Softmax& softmax, const Item& item) {
     const auto end_of_row = [&](int half) {
       if constexpr (C::kSpans) {
-        return softmax.total(half).end(item.extras.sink);
+        return softmax.total(half).end(item.span_info.sink);
       } else {
         return softmax.total(half).end();
       }
     };
-    const auto& queries = item.extras.span.q;
+    const auto& queries = item.span_info.span.q;
     TileOrigin origin = item.origin;
     origin.row += first_row_;
     const RowEnd upper = end_of_row(0);

@@ -33,11 +33,11 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 
   const int warp = warp_index();
   if (warp < 4) {
-    shrink_registers<C::kLoaderRegisters>();
-    if (warp == 0) load<C>(params, shared);
+    shrink_registers<C::kProducerRegisters>();
+    if (warp == 0) produce<C>(params, shared);
   } else {
-    grow_registers<C::kComputeRegisters>();
-    Computer<C>(params, shared, warp - 4).run();
+    grow_registers<C::kConsumerRegisters>();
+    Consumer<C>(params, shared, warp - 4).run();
   }
 }
 
@@ -50,8 +50,8 @@ void launch_forward(const Launch& job, const AttentionForward& call, const Forwa
   // Packed sequences leave their counter wherever their work ran out, so they need their own.
   auto* const own_counter = job.at<unsigned>(plan.counter);
   launch_packing(job, plan.packing, own_counter);
-  with_kernel<kForwardTunings.size()>(call.q.dtype, plan.tuning, [&]<class T, int kRow>() {
-    using C = Config<T, kRow>;
+  with_kernel<kForwardTunings.size()>(call.q.dtype, plan.tuning, [&]<class T, int kIndex>() {
+    using C = Config<T, kIndex>;
     const Params<C> params{
         .q = map_of<C::kSpans>(job, call.q, C::kQueries),
         .k = map_of<C::kSpans>(job, call.k, C::kKeys),

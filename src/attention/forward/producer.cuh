@@ -8,7 +8,7 @@
 namespace tilewave::attention::forward {
 
 template <class C>
-__device__ __forceinline__ void load(const Params<C>& params, Shared<C>& shared) {
+__device__ __forceinline__ void produce(const Params<C>& params, Shared<C>& shared) {
   Stage<C::kQStages> q_stage;
   Stage<C::kKvStages> k_stage;
   Stage<C::kKvStages> v_stage;
@@ -21,11 +21,11 @@ __device__ __forceinline__ void load(const Params<C>& params, Shared<C>& shared)
   // Loads go in the order in which their stages come free: v stays one tile behind k, and q follows
   // its item's first k. Ahead of it, q would hold up all loads while it waits for its stage, which
   // costs items of one step 12% on an H200.
-  TileOrigin owed_v{.batch = -1, .head = 0, .row = 0};
-  decltype(SpanIf<C::kSpans>::k) owed_stretch{};
+  TileOrigin pending_v{.batch = -1, .head = 0, .row = 0};
+  decltype(SpanIf<C::kSpans>::k) pending_range{};
   const auto load_v = [&] {
-    if (owed_v.batch < 0) return;
-    load_next(shared.v, shared.v_pipe, v_stage, within(params.v, owed_stretch), owed_v);
+    if (pending_v.batch < 0) return;
+    load_next(shared.v, shared.v_pipe, v_stage, within(params.v, pending_range), pending_v);
   };
   draw();
   while (true) {
@@ -36,7 +36,8 @@ __device__ __forceinline__ void load(const Params<C>& params, Shared<C>& shared)
     const TileOrigin origin{work.head / params.shape.heads, work.head % params.shape.heads,
                             span.q.begin + ((work.tiles - 1 - work.rank) * C::kQueries)};
     const int kv_head = origin.head / params.shape.group();
-    Tiles tiles = key_tiles_of(sight(params.shape, span), origin.row, C::kQueries, C::kKeys);
+    Tiles tiles =
+        key_tiles_of(visible_range(params.shape, span), origin.row, C::kQueries, C::kKeys);
     // Queries that see nothing still take one step, which leads to their zeros.
     if (C::kSpans && tiles.size() == 0) ++tiles.end;
     const auto key_of = [&](int tile) { return span.k.begin + (tile * C::kKeys); };
@@ -59,12 +60,12 @@ __device__ __forceinline__ void load(const Params<C>& params, Shared<C>& shared)
         .first_cut_key = params.scale_first || has_values ? 0 : key_of(tiles.uncut_limit),
         .steps = larger(visible, 1),
         .has_values = has_values,
-        .extras = {}};
+        .span_info = {}};
     if constexpr (C::kSpans) {
-      item.extras = {.span = span,
-                     .lowest_key = key_of(tiles.begin),
-                     .first_uncut_key = key_of(tiles.first_uncut),
-                     .sink = work.sink(sink_of(params.sinks, origin.head))};
+      item.span_info = {.span = span,
+                        .lowest_key = key_of(tiles.begin),
+                        .first_uncut_key = key_of(tiles.first_uncut),
+                        .sink = work.sink(sink_of(params.sinks, origin.head))};
     }
 
     int left = item.steps;
@@ -75,8 +76,8 @@ __device__ __forceinline__ void load(const Params<C>& params, Shared<C>& shared)
         if constexpr (C::kMasks) shared.step[index] = {keys.row, blocks};
       });
       load_v();
-      owed_v = keys;
-      owed_stretch = span.k;
+      pending_v = keys;
+      pending_range = span.k;
       if (left == item.steps - 1) {
         load_next(shared.q, shared.q_pipe, q_stage, within(params.q, span.q), origin,
                   [&](int index) { shared.item[index] = item; });

@@ -21,7 +21,7 @@ struct Params {
   DenseMask mask;
   MaskShape shape;
   BlockAnchors* anchors;  // Null for a boolean mask.
-  bool has_band;          // An anchor might then be hidden, so none counts.
+  bool has_window;        // An anchor might then be hidden, so none counts.
 };
 
 // The ways in which people write "hidden": -1e9 or less, which includes minus infinity and the
@@ -111,11 +111,11 @@ __device__ __forceinline__ void write_words(const DenseMask& mask, std::uint32_t
 }
 
 __device__ __forceinline__ Corner corner_of(const MaskShape& shape, int block) {
-  const int band = block / shape.key_blocks();
-  const int head = band / shape.query_blocks();
+  const int block_row = block / shape.key_blocks();
+  const int head = block_row / shape.query_blocks();
   return {.batch = head / shape.heads,
           .head = head % shape.heads,
-          .query = band % shape.query_blocks() * kBlockSide,
+          .query = block_row % shape.query_blocks() * kBlockSide,
           .key = block % shape.key_blocks() * kBlockSide};
 }
 
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(32 * kWarps) attention_mask_blocks_kernel(Para
   const Corner corner = corner_of(shape, index);
   const Findings found = inspect<Entry>(params, corner);
   Block block = found.kept ? Block::kKept : Block::kHidden;
-  if (found.other || (found.hiding_but_finite && params.has_band)) {
+  if (found.other || (found.hiding_but_finite && params.has_window)) {
     block = Block::kValues;
   } else if (found.kept && found.hiding) {
     block = Block::kBits;
@@ -146,10 +146,10 @@ __global__ void __launch_bounds__(32 * kWarps) attention_mask_blocks_kernel(Para
 // A warp takes a band.
 __global__ void __launch_bounds__(32 * kWarps) attention_mask_anchors_kernel(Params params) {
   wait_for_previous_kernel();
-  const int band = (static_cast<int>(blockIdx.x) * kWarps) + warp_index();
-  if (band >= params.shape.bands()) return;
-  const int first = (band * params.shape.key_blocks()) + lane_index();
-  const int end = (band + 1) * params.shape.key_blocks();
+  const int block_row = (static_cast<int>(blockIdx.x) * kWarps) + warp_index();
+  if (block_row >= params.shape.block_rows()) return;
+  const int first = (block_row * params.shape.key_blocks()) + lane_index();
+  const int end = (block_row + 1) * params.shape.key_blocks();
 
   std::uint64_t rows = 0;
   for (int index = first; index < end; index += 32) rows |= params.anchors[index].rows;
@@ -204,13 +204,13 @@ void launch_mask_summary(const Launch& job, const MaskPlan& plan) {
   const Params params{.mask = DenseMask::of(job, plan),
                       .shape = *job.request.mask,
                       .anchors = job.at<BlockAnchors>(plan.anchors),
-                      .has_band = job.request.shape.causal || !job.request.reach.is_endless()};
+                      .has_window = job.request.shape.causal || !job.request.window.is_unbounded()};
   const auto summarise = [&]<class Entry>() {
     launch(attention_mask_blocks_kernel<Entry>, grid_of(params.shape.blocks()), job.stream, params);
   };
   if (params.shape.additive) {
     with_any_float_type(params.mask.dtype, summarise);
-    launch(attention_mask_anchors_kernel, grid_of(params.shape.bands()), job.stream, params);
+    launch(attention_mask_anchors_kernel, grid_of(params.shape.block_rows()), job.stream, params);
   } else {
     summarise.operator()<std::uint8_t>();
   }

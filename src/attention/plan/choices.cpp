@@ -17,14 +17,14 @@ constexpr double kStepOfThreeWarpgroups = 1.3;
 bool fits(const ForwardTuning& tuning, const Shape& shape) {
   return tuning.head_dim >= shape.head_dim && tuning.value_dim >= shape.value_dim;
 }
-// The rows that zero no sums have further conditions, which backward_row() checks.
+// The rows that zero no sums have further conditions, which choose_backward_tuning() checks.
 bool fits(const BackwardTuning& tuning, const Shape& shape) {
-  return tuning.head_dim >= shape.widest_dim() && tuning.grad_q == GradQ::kSummed;
+  return tuning.head_dim >= shape.widest_dim() && tuning.dq_mode == DqMode::kSummed;
 }
 
 // The first row that can serve a call. Tables are sorted, so it is the leanest.
 template <class Table>
-int first_row_for(const Table& table, const Shape& shape, Features features, Extras extras) {
+int first_tuning_for(const Table& table, const Shape& shape, Features features, Extras extras) {
   const auto row = std::ranges::find_if(table, [&](const auto& tuning) {
     return fits(tuning, shape) && tuning.features >= features && tuning.extras >= extras;
   });
@@ -45,7 +45,7 @@ Extras extras_of(const Request& request, bool with_sinks) {
 
 // Of that row and its alternatives, the one with the least estimated time.
 int forward_tuning(const Shape& shape, Features features, Extras extras) {
-  const int first_row = first_row_for(kForwardTunings, shape, features, extras);
+  const int first_row = first_tuning_for(kForwardTunings, shape, features, extras);
   const ForwardTuning& leanest = kForwardTunings.at(first_row);
   if (extras != Extras::kNone) return first_row;
   int best = first_row;
@@ -96,25 +96,26 @@ bool is_relay_faster(const Shape& shape, const BackwardTuning& tuning) {
 
 }  // namespace
 
-int forward_row(const Request& request) {
+int choose_forward_tuning(const Request& request) {
   return forward_tuning(request.shape, features_of(request, false), extras_of(request, true));
 }
 
 // The rows that do without zeroed sums follow the plain one, and are deterministic.
-int backward_row(const Request& request) {
+int choose_backward_tuning(const Request& request) {
   const Shape& shape = request.shape;
   const Extras extras = extras_of(request, false);
-  const int leanest = first_row_for(kBackwardTunings, shape, features_of(request, false), extras);
+  const int leanest =
+      first_tuning_for(kBackwardTunings, shape, features_of(request, false), extras);
   if (kBackwardTunings.at(leanest).features == Features::kPlain && extras == Extras::kNone) {
-    for (int row = leanest + 1; kBackwardTunings.at(row).grad_q != GradQ::kSummed; ++row) {
+    for (int row = leanest + 1; kBackwardTunings.at(row).dq_mode != DqMode::kSummed; ++row) {
       const BackwardTuning& tuning = kBackwardTunings.at(row);
-      if (tuning.grad_q == GradQ::kWhole && is_whole_faster(request, tuning)) return row;
-      if (tuning.grad_q != GradQ::kRelayed) continue;
+      if (tuning.dq_mode == DqMode::kWhole && is_whole_faster(request, tuning)) return row;
+      if (tuning.dq_mode != DqMode::kRelayed) continue;
       if (request.deterministic || is_relay_faster(shape, tuning)) return row;
     }
   }
-  return first_row_for(kBackwardTunings, shape, features_of(request, request.deterministic),
-                       extras);
+  return first_tuning_for(kBackwardTunings, shape, features_of(request, request.deterministic),
+                          extras);
 }
 
 }  // namespace tilewave::attention

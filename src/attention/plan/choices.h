@@ -5,7 +5,7 @@
 
 namespace tilewave::attention {
 
-int forward_row(const Request& request);
-int backward_row(const Request& request);
+int choose_forward_tuning(const Request& request);
+int choose_backward_tuning(const Request& request);
 
 }  // namespace tilewave::attention

@@ -27,7 +27,7 @@ constexpr int kMostRelayedHeads = 5;
 
 int most_heads_per_item(const Shape& shape, const BackwardTuning& tuning) {
   const bool is_capped =
-      tuning.grad_q == GradQ::kRelayed && shape.causal && shape.q_len >= kShortestCappedRelay;
+      tuning.dq_mode == DqMode::kRelayed && shape.causal && shape.q_len >= kShortestCappedRelay;
   return is_capped ? std::min(shape.group(), kMostRelayedHeads) : shape.group();
 }
 
@@ -36,10 +36,10 @@ int most_heads_per_item(const Shape& shape, const BackwardTuning& tuning) {
 Request as_batch(Request request) {
   if (!request.is_packed()) return request;
   Shape& shape = request.shape;
-  shape.batch = std::max((request.pieces - 2) / 2, 1);
+  shape.batch = std::max((request.segments - 2) / 2, 1);
   shape.q_len = ceil_div(shape.q_len, shape.batch);
   shape.kv_len = ceil_div(shape.kv_len, shape.batch);
-  request.pieces = 0;
+  request.segments = 0;
   return request;
 }
 
@@ -73,7 +73,7 @@ int heads_per_item(const Request& given, const BackwardTuning& tuning) {
   const Shape& shape = request.shape;
   const int group = shape.group();
   if (group <= 2) return group;
-  const bool goes_in_waves = is_triangle(given) && tuning.grad_q == GradQ::kSummed;
+  const bool goes_in_waves = is_causal_self_attention(given) && tuning.dq_mode == DqMode::kSummed;
   if (goes_in_waves && is_wide(tuning.head_dim) && shape.q_len >= kShortestWideSplit) return 1;
   const int tiles = ceil_div(shape.kv_len, tuning.tile_keys);
   const auto steps = [&](int tile) -> double {

@@ -51,10 +51,10 @@ struct MaskShape {
   TILEWAVE_HOST_DEVICE constexpr int key_blocks() const { return ceil_div(keys, kBlockSide); }
 
   // A band is one row of blocks.
-  TILEWAVE_HOST_DEVICE constexpr std::int64_t bands() const {
+  TILEWAVE_HOST_DEVICE constexpr std::int64_t block_rows() const {
     return std::int64_t{batch} * heads * query_blocks();
   }
-  TILEWAVE_HOST_DEVICE constexpr std::int64_t blocks() const { return bands() * key_blocks(); }
+  TILEWAVE_HOST_DEVICE constexpr std::int64_t blocks() const { return block_rows() * key_blocks(); }
 };
 
 // Where the block of a score lies in the summary.

@@ -1,8 +1,9 @@
 // How packed sequences become work. Their lengths are only on the device, so the host plans for the
 // most that there can be, and packing.cu fills the tables in.
 //
-// A call's tokens fall into pieces: those before the first sequence, each sequence, and those after
-// the last. The outer two are blind spans, so kernels write their zeros as they would any others.
+// A call's tokens fall into segments: those before the first sequence, each sequence, and those
+// after the last. The outer two are blind spans, so kernels write their zeros as they would any
+// others.
 #pragma once
 
 #include <cmath>
@@ -16,11 +17,11 @@
 namespace tilewave::attention {
 
 // The rows of one head in a workspace.
-TILEWAVE_HOST_DEVICE constexpr int padded_length(int length, int pieces) {
-  return 16 * (ceil_div(length, 16) + larger(pieces - 1, 0));
+TILEWAVE_HOST_DEVICE constexpr int padded_length(int length, int segments) {
+  return 16 * (ceil_div(length, 16) + larger(segments - 1, 0));
 }
 
-struct Piece {
+struct Segment {
   Span span;
   // Unless it is 0, it replaces the sinks: minus infinity outside the sequences, and NaN if the
   // lengths are malformed.
@@ -30,12 +31,12 @@ struct Piece {
 struct Lengths {
   const std::int32_t* q_starts;
   const std::int32_t* kv_starts;
-  int pieces;
+  int segments;
   int q_len;
   int kv_len;
-  Reach reach;
+  WindowBounds window;
 
-  // For each of the `pieces` - 1 entries.
+  // For each of the `segments` - 1 entries.
   TILEWAVE_HOST_DEVICE bool is_malformed(int entry) const {
     const auto is_bad = [&](const std::int32_t* starts, int length) {
       return starts[entry] < (entry > 0 ? starts[entry - 1] : 0) || starts[entry] > length;
@@ -43,20 +44,20 @@ struct Lengths {
     return is_bad(q_starts, q_len) || is_bad(kv_starts, kv_len);
   }
 
-  // If any entry is malformed, the last piece takes every token.
-  TILEWAVE_HOST_DEVICE Piece piece(int index, bool malformed) const {
-    const auto stretch = [&](const std::int32_t* starts, int length) {
+  // If any entry is malformed, the last segment takes every token.
+  TILEWAVE_HOST_DEVICE Segment segment(int index, bool malformed) const {
+    const auto range = [&](const std::int32_t* starts, int length) {
       const auto edge = [&](int before) {
-        if (before == pieces) return length;
+        if (before == segments) return length;
         return before == 0 || malformed ? 0 : starts[before - 1];
       };
       const int begin = edge(index);
-      return Stretch{
+      return RowRange{
           .begin = begin, .end = edge(index + 1), .padding = (16 * index) - (begin % 16)};
     };
-    const Stretch q = stretch(q_starts, q_len);
-    const Stretch k = stretch(kv_starts, kv_len);
-    if (index > 0 && index < pieces - 1) return {.span = Span::of(q, k, reach), .fixed_sink = 0};
+    const RowRange q = range(q_starts, q_len);
+    const RowRange k = range(kv_starts, kv_len);
+    if (index > 0 && index < segments - 1) return {.span = Span::of(q, k, window), .fixed_sink = 0};
     return {.span = Span::blind(q, k), .fixed_sink = malformed ? NAN : -INFINITY};
   }
 };
@@ -72,16 +73,17 @@ TILEWAVE_HOST_DEVICE const Span& span_at(const Span* spans, int count, int place
   return *spans;
 }
 
-// There is a slot for each tile of each piece, and as many tickets to a slot as there are heads. A
-// piece's slots are consecutive and all alike, and its tickets go through a Schedule of its own.
+// There is a slot for each tile of each segment, and as many tickets to a slot as there are heads.
+// A segment's slots are consecutive and all alike, and its tickets go through a Schedule of its
+// own.
 struct alignas(16) Slot {
-  Piece piece;
+  Segment segment;
   int first_slot;
-  int tiles;  // 0 in the slots after the last piece's.
+  int tiles;  // 0 in the slots after the last segment's.
   int cohort;
 };
 
-// How one kernel divides the pieces.
+// How one kernel divides the segments.
 struct Tiling {
   bool by_key;  // Its tiles are of keys, and it streams the queries.
   int tile_rows;
@@ -92,24 +94,24 @@ struct Tiling {
   int cohort_rows;
   int least_cohort;
 
-  static constexpr int most_slots(int length, int pieces, int tile_rows) {
-    return (length / tile_rows) + smaller(pieces, length);
+  static constexpr int most_slots(int length, int segments, int tile_rows) {
+    return (length / tile_rows) + smaller(segments, length);
   }
 
   TILEWAVE_HOST_DEVICE constexpr int tiles(const Span& span) const {
     return ceil_div((by_key ? span.k : span.q).size(), tile_rows);
   }
 
-  // The rows that a piece's items stream between them.
+  // The rows that a segment's items stream between them.
   TILEWAVE_HOST_DEVICE constexpr int streamed(const Span& span) const {
     return (by_key ? span.q : span.k).size();
   }
 
-  TILEWAVE_HOST_DEVICE constexpr Slot slot(const Piece& piece, int first_slot) const {
-    const int runs = smaller(cohort_rows / larger(streamed(piece.span), 1), heads / sharing);
-    return {.piece = piece,
+  TILEWAVE_HOST_DEVICE constexpr Slot slot(const Segment& segment, int first_slot) const {
+    const int runs = smaller(cohort_rows / larger(streamed(segment.span), 1), heads / sharing);
+    return {.segment = segment,
             .first_slot = first_slot,
-            .tiles = tiles(piece.span),
+            .tiles = tiles(segment.span),
             .cohort = smaller(larger(larger(runs, 1) * sharing, least_cohort), heads)};
   }
 };
@@ -139,8 +141,10 @@ struct Sequences {
                                                              unsigned ticket) const {
     if (ticket >= static_cast<unsigned>(schedule.items())) return {};
     if constexpr (kSpans) {
-      Slot slot{
-          .piece = {whole, 0}, .first_slot = 0, .tiles = schedule.tiles, .cohort = schedule.cohort};
+      Slot slot{.segment = {whole, 0},
+                .first_slot = 0,
+                .tiles = schedule.tiles,
+                .cohort = schedule.cohort};
       if (slots != nullptr) slot = slots[ticket / schedule.heads];
       if (slot.tiles == 0) return {};
       const Schedule own{.heads = schedule.heads,
@@ -148,7 +152,7 @@ struct Sequences {
                          .cohort = slot.cohort,
                          .last_cohort = schedule.last_cohort};
       const auto [head, rank] = own.item(ticket - (slot.first_slot * schedule.heads));
-      return {head, rank, slot.tiles, slot.piece.fixed_sink, slot.piece.span};
+      return {head, rank, slot.tiles, slot.segment.fixed_sink, slot.segment.span};
     } else {
       const auto [head, rank] = schedule.item(ticket);
       return {head, rank, schedule.tiles, 0, {}};
@@ -163,7 +167,7 @@ struct PackingPlan {
     Region slots;
   };
 
-  Region spans;  // One for each piece.
+  Region spans;  // One for each segment.
   Table by_query, by_key;
 };
 

@@ -17,11 +17,11 @@ std::int64_t rows_of(const Shape& shape, int heads, int length) {
 }
 
 std::int64_t padded_rows_of(const Request& request, int heads, int length) {
-  return rows_of(request.shape, heads, padded_length(length, request.pieces));
+  return rows_of(request.shape, heads, padded_length(length, request.segments));
 }
 
 ForwardPlan plan_tiled_forward(const Request& request) {
-  const int tuning = forward_row(request);
+  const int tuning = choose_forward_tuning(request);
   const int tile_queries = 64 * kForwardTunings.at(tuning).warpgroups;
   const Schedule schedule = schedule_by_query(request, tile_queries);
   Divider workspace;
@@ -52,7 +52,7 @@ int tiles_per_split_of(const Request& request, int tiles, int items, int blocks_
 DecodePlan plan_decode(const Request& request) {
   const Shape& shape = request.shape;
   const auto tuning = std::ranges::find_if(
-      kDecodeTunings, [&](const auto& row) { return row.head_dim >= shape.widest_dim(); });
+      kDecodeTunings, [&](const auto& entry) { return entry.head_dim >= shape.widest_dim(); });
   // Packed heads skip the same tiles, so they must share their mask.
   const bool packs = !request.mask || request.mask->heads == 1;
   const int packed_heads = packs && shape.group() < (1 << 20) ? shape.group() : 1;
@@ -81,10 +81,10 @@ DecodePlan plan_decode(const Request& request) {
 
 BackwardPlan plan_tiled_backward(const Request& request) {
   const Shape& shape = request.shape;
-  const int row = backward_row(request);
-  const BackwardTuning& tuning = kBackwardTunings.at(row);
+  const int index = choose_backward_tuning(request);
+  const BackwardTuning& tuning = kBackwardTunings.at(index);
   const int walked = request.deterministic ? shape.group() : heads_per_item(request, tuning);
-  const bool relays = tuning.grad_q == GradQ::kRelayed;
+  const bool relays = tuning.dq_mode == DqMode::kRelayed;
   // Two terms have the same sum in either order.
   const bool ordered = relays ? shape.kv_len > tuning.tile_keys
                               : request.deterministic && shape.kv_len > 2 * tuning.tile_keys;
@@ -101,18 +101,18 @@ BackwardPlan plan_tiled_backward(const Request& request) {
     return workspace.take<float>(
         padded_rows_of(request, heads, length) * ceil_div(columns, 16) * 16, kCacheLineBytes);
   };
-  return {.tuning = row,
+  return {.tuning = index,
           .wide = wide,
           .schedule = schedule,
           .stagger = relays ? stagger_of(shape, tuning, schedule, walked) : Stagger{},
           .walk = relays || ordered ? Walk::kBack : fastest_walk(request, tuning, walked),
           .heads_per_item = walked,
-          .q_sums =
-              sums(tuning.grad_q == GradQ::kSummed ? shape.heads : 0, shape.q_len, shape.head_dim),
+          .q_sums = sums(tuning.dq_mode == DqMode::kSummed ? shape.heads : 0, shape.q_len,
+                         shape.head_dim),
           .k_sums = sums(summed_kv_heads, shape.kv_len, shape.head_dim),
           .v_sums = sums(summed_kv_heads, shape.kv_len, shape.value_dim),
           .counter = workspace.take<unsigned>(1),
-          .turns = workspace.take<int>(ordered || relays ? 2 * strips : 0),
+          .semaphores = workspace.take<int>(ordered || relays ? 2 * strips : 0),
           .overflows = workspace.take<float>(may_overflow ? 1 : 0),
           .zeroed_bytes = workspace.bytes(),
           .relayed_sums = sums(relays && ordered ? shape.heads : 0, shape.q_len, shape.head_dim),

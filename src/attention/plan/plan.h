@@ -55,7 +55,7 @@ enum class Walk : std::uint8_t {
 };
 
 struct BackwardPlan {
-  static constexpr int kComputeWarps = 8;
+  static constexpr int kConsumerWarps = 8;
 
   int tuning;  // A row of kBackwardTunings.
   bool wide;   // Whether that is for backward/wide.cu.
@@ -69,7 +69,7 @@ struct BackwardPlan {
 
   // These come first, take `zeroed_bytes` and start as zeros. With `turns`, key tiles add to the
   // sums of grad_q in order: each warpgroup has a counter for each strip of queries.
-  Region q_sums, k_sums, v_sums, counter, turns;
+  Region q_sums, k_sums, v_sums, counter, semaphores;
   Region overflows;  // In float16: a float that counts them, for backward/repair.cu.
   std::size_t zeroed_bytes;
 

@@ -19,20 +19,21 @@ struct Request {
   bool deterministic = false;
   std::int64_t grad_mask_entries = 0;  // 0 if that gradient is not wanted.
   int grad_mask_keys = 0;
-  Reach reach = {};  // Endless unless it hides more, or other keys, than `shape.causal` does.
-  int pieces = 0;    // Two more than the packed sequences, or 0: see packing.h.
+  WindowBounds window =
+      {};            // Endless unless it hides more, or other keys, than `shape.causal` does.
+  int segments = 0;  // Two more than the packed sequences, or 0: see packing.h.
   bool softcap = false;
   bool sinks = false;
   bool grad_lse = false;
   bool has_summary = false;  // The caller brings the mask as its summary.
 
-  constexpr bool is_packed() const { return pieces > 0; }
-  constexpr bool needs_spans() const { return is_packed() || !reach.is_endless(); }
+  constexpr bool is_packed() const { return segments > 0; }
+  constexpr bool needs_spans() const { return is_packed() || !window.is_unbounded(); }
 
   // The span of a call that is not packed.
   constexpr Span whole() const {
     return Span::of({0, shape.q_len, 0}, {0, shape.kv_len, 0},
-                    shape.causal ? Reach{.right = 0} : reach);
+                    shape.causal ? WindowBounds{.right = 0} : window);
   }
 };
 

@@ -11,20 +11,19 @@ namespace tilewave::attention {
 
 // Keeps sums of rows and diagonals within an int.
 inline constexpr int kLongestSpan = 1 << 29;
+inline constexpr int kUnbounded = 2 * kLongestSpan;
 
 // How far a query sees on either side of its diagonal.
-struct Reach {
-  static constexpr int kEndless = 2 * kLongestSpan;
-
-  int left = kEndless;
-  int right = kEndless;
+struct WindowBounds {
+  int left = kUnbounded;
+  int right = kUnbounded;
   bool bottom_right = false;
 
-  constexpr bool is_endless() const { return left == kEndless && right == kEndless; }
+  constexpr bool is_unbounded() const { return left == kUnbounded && right == kUnbounded; }
 };
 
 // A sequence's queries or its keys.
-struct Stretch {
+struct RowRange {
   int begin;
   int end;
   // What to add to its rows in a workspace, where each sequence starts at a multiple of 16.
@@ -34,19 +33,19 @@ struct Stretch {
 };
 
 struct Span {
-  Stretch q, k;
+  RowRange q, k;
   int low, high;  // Query i sees the keys of `k` from i + low to i + high.
 
-  TILEWAVE_HOST_DEVICE static constexpr Span of(Stretch q, Stretch k, Reach reach) {
-    const int diagonal = reach.bottom_right ? k.end - q.end : k.begin - q.begin;
+  TILEWAVE_HOST_DEVICE static constexpr Span of(RowRange q, RowRange k, WindowBounds window) {
+    const int diagonal = window.bottom_right ? k.end - q.end : k.begin - q.begin;
     return {.q = q,
             .k = k,
-            .low = larger(diagonal - reach.left, k.begin - q.end),
-            .high = smaller(diagonal + reach.right, k.end - q.begin)};
+            .low = larger(diagonal - window.left, k.begin - q.end),
+            .high = smaller(diagonal + window.right, k.end - q.begin)};
   }
 
   // One in which no query sees a key.
-  TILEWAVE_HOST_DEVICE static constexpr Span blind(Stretch q, Stretch k) {
+  TILEWAVE_HOST_DEVICE static constexpr Span blind(RowRange q, RowRange k) {
     return {.q = q, .k = k, .low = k.end - q.begin, .high = k.end - q.begin};
   }
 
@@ -109,20 +108,18 @@ TILEWAVE_HOST_DEVICE constexpr Tiles query_tiles_of(const Span& span, int first_
 
 // Whichever of the two says which keys a query sees. Neither is ever a temporary.
 // NOLINTBEGIN(bugprone-return-const-ref-from-parameter)
-TILEWAVE_HOST_DEVICE constexpr const Span& sight(const Shape& /*shape*/, const Span& span) {
+TILEWAVE_HOST_DEVICE constexpr const Span& visible_range(const Shape& /*shape*/, const Span& span) {
   return span;
 }
-TILEWAVE_HOST_DEVICE constexpr const Shape& sight(const Shape& shape, NoSpan /*span*/) {
+TILEWAVE_HOST_DEVICE constexpr const Shape& visible_range(const Shape& shape, NoSpan /*span*/) {
   return shape;
 }
 // NOLINTEND(bugprone-return-const-ref-from-parameter)
 
-// Where a stretch ends, in a view of `length` rows.
-TILEWAVE_HOST_DEVICE constexpr int end_of(const Stretch& stretch, int /*length*/) {
-  return stretch.end;
+// Where a range ends, in a view of `length` rows.
+TILEWAVE_HOST_DEVICE constexpr int end_of(const RowRange& range, int /*length*/) {
+  return range.end;
 }
-TILEWAVE_HOST_DEVICE constexpr int end_of(NoSpan::AllRows /*stretch*/, int length) {
-  return length;
-}
+TILEWAVE_HOST_DEVICE constexpr int end_of(NoSpan::AllRows /*range*/, int length) { return length; }
 
 }  // namespace tilewave::attention

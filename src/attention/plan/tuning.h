@@ -25,7 +25,7 @@ struct ForwardTuning {
   int q_stages;
   int kv_stages;
   bool q_in_registers;  // Then its stage is free for the next item's q almost at once.
-  bool take_turns;
+  bool ping_pong;
   Extras extras = Extras::kNone;
   bool trims = false;  // See forward/config.cuh.
 };
@@ -37,7 +37,7 @@ constexpr ForwardTuning trimming(ForwardTuning row) {
   return row;
 }
 
-// Dims, features, warpgroups, keys, stages of q and of k and v, q_in_registers, take_turns.
+// Dims, features, warpgroups, keys, stages of q and of k and v, q_in_registers, ping_pong.
 inline constexpr std::array kForwardTunings{
     // Less padding: nanogpt-1k 319, against 278 with the next row.
     ForwardTuning{64, 64, Features::kPlain, 2, 128, 2, 4, true, false},
@@ -78,7 +78,7 @@ inline constexpr std::array kDecodeTunings{
 };
 
 // How the key tiles' terms of grad_q come together.
-enum class GradQ : std::uint8_t {
+enum class DqMode : std::uint8_t {
   kSummed,   // The first kernel zeroes float sums, all add to them, and a last kernel rounds them.
   kRelayed,  // The first key tile to get there stores its term, and the last one rounds the sum.
   kWhole,    // One tile has all the keys. It needs no sums, and finds delta itself.
@@ -103,12 +103,12 @@ struct BackwardTuning {
   bool kv_in_registers;
   bool cuts_first;  // Unseen scores go before the exponential, which then runs on into dS.
   Extras extras = Extras::kNone;
-  GradQ grad_q = GradQ::kSummed;
+  DqMode dq_mode = DqMode::kSummed;
   RelayedKeys relayed_keys{};
 };
 
 constexpr BackwardTuning relayed(BackwardTuning row, RelayedKeys up_to) {
-  row.grad_q = GradQ::kRelayed;
+  row.dq_mode = DqMode::kRelayed;
   row.relayed_keys = up_to;
   return row;
 }
@@ -118,7 +118,7 @@ inline constexpr std::array kBackwardTunings{
     // Cutting first makes d64-full-4k 9% faster.
     BackwardTuning{64, Features::kPlain, 128, 128, 2, 2, 2, 2, true, true},
     BackwardTuning{64, Features::kDeterminism, 64, 256, 2, 1, 2, 2, false, false, Extras::kNone,
-                   GradQ::kWhole},
+                   DqMode::kWhole},
     relayed({64, Features::kDeterminism, 128, 128, 2, 2, 2, 2, true, true},
             {.full = 768, .causal = 2304, .grouped = 2304}),
     BackwardTuning{64, Features::kMasks, 128, 128, 2, 2, 2, 2, true, false},

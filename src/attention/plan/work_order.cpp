@@ -72,7 +72,7 @@ int bytes_per_key(const Request& request) {
 int bytes_per_query(const Request& request) { return 8 * request.shape.widest_dim(); }
 
 int most_tiles(const Request& request, int length, int tile_rows) {
-  return request.is_packed() ? Tiling::most_slots(length, request.pieces, tile_rows)
+  return request.is_packed() ? Tiling::most_slots(length, request.segments, tile_rows)
                              : ceil_div(length, tile_rows);
 }
 
@@ -86,7 +86,7 @@ Schedule schedule_within_l2(const Request& request, int tile_keys, int heads_per
 
 }  // namespace
 
-bool is_triangle(const Request& request) {
+bool is_causal_self_attention(const Request& request) {
   const Shape& shape = request.shape;
   return shape.causal && shape.q_len == shape.kv_len && !request.mask && !request.is_packed();
 }
@@ -103,7 +103,8 @@ Schedule schedule_by_query(const Request& request, int tile_queries) {
   const int tiles = most_tiles(request, shape.q_len, tile_queries);
   const double waves =
       is_wide(shape.widest_dim()) && tiles <= kFewestWideTiles ? kWavesOfFewestTiles : 1;
-  if (is_triangle(request)) return schedule_in_waves(shape, heads, tiles, shape.group(), waves);
+  if (is_causal_self_attention(request))
+    return schedule_in_waves(shape, heads, tiles, shape.group(), waves);
   const std::int64_t kv_bytes =
       std::int64_t{bytes_per_key(request)} * shape.key_limit(shape.q_len - 1);
   return schedule_of(heads, tiles, has_unequal_items(request), shape.group(), kv_bytes);
@@ -116,7 +117,7 @@ Schedule schedule_by_query(const Request& request, int tile_queries) {
 Schedule ordered_schedule(const Request& request, const BackwardTuning& tuning,
                           int heads_per_item) {
   const int steps = ceil_div(request.shape.q_len, tuning.tile_queries);
-  if (tuning.grad_q == GradQ::kRelayed && is_triangle(request) &&
+  if (tuning.dq_mode == DqMode::kRelayed && is_causal_self_attention(request) &&
       heads_per_item >= kLongRelayHeads && steps >= kLongRelayTiles) {
     return schedule_by_key(request, tuning.tile_keys, heads_per_item);
   }
@@ -158,7 +159,8 @@ Walk fastest_walk(const Request& request, const BackwardTuning& tuning, int head
   const Shape& shape = request.shape;
   if (!shape.causal || is_wide(tuning.head_dim)) return Walk::kByHead;
   // An item's wave depends on the batch, and deterministic bits should not.
-  if (is_triangle(request) && has_long_items(shape, heads_per_item) && !request.deterministic) {
+  if (is_causal_self_attention(request) && has_long_items(shape, heads_per_item) &&
+      !request.deterministic) {
     return Walk::kZigzag;
   }
   return ceil_div(shape.q_len, tuning.tile_queries) >= kTilesToWalkBack ? Walk::kBack
@@ -167,7 +169,7 @@ Walk fastest_walk(const Request& request, const BackwardTuning& tuning, int head
 
 Schedule schedule_by_key(const Request& request, int tile_keys, int heads_per_item) {
   const Shape& shape = request.shape;
-  if (!is_triangle(request)) {
+  if (!is_causal_self_attention(request)) {
     return schedule_within_l2(request, tile_keys, heads_per_item, has_unequal_items(request));
   }
   return schedule_in_waves(shape, shape.batch * shape.heads / heads_per_item,
@@ -190,7 +192,7 @@ PackingPlan plan_packing(const Request& request, Divider& workspace, const Sched
                                          .least_cohort = least_cohort},
                               .slots = workspace.take<Slot>(schedule.tiles)};
   };
-  return {.spans = workspace.take<Span>(request.pieces),
+  return {.spans = workspace.take<Span>(request.segments),
           .by_query = table(by_query, false),
           .by_key = table(by_key, true)};
 }

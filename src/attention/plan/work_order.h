@@ -11,7 +11,7 @@
 namespace tilewave::attention {
 
 // Whether the lengths of a head's items fall evenly with their rank, to nothing.
-bool is_triangle(const Request& request);
+bool is_causal_self_attention(const Request& request);
 
 // An estimate of when the last SM ends.
 double makespan(double items, double mean, double longest);

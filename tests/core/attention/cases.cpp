@@ -219,7 +219,7 @@ Problems determinism() {
                               .causal = causal,
                               .deterministic = true}));
   }
-  // Hidden tiles have to pass their turns on.
+  // Hidden tiles must not count in the order of the additions to dQ.
   for (const Width width : {Width{kBFloat16, 96}, Width{kFloat16, 160}}) {
     problems.push_back(
         width({.q_len = 150, .kv_len = 520, .mask = {{.pattern = kHoles}}, .deterministic = true}));

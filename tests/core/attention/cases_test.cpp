@@ -66,7 +66,7 @@ void expect_each_extra(Planner planner, Kernel kernel, std::size_t kernels) {
       return std::tuple(kernel(request, plan), has(request));
     });
   };
-  EXPECT_EQ(count([](const Request& r) { return r.reach.left != Reach::kEndless; }), 2 * kernels);
+  EXPECT_EQ(count([](const Request& r) { return r.window.left != kUnbounded; }), 2 * kernels);
   EXPECT_EQ(count([](const Request& r) { return r.softcap; }), 2 * kernels);
   EXPECT_EQ(count([](const Request& r) { return r.sinks; }), 2 * kernels);
   if constexpr (!std::is_same_v<Plan, DecodePlan>) {
@@ -114,24 +114,25 @@ TEST(Cases, ReachEveryKindOfMaskSumsInEveryBackwardKernel) {
   EXPECT_EQ(count_distinct<Float32Plan>(plan_backward, path), 4U);
 }
 
-TEST(Cases, TakeTurnsAndSplitGroupsInBothBackwardKernels) {
-  const auto turns = [](const Request& request, const BackwardPlan& plan) {
-    return std::tuple(is_wide(request.shape.widest_dim()), plan.turns.bytes > 0,
+TEST(Cases, OrderDqAndSplitGroupsInBothBackwardKernels) {
+  const auto ordered = [](const Request& request, const BackwardPlan& plan) {
+    return std::tuple(is_wide(request.shape.widest_dim()), plan.semaphores.bytes > 0,
                       request.mask.has_value());
   };
   const auto splits = [](const Request& request, const BackwardPlan& plan) {
     return std::tuple(is_wide(request.shape.widest_dim()), plan.k_sums.bytes > 0);
   };
-  EXPECT_EQ(count_distinct<BackwardPlan>(plan_backward, turns), 2U * 2 * 2);
+  EXPECT_EQ(count_distinct<BackwardPlan>(plan_backward, ordered), 2U * 2 * 2);
   EXPECT_EQ(count_distinct<BackwardPlan>(plan_backward, splits), 2U * 2);
 }
 
-TEST(Cases, TakeTurnsAndSplitGroupsWithWindowsAndWithPackedSequences) {
+TEST(Cases, OrderDqAndSplitGroupsWithWindowsAndWithPackedSequences) {
   const auto path = [](const Request& request, const BackwardPlan& plan) {
-    return std::tuple(plan.wide, request.needs_spans(), request.is_packed(), plan.turns.bytes > 0,
-                      plan.k_sums.bytes > 0);
+    return std::tuple(plan.wide, request.needs_spans(), request.is_packed(),
+                      plan.semaphores.bytes > 0, plan.k_sums.bytes > 0);
   };
-  // Plain, with a window or packed; and with turns, split groups or neither. Only a relay has both.
+  // Plain, with a window or packed; and with ordered dQ, split groups or neither. Only a relay has
+  // both.
   EXPECT_EQ(count_distinct<BackwardPlan>(plan_backward, path), (2U * 3 * 3) + 1);
 }
 

@@ -1,4 +1,4 @@
-// Which weights dropout keeps, one at a time: the host's account of attention/dropout.cuh.
+// Which weights dropout keeps, one at a time: the host's account of attention/common/dropout.cuh.
 #pragma once
 
 #include <cstdint>

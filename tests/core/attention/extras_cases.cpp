@@ -34,7 +34,7 @@ Problem lopsided(Problem problem) {
 }
 
 Problems windows() {
-  const std::array<Problem, 7> bands{{
+  const std::array<Problem, 7> shapes{{
       {.q_len = 300, .kv_len = 300, .causal = true, .window = {.left = 70}},
       {.q_len = 140, .kv_len = 400, .causal = true, .bottom_right = true},
       // Whole tiles of queries see nothing: the first ones, then the last ones.
@@ -48,7 +48,7 @@ Problems windows() {
   }};
   Problems problems;
   for (const Width width : kMainWidths) {
-    for (int i = 0; i < 3; ++i) problems.push_back(width(next_of(bands, problems)));
+    for (int i = 0; i < 3; ++i) problems.push_back(width(next_of(shapes, problems)));
   }
   for (const Width width : kSomeWidths) {
     problems.push_back(width({.heads = 2,
@@ -121,7 +121,7 @@ Problems packed() {
   problems.push_back({.q_len = 1, .kv_len = 1, .packed = Starts{{0, 1}}});
   problems.push_back({.q_len = 20, .kv_len = 33, .packed = Starts{{7}}});
 
-  // More pieces than packing.cu has threads, and more items than there are SMs.
+  // More segments than packing.cu has threads, and more items than there are SMs.
   Starts many;
   for (int i = 0; i <= 520; ++i) many.q.push_back(i / 3 * 2);
   many.kv = many.q;

@@ -19,12 +19,12 @@ using attention::kBlockSide;
 Block class_at(Pattern pattern, const Score& score) {
   if (pattern == Pattern::kScattered) return Block::kBits;
   if (pattern == Pattern::kBias) return Block::kValues;
-  const int band = score.query / kBlockSide;
+  const int block_row = score.query / kBlockSide;
   const int across = score.key / kBlockSide;
-  // Only the first band has such rows, so that the others keep their anchors.
-  if (pattern != Pattern::kBlocks && band == 0 && score.query % 7 == 3) return Block::kHidden;
-  if (pattern == Pattern::kHoles && (band / 2 == 1 || across / 2 == 1)) return Block::kHidden;
-  return static_cast<Block>((2 + score.batch + (3 * score.head) + (2 * band) + across) % 4);
+  // Only the first row of blocks has such rows, so that the others keep their anchors.
+  if (pattern != Pattern::kBlocks && block_row == 0 && score.query % 7 == 3) return Block::kHidden;
+  if (pattern == Pattern::kHoles && (block_row / 2 == 1 || across / 2 == 1)) return Block::kHidden;
+  return static_cast<Block>((2 + score.batch + (3 * score.head) + (2 * block_row) + across) % 4);
 }
 
 float random_entry(const MaskKind& kind, const Score& score, Random& random) {

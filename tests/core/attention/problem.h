@@ -15,7 +15,7 @@ namespace tilewave::test {
 // The last two are for additive masks.
 enum class Pattern : std::uint8_t {
   kScattered,  // Each key is hidden or kept at random.
-  kBlocks,     // Hidden, kept, scattered and valued blocks take turns.
+  kBlocks,     // Hidden, kept, scattered and valued blocks alternate.
   kHoles,      // As kBlocks, with empty rows, and whole tiles of queries and of keys hidden.
   kBias,       // Random values.
   kLowest,     // As kBlocks, but hiding by the lowest float, which fills some rows.

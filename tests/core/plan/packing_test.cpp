@@ -1,4 +1,4 @@
-// How packed lengths become pieces, rows of a workspace and tickets.
+// How packed lengths become segments, rows of a workspace and tickets.
 #include "attention/plan/packing.h"
 
 #include <gtest/gtest.h>
@@ -31,10 +31,10 @@ struct Packed {
   Lengths lengths() const {
     return {.q_starts = starts.q.data(),
             .kv_starts = starts.kv.data(),
-            .pieces = static_cast<int>(starts.q.size()) + 1,
+            .segments = static_cast<int>(starts.q.size()) + 1,
             .q_len = q_len,
             .kv_len = kv_len,
-            .reach = {}};
+            .window = {}};
   }
 
   bool is_malformed() const {
@@ -44,15 +44,15 @@ struct Packed {
     return found;
   }
 
-  std::vector<Piece> pieces() const {
-    std::vector<Piece> all(lengths().pieces);
+  std::vector<Segment> segments() const {
+    std::vector<Segment> all(lengths().segments);
     const bool malformed = is_malformed();
-    for (int i = 0; i < std::ssize(all); ++i) all[i] = lengths().piece(i, malformed);
+    for (int i = 0; i < std::ssize(all); ++i) all[i] = lengths().segment(i, malformed);
     return all;
   }
 };
 
-const Stretch& side(const Span& span, bool of_keys) { return of_keys ? span.k : span.q; }
+const RowRange& side(const Span& span, bool of_keys) { return of_keys ? span.k : span.q; }
 
 // Returns the starts and the number of tokens.
 std::pair<std::vector<std::int32_t>, int> random_side(Random& random, int count) {
@@ -92,16 +92,16 @@ TEST(Packing, FindsMalformedLengths) {
   EXPECT_LT(malformed, 500);
 }
 
-TEST(Packing, PiecesHaveEveryTokenOnceWhateverTheLengths) {
+TEST(Packing, SegmentsHaveEveryTokenOnceWhateverTheLengths) {
   for (const Packed& packed : random_packings()) {
     SCOPED_TRACE(packed.problem());
     for (const bool of_keys : {false, true}) {
       int end = 0;
-      for (const Piece& piece : packed.pieces()) {
-        const Stretch& stretch = side(piece.span, of_keys);
-        ASSERT_EQ(stretch.begin, end);
-        ASSERT_GE(stretch.size(), 0);
-        end = stretch.end;
+      for (const Segment& segment : packed.segments()) {
+        const RowRange& range = side(segment.span, of_keys);
+        ASSERT_EQ(range.begin, end);
+        ASSERT_GE(range.size(), 0);
+        end = range.end;
       }
       ASSERT_EQ(end, packed.length(of_keys));
     }
@@ -113,7 +113,7 @@ TEST(Packing, QueriesSeeTheKeysOfTheirSequenceAndOthersNothing) {
     const test::Problem problem = packed.problem();
     const bool malformed = problem.is_malformed();
     SCOPED_TRACE(problem);
-    for (const auto& [span, fixed_sink] : packed.pieces()) {
+    for (const auto& [span, fixed_sink] : packed.segments()) {
       for (int row = span.q.begin; row < span.q.end; ++row) {
         if (const auto sequence = malformed ? std::nullopt : problem.sequence_of(row)) {
           ASSERT_EQ(span.first_key(row), sequence->kv_begin) << row;
@@ -133,14 +133,14 @@ TEST(Packing, PaddedStripsAreAlignedApartAndInside) {
     SCOPED_TRACE(packed.problem());
     for (const bool of_keys : {false, true}) {
       int end = 0;
-      for (const Piece& piece : packed.pieces()) {
-        const Stretch& stretch = side(piece.span, of_keys);
-        const int begin = stretch.begin + stretch.padding;
+      for (const Segment& segment : packed.segments()) {
+        const RowRange& range = side(segment.span, of_keys);
+        const int begin = range.begin + range.padding;
         ASSERT_EQ(begin % 16, 0);
         ASSERT_GE(begin, end);
-        end = begin + (16 * ceil_div(stretch.size(), 16));
+        end = begin + (16 * ceil_div(range.size(), 16));
       }
-      ASSERT_LE(end, padded_length(packed.length(of_keys), packed.lengths().pieces));
+      ASSERT_LE(end, padded_length(packed.length(of_keys), packed.lengths().segments));
     }
   }
 }
@@ -149,7 +149,7 @@ TEST(Packing, SpanAtFindsATokenByItsRowAndByItsPaddedRow) {
   for (const Packed& packed : random_packings()) {
     SCOPED_TRACE(packed.problem());
     std::vector<Span> spans;
-    for (const Piece& piece : packed.pieces()) spans.push_back(piece.span);
+    for (const Segment& segment : packed.segments()) spans.push_back(segment.span);
     const auto find = [&](int place, auto start) {
       return &span_at(spans.data(), static_cast<int>(spans.size()), place, start);
     };
@@ -170,19 +170,19 @@ Tiling random_tiling(Random& random, const Packed& packed) {
   const int sharing = random.one_of({1, 1, 3});
   return {.by_key = by_key,
           .tile_rows = tile_rows,
-          .slots = Tiling::most_slots(packed.length(by_key), packed.lengths().pieces, tile_rows),
+          .slots = Tiling::most_slots(packed.length(by_key), packed.lengths().segments, tile_rows),
           .heads = sharing * random.between(1, 5),
           .sharing = sharing,
           .cohort_rows = random.one_of({1, 500, 1 << 20}),
           .least_cohort = random.one_of({1, 1, 4, 32})};
 }
 
-// As packing.cu fills the table, but for the order of the pieces, on which nothing may depend.
-std::vector<Slot> used_slots(Random& random, const Tiling& tiling, std::vector<Piece> pieces) {
+// As packing.cu fills the table, but for the order of the segments, on which nothing may depend.
+std::vector<Slot> used_slots(Random& random, const Tiling& tiling, std::vector<Segment> segments) {
   std::vector<Slot> slots;
-  for (; !pieces.empty(); pieces.pop_back()) {
-    std::swap(pieces.back(), pieces[random.between(0, static_cast<int>(pieces.size()) - 1)]);
-    const Slot slot = tiling.slot(pieces.back(), static_cast<int>(slots.size()));
+  for (; !segments.empty(); segments.pop_back()) {
+    std::swap(segments.back(), segments[random.between(0, static_cast<int>(segments.size()) - 1)]);
+    const Slot slot = tiling.slot(segments.back(), static_cast<int>(slots.size()));
     slots.insert(slots.end(), slot.tiles, slot);
   }
   return slots;
@@ -194,28 +194,28 @@ TEST(Packing, TicketsGoThroughEveryTileOfEveryHeadOnceByRankAndWithoutAGap) {
   for (const Packed& packed : random_packings()) {
     SCOPED_TRACE(packed.problem());
     const Tiling tiling = random_tiling(random, packed);
-    std::vector<Slot> slots = used_slots(random, tiling, packed.pieces());
+    std::vector<Slot> slots = used_slots(random, tiling, packed.segments());
     ASSERT_LE(std::ssize(slots), tiling.slots);
     slots.resize(tiling.slots);
     const Sequences sequences{.whole = {}, .slots = slots.data()};
     const Schedule schedule{.heads = tiling.heads, .tiles = tiling.slots, .cohort = 1};
 
-    std::map<std::pair<int, int>, int> tiles;  // By a piece's first row, and head.
+    std::map<std::pair<int, int>, int> tiles;  // By a segment's first row, and head.
     bool has_ended = false;
     for (int ticket = 0; ticket < schedule.items() + 3; ++ticket) {
       const auto work = sequences.assignment<true>(schedule, ticket);
       ASSERT_FALSE(has_ended && work.tiles > 0) << ticket;
       has_ended = work.tiles == 0;
       if (has_ended) continue;
-      const Stretch& own = side(work.span, tiling.by_key);
+      const RowRange& own = side(work.span, tiling.by_key);
       int& so_far = tiles[{own.begin, work.head}];
       ASSERT_EQ(work.rank, so_far++) << ticket;
       ASSERT_EQ(work.tiles, ceil_div(own.size(), tiling.tile_rows)) << ticket;
     }
 
     std::map<std::pair<int, int>, int> expected;
-    for (const Piece& piece : packed.pieces()) {
-      const Stretch& own = side(piece.span, tiling.by_key);
+    for (const Segment& segment : packed.segments()) {
+      const RowRange& own = side(segment.span, tiling.by_key);
       for (int head = 0; head < tiling.heads && own.size() > 0; ++head) {
         expected[{own.begin, head}] = ceil_div(own.size(), tiling.tile_rows);
       }

@@ -21,7 +21,7 @@ using test::for_each_plan;
 void expect_covers(const Request& request, const Schedule& schedule, int heads, int length,
                    int tile) {
   EXPECT_EQ(schedule.heads, heads);
-  EXPECT_EQ(schedule.tiles, request.is_packed() ? Tiling::most_slots(length, request.pieces, tile)
+  EXPECT_EQ(schedule.tiles, request.is_packed() ? Tiling::most_slots(length, request.segments, tile)
                                                 : ceil_div(length, tile));
   EXPECT_GE(schedule.cohort, 1);
   EXPECT_LE(schedule.cohort, schedule.heads);
@@ -60,7 +60,7 @@ TEST(Plan, ForwardCoversEveryQueryOfEveryHead) {
 TEST(Plan, DecodeCoversEveryQueryOfHeadsThatShareKeysAndMask) {
   for_each_plan<DecodePlan>(plan_forward, [](const Request& request, const DecodePlan& plan) {
     const Shape& shape = request.shape;
-    EXPECT_LE(shape.q_len, kBlockSide);  // The kernel looks at the mask's first band only.
+    EXPECT_LE(shape.q_len, kBlockSide);  // The kernel looks at the mask's first row of blocks only.
     EXPECT_EQ(shape.group() % plan.packed_heads, 0);
     EXPECT_TRUE(plan.packed_heads == 1 || !request.mask || request.mask->heads == 1);
     EXPECT_GE(plan.row_tiles * DecodePlan::kRows, plan.packed_heads * shape.q_len);
@@ -86,7 +86,7 @@ TEST(Plan, DecodeSplitsHaveEverySeenKeyTileOnceAndNoneIsEmpty) {
   EXPECT_GT(most_splits, 100);
 }
 
-TEST(Plan, ItemsThatTakeTurnsHaveNoSmallCohort) {
+TEST(Plan, OrderedItemsHaveNoSmallCohort) {
   for (const int length : {1024, 16384}) {
     for (int heads = 1; heads <= 500; ++heads) {
       Request request{.deterministic = true};
@@ -115,20 +115,20 @@ TEST(Plan, DeterministicBackwardKeepsGroupsWholeAndOrdersThreeOrMoreTiles) {
     EXPECT_TRUE(!request.deterministic || plan.heads_per_item == request.shape.group());
     const BackwardTuning& tuning = kBackwardTunings.at(plan.tuning);
     const int tiles = ceil_div(request.shape.kv_len, tuning.tile_keys);
-    const bool relays = tuning.grad_q == GradQ::kRelayed;
-    EXPECT_EQ(plan.turns.bytes > 0, relays || (request.deterministic && tiles > 2));
+    const bool relays = tuning.dq_mode == DqMode::kRelayed;
+    EXPECT_EQ(plan.semaphores.bytes > 0, relays || (request.deterministic && tiles > 2));
     EXPECT_TRUE(relays || plan.stagger.lag == 0);
   });
 }
 
-TEST(Plan, ItemsThatTakeTurnsAllWalkBack) {
+TEST(Plan, OrderedItemsAllWalkBack) {
   for_each_plan<BackwardPlan>(plan_backward,
                               [](const Request& /*request*/, const BackwardPlan& plan) {
-                                EXPECT_TRUE(plan.turns.bytes == 0 || plan.walk == Walk::kBack);
+                                EXPECT_TRUE(plan.semaphores.bytes == 0 || plan.walk == Walk::kBack);
                               });
 }
 
-TEST(Plan, OnlyLongTrianglesZigzagAndNoDeterministicOne) {
+TEST(Plan, OnlyLongCausalSelfAttentionZigzagsAndNeverIfDeterministic) {
   const auto walk_of = [](const Shape& shape, bool deterministic) {
     const Request request{.shape = shape, .deterministic = deterministic};
     return std::get<BackwardPlan>(plan_backward(request)).walk;
@@ -136,7 +136,7 @@ TEST(Plan, OnlyLongTrianglesZigzagAndNoDeterministicOne) {
   EXPECT_EQ(walk_of({1, 32, 8, 8192, 8192, 128, 128, true}, false), Walk::kZigzag);
   EXPECT_NE(walk_of({1, 32, 8, 8192, 8192, 128, 128, false}, false), Walk::kZigzag);
   EXPECT_NE(walk_of({1, 32, 32, 1024, 1024, 128, 128, true}, false), Walk::kZigzag);
-  // Its two key tiles take no turns, and each walks 8,192 queries.
+  // Its two key tiles add to dQ in any order, and each walks 8,192 queries.
   EXPECT_NE(walk_of({1, 32, 1, 256, 256, 96, 96, true}, true), Walk::kZigzag);
 }
 
@@ -149,7 +149,7 @@ TEST(Plan, ALongRelayOfGroupedHeadsGoesInTwoWaves) {
   }
 }
 
-TEST(Plan, ALongTriangleOfWideHeadsSplitsAllButPairs) {
+TEST(Plan, LongCausalSelfAttentionOfWideHeadsSplitsAllButPairs) {
   const auto heads_per_item_of = [](int group) {
     const Request request{.shape = {8, 4 * group, 4, 4096, 4096, 256, 256, true}};
     return std::get<BackwardPlan>(plan_backward(request)).heads_per_item;
@@ -164,7 +164,7 @@ TEST(Plan, ACausalRelayWalksFewHeadsAtATimeUnlessDeterministic) {
     const Request request{.shape = {16, 8 * group, 8, 2048, 2048, 128, 128, true},
                           .deterministic = deterministic};
     const auto plan = std::get<BackwardPlan>(plan_backward(request));
-    EXPECT_EQ(kBackwardTunings.at(plan.tuning).grad_q, GradQ::kRelayed);
+    EXPECT_EQ(kBackwardTunings.at(plan.tuning).dq_mode, DqMode::kRelayed);
     return plan.heads_per_item;
   };
   EXPECT_EQ(heads_per_item_of(4, false), 4);
@@ -177,10 +177,10 @@ TEST(Plan, ACausalRelayWalksFewHeadsAtATimeUnlessDeterministic) {
 bool is_relayed(int batch, int group, int length, bool causal) {
   const Request request{.shape = {batch, 2 * group, 2, length, length, 128, 128, causal}};
   const auto plan = std::get<BackwardPlan>(plan_backward(request));
-  return kBackwardTunings.at(plan.tuning).grad_q == GradQ::kRelayed;
+  return kBackwardTunings.at(plan.tuning).dq_mode == DqMode::kRelayed;
 }
 
-TEST(Plan, OnlyGroupsThatDivideEvenlyRelayLongTriangles) {
+TEST(Plan, OnlyGroupsThatDivideEvenlyRelayLongCausalCalls) {
   for (const int group : {4, 6, 8}) EXPECT_TRUE(is_relayed(16, group, 3584, true)) << group;
   for (const int group : {1, 5, 7}) EXPECT_FALSE(is_relayed(16, group, 3072, true)) << group;
   EXPECT_FALSE(is_relayed(16, 4, 8192, true));
@@ -229,15 +229,15 @@ TEST(Plan, LongCausalBackwardKeepsAllSmsBusyAtAnyLength) {
 }
 
 TEST(Plan, ShortBackwardOfManyHeadsZeroesNoSums) {
-  const auto grad_q_of = [](int batch, int length, int head_dim) {
+  const auto dq_mode_of = [](int batch, int length, int head_dim) {
     const Request request{.shape = {batch, 12, 12, length, length, head_dim, head_dim, true}};
-    return kBackwardTunings.at(std::get<BackwardPlan>(plan_backward(request)).tuning).grad_q;
+    return kBackwardTunings.at(std::get<BackwardPlan>(plan_backward(request)).tuning).dq_mode;
   };
-  EXPECT_EQ(grad_q_of(64, 256, 64), GradQ::kWhole);
-  EXPECT_EQ(grad_q_of(64, 257, 64), GradQ::kRelayed);
-  EXPECT_EQ(grad_q_of(64, 256, 128), GradQ::kRelayed);
-  EXPECT_EQ(grad_q_of(1, 1024, 128), GradQ::kSummed);
-  EXPECT_EQ(grad_q_of(64, 16384, 128), GradQ::kSummed);
+  EXPECT_EQ(dq_mode_of(64, 256, 64), DqMode::kWhole);
+  EXPECT_EQ(dq_mode_of(64, 257, 64), DqMode::kRelayed);
+  EXPECT_EQ(dq_mode_of(64, 256, 128), DqMode::kRelayed);
+  EXPECT_EQ(dq_mode_of(1, 1024, 128), DqMode::kSummed);
+  EXPECT_EQ(dq_mode_of(64, 16384, 128), DqMode::kSummed);
 }
 
 TEST(Plan, Float32CoversEveryQueryAndEveryKeyWithTheNarrowerKernel) {

@@ -111,9 +111,9 @@ testing::Message text(const Request& request) {
           << shape.q_len << " x " << shape.kv_len << ", dims " << shape.head_dim << " / "
           << shape.value_dim << ", " << dtype_name(request.dtype) << ", causal " << shape.causal
           << ", dropout " << request.dropout << ", deterministic " << request.deterministic
-          << ", reach " << request.reach.left << " and " << request.reach.right << ", bottom right "
-          << request.reach.bottom_right << ", pieces " << request.pieces << ", softcap "
-          << request.softcap << ", sinks " << request.sinks;
+          << ", window " << request.window.left << " and " << request.window.right
+          << ", bottom right " << request.window.bottom_right << ", segments " << request.segments
+          << ", softcap " << request.softcap << ", sinks " << request.sinks;
   if (const auto& mask = request.mask) {
     message << ", mask [" << mask->batch << ", " << mask->heads << ", " << mask->queries << ", "
             << mask->keys << "], additive " << mask->additive << ", grad_mask of "

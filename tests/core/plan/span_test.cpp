@@ -18,20 +18,20 @@ namespace {
 
 using test::Random;
 
-struct Band {
-  Stretch q, k;
-  Reach reach;
+struct Scene {
+  RowRange q, k;
+  WindowBounds window;
   int tile_queries = 64;
   int tile_keys = 128;
   bool blind = false;
 
-  constexpr Span span() const { return blind ? Span::blind(q, k) : Span::of(q, k, reach); }
+  constexpr Span span() const { return blind ? Span::blind(q, k) : Span::of(q, k, window); }
 
   constexpr bool sees(std::int64_t row, std::int64_t key) const {
     const std::int64_t diagonal =
-        reach.bottom_right ? k.end - (q.end - row) : k.begin + (row - q.begin);
-    return !blind && key >= k.begin && key < k.end && key >= diagonal - reach.left &&
-           key <= diagonal + reach.right;
+        window.bottom_right ? k.end - (q.end - row) : k.begin + (row - q.begin);
+    return !blind && key >= k.begin && key < k.end && key >= diagonal - window.left &&
+           key <= diagonal + window.right;
   }
 
   constexpr int first_row(int tile) const { return q.begin + (tile * tile_queries); }
@@ -61,8 +61,8 @@ struct Band {
 
   testing::Message text() const {
     return testing::Message() << "queries " << q.begin << " to " << q.end << ", keys " << k.begin
-                              << " to " << k.end << ", reach " << reach.left << " and "
-                              << reach.right << ", bottom right " << reach.bottom_right
+                              << " to " << k.end << ", window " << window.left << " and "
+                              << window.right << ", bottom right " << window.bottom_right
                               << ", blind " << blind << ", tiles of " << tile_queries << " x "
                               << tile_keys;
   }
@@ -72,53 +72,53 @@ constexpr bool holds(const Tiles& tiles, int tile) {
   return tile >= tiles.begin && tile < tiles.end;
 }
 
-std::vector<Band> random_bands() {
+std::vector<Scene> random_scenes() {
   Random random(5);
-  const auto stretch = [&] {
+  const auto range = [&] {
     const int begin = random.one_of({0, random.between(1, 999), kLongestSpan - 500});
-    return Stretch{begin, begin + (random.between(0, 19) == 0 ? 0 : random.length(500)), 0};
+    return RowRange{begin, begin + (random.between(0, 19) == 0 ? 0 : random.length(500)), 0};
   };
   const auto side = [&] {
-    return random.one_of({0, random.length(40), random.length(500), Reach::kEndless});
+    return random.one_of({0, random.length(40), random.length(500), kUnbounded});
   };
-  std::vector<Band> bands(1000);
-  for (Band& band : bands) {
-    band = {.q = stretch(),
-            .k = stretch(),
-            .reach = {side(), side(), random.coin()},
-            .tile_queries = random.one_of({16, 64, 128}),
-            .tile_keys = random.one_of({16, 64, 80, 128}),
-            .blind = random.between(0, 19) == 0};
+  std::vector<Scene> scenes(1000);
+  for (Scene& scene : scenes) {
+    scene = {.q = range(),
+             .k = range(),
+             .window = {side(), side(), random.coin()},
+             .tile_queries = random.one_of({16, 64, 128}),
+             .tile_keys = random.one_of({16, 64, 80, 128}),
+             .blind = random.between(0, 19) == 0};
   }
-  return bands;
+  return scenes;
 }
 
 TEST(Span, LimitsAgreeWithTheDefinition) {
-  for (const Band& band : random_bands()) {
-    const Span span = band.span();
-    for (int row = band.q.begin; row < band.q.end; ++row) {
+  for (const Scene& scene : random_scenes()) {
+    const Span span = scene.span();
+    for (int row = scene.q.begin; row < scene.q.end; ++row) {
       // Tiles start with the keys, but the totals of huge rows start before them.
-      for (int key = band.k.begin - 16; key < band.k.end + 20; ++key) {
+      for (int key = scene.k.begin - 16; key < scene.k.end + 20; ++key) {
         const bool by_query = key >= span.first_key(row) && key < span.key_limit(row);
         const bool by_key =
-            key >= band.k.begin && row >= span.first_query(key) && row < span.query_limit(key);
-        if (by_query == band.sees(row, key) && by_key == by_query) continue;
-        FAIL() << "query " << row << ", key " << key << " of " << band.text();
+            key >= scene.k.begin && row >= span.first_query(key) && row < span.query_limit(key);
+        if (by_query == scene.sees(row, key) && by_key == by_query) continue;
+        FAIL() << "query " << row << ", key " << key << " of " << scene.text();
       }
     }
   }
 }
 
-// Both are exact, so each is the other's transpose. A key tile's turn at a tile of grad_q is its
-// place in that tile's range, and any disagreement would leave it waiting for ever.
+// Both are exact, so each is the other's transpose. A key tile's semaphore count at a tile of dQ is
+// its place in that tile's range, and any disagreement would leave it waiting for ever.
 TEST(Span, TileRangesAreTheVisibleTilesAndMaskOnlyWhereNeeded) {
-  for (const Band& band : random_bands()) {
-    SCOPED_TRACE(band.text());
-    for (int query_tile = 0; query_tile < band.query_tiles(); ++query_tile) {
-      for (int key_tile = 0; key_tile < band.key_tiles(); ++key_tile) {
-        const auto [any, all] = band.any_and_all(query_tile, key_tile);
-        const Tiles keys = band.keys_of(query_tile);
-        const Tiles queries = band.queries_of(key_tile);
+  for (const Scene& scene : random_scenes()) {
+    SCOPED_TRACE(scene.text());
+    for (int query_tile = 0; query_tile < scene.query_tiles(); ++query_tile) {
+      for (int key_tile = 0; key_tile < scene.key_tiles(); ++key_tile) {
+        const auto [any, all] = scene.any_and_all(query_tile, key_tile);
+        const Tiles keys = scene.keys_of(query_tile);
+        const Tiles queries = scene.queries_of(key_tile);
         ASSERT_EQ(holds(keys, key_tile), any) << query_tile << ", " << key_tile;
         ASSERT_EQ(holds(queries, query_tile), any) << query_tile << ", " << key_tile;
         ASSERT_EQ(keys.is_cut(key_tile), !all) << query_tile << ", " << key_tile;
@@ -138,49 +138,50 @@ void expect_inside_or_empty_at_the_end(const Tiles& tiles, int count) {
 }
 
 TEST(Span, TileRangesAreInsideOrEmptyAtTheEnd) {
-  for (const Band& band : random_bands()) {
-    for (int tile = 0; tile < band.query_tiles(); ++tile) {
-      expect_inside_or_empty_at_the_end(band.keys_of(tile), band.key_tiles());
+  for (const Scene& scene : random_scenes()) {
+    for (int tile = 0; tile < scene.query_tiles(); ++tile) {
+      expect_inside_or_empty_at_the_end(scene.keys_of(tile), scene.key_tiles());
     }
-    for (int tile = 0; tile < band.key_tiles(); ++tile) {
-      expect_inside_or_empty_at_the_end(band.queries_of(tile), band.query_tiles());
+    for (int tile = 0; tile < scene.key_tiles(); ++tile) {
+      expect_inside_or_empty_at_the_end(scene.queries_of(tile), scene.query_tiles());
     }
-    ASSERT_FALSE(HasFailure()) << band.text();
+    ASSERT_FALSE(HasFailure()) << scene.text();
   }
 }
 
-constexpr bool is_right_in_its_corners(const Band& band) {
-  const Span span = band.span();
+constexpr bool is_right_in_its_corners(const Scene& scene) {
+  const Span span = scene.span();
   bool right = true;
-  for (const int row : {band.q.begin, band.q.end - 1}) {
-    for (const int key : {band.k.begin, band.k.end - 1}) {
-      const int query_tile = (row - band.q.begin) / band.tile_queries;
-      const int key_tile = (key - band.k.begin) / band.tile_keys;
-      const bool seen = band.sees(row, key);
-      const bool visited = holds(band.keys_of(query_tile), key_tile);
+  for (const int row : {scene.q.begin, scene.q.end - 1}) {
+    for (const int key : {scene.k.begin, scene.k.end - 1}) {
+      const int query_tile = (row - scene.q.begin) / scene.tile_queries;
+      const int key_tile = (key - scene.k.begin) / scene.tile_keys;
+      const bool seen = scene.sees(row, key);
+      const bool visited = holds(scene.keys_of(query_tile), key_tile);
       right &= seen == (key >= span.first_key(row) && key < span.key_limit(row));
       right &= seen == (row >= span.first_query(key) && row < span.query_limit(key));
-      right &= visited == holds(band.queries_of(key_tile), query_tile) && (visited || !seen);
+      right &= visited == holds(scene.queries_of(key_tile), query_tile) && (visited || !seen);
       // Kernels also ask about a tile's rows past the end.
-      right &= span.first_key(row + 128) >= band.k.begin && span.key_limit(row + 128) <= band.k.end;
-      right &= span.query_limit(key + 128) <= band.q.end;
+      right &=
+          span.first_key(row + 128) >= scene.k.begin && span.key_limit(row + 128) <= scene.k.end;
+      right &= span.query_limit(key + 128) <= scene.q.end;
     }
   }
   return right;
 }
 
 constexpr bool are_extremes_right(bool bottom_right) {
-  constexpr Stretch kFirst{0, 1, 0};
-  constexpr Stretch kLast{kLongestSpan - 1, kLongestSpan, 0};
-  constexpr Stretch kAll{0, kLongestSpan, 0};
+  constexpr RowRange kFirst{0, 1, 0};
+  constexpr RowRange kLast{kLongestSpan - 1, kLongestSpan, 0};
+  constexpr RowRange kAll{0, kLongestSpan, 0};
   bool right = true;
-  for (const Stretch q : {kFirst, kLast, kAll}) {
-    for (const Stretch k : {kFirst, kLast, kAll}) {
+  for (const RowRange q : {kFirst, kLast, kAll}) {
+    for (const RowRange k : {kFirst, kLast, kAll}) {
       right &= is_right_in_its_corners({.q = q, .k = k, .blind = true});
-      for (const int before : {0, kLongestSpan - 2, Reach::kEndless}) {
-        for (const int after : {0, kLongestSpan - 2, Reach::kEndless}) {
+      for (const int before : {0, kLongestSpan - 2, kUnbounded}) {
+        for (const int after : {0, kLongestSpan - 2, kUnbounded}) {
           right &=
-              is_right_in_its_corners({.q = q, .k = k, .reach = {before, after, bottom_right}});
+              is_right_in_its_corners({.q = q, .k = k, .window = {before, after, bottom_right}});
         }
       }
     }
@@ -193,8 +194,8 @@ static_assert(are_extremes_right(false));
 static_assert(are_extremes_right(true));
 
 std::vector<test::Problem> all_small_windows() {
-  const std::vector<std::optional<std::int64_t>> sides{std::nullopt,    0,        1, 2, 3, 4, 5, 6,
-                                                       Reach::kEndless, INT64_MAX};
+  const std::vector<std::optional<std::int64_t>> sides{std::nullopt, 0,        1, 2, 3, 4, 5, 6,
+                                                       kUnbounded,   INT64_MAX};
   std::vector<test::Problem> problems;
   for (const int q_len : {1, 2, 3, 6}) {
     for (const int kv_len : {1, 2, 3, 6}) {
@@ -230,7 +231,7 @@ bool sees_the_same(const test::Problem& problem, Sees sees) {
   return true;
 }
 
-TEST(Reach, RequestSeesWhatTheOptionsSay) {
+TEST(WindowBounds, RequestSeesWhatTheOptionsSay) {
   for (const test::Problem& problem : all_small_windows()) {
     const Request request = request_of(problem);
     const Span span = request.whole();
@@ -245,7 +246,7 @@ TEST(Reach, RequestSeesWhatTheOptionsSay) {
   }
 }
 
-TEST(Reach, NeedsSpansOnlyWhereNoShapeWouldDo) {
+TEST(WindowBounds, NeedsSpansOnlyWhereNoShapeWouldDo) {
   for (const test::Problem& problem : all_small_windows()) {
     const bool is_full = sees_the_same(problem, [](int /*row*/, int /*key*/) { return true; });
     const bool is_causal = sees_the_same(problem, [](int row, int key) { return key <= row; });
@@ -254,17 +255,17 @@ TEST(Reach, NeedsSpansOnlyWhereNoShapeWouldDo) {
 }
 
 // The host does not know how long each sequence is.
-TEST(Reach, OfPackedSequencesIsNotSimplified) {
+TEST(WindowBounds, OfPackedSequencesIsNotSimplified) {
   for (test::Problem problem : all_small_windows()) {
     problem.packed = test::Starts{{0, 1}};
     const Request request = request_of(problem);
     const auto side = [](std::optional<std::int64_t> size) {
-      return std::min<std::int64_t>(size.value_or(INT64_MAX), Reach::kEndless);
+      return std::min<std::int64_t>(size.value_or(INT64_MAX), kUnbounded);
     };
     ASSERT_FALSE(request.shape.causal) << problem;
-    ASSERT_EQ(request.reach.left, side(problem.window.left)) << problem;
-    ASSERT_EQ(request.reach.right, problem.causal ? 0 : side(problem.window.right)) << problem;
-    ASSERT_EQ(request.reach.bottom_right, problem.bottom_right) << problem;
+    ASSERT_EQ(request.window.left, side(problem.window.left)) << problem;
+    ASSERT_EQ(request.window.right, problem.causal ? 0 : side(problem.window.right)) << problem;
+    ASSERT_EQ(request.window.bottom_right, problem.bottom_right) << problem;
   }
 }
 

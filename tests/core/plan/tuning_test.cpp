@@ -1,4 +1,4 @@
-// The tuning tables, and the choice of a row.
+// The tuning tables, and the choice of a tuning.
 #include "attention/plan/tuning.h"
 
 #include <gtest/gtest.h>
@@ -16,15 +16,15 @@ namespace {
 using test::for_each_plan;
 
 // Less is leaner.
-auto weight(const ForwardTuning& row) {
-  return std::tuple(row.head_dim, row.extras, row.features, row.value_dim);
+auto weight(const ForwardTuning& tuning) {
+  return std::tuple(tuning.head_dim, tuning.extras, tuning.features, tuning.value_dim);
 }
-// The rows that zero no sums are alternatives to the plain one.
-auto weight(const BackwardTuning& row) {
-  return std::tuple(row.head_dim, row.extras,
-                    row.grad_q == GradQ::kSummed ? row.features : Features::kPlain);
+// The tunings that zero no sums are alternatives to the plain one.
+auto weight(const BackwardTuning& tuning) {
+  return std::tuple(tuning.head_dim, tuning.extras,
+                    tuning.dq_mode == DqMode::kSummed ? tuning.features : Features::kPlain);
 }
-int weight(const DecodeTuning& row) { return row.head_dim; }
+int weight(const DecodeTuning& tuning) { return tuning.head_dim; }
 
 bool has_features(Features features, const Request& request) {
   return (!request.mask || features >= Features::kMasks) &&
@@ -37,25 +37,25 @@ bool has_extras(Extras extras, const Request& request) {
 }
 
 // Only the forward pass needs a kernel for sinks.
-bool serves(const ForwardTuning& row, const Request& request) {
-  return row.head_dim >= request.shape.head_dim && row.value_dim >= request.shape.value_dim &&
-         has_features(row.features, request) && has_extras(row.extras, request) &&
-         (!request.sinks || row.extras >= Extras::kSpans);
+bool serves(const ForwardTuning& tuning, const Request& request) {
+  return tuning.head_dim >= request.shape.head_dim && tuning.value_dim >= request.shape.value_dim &&
+         has_features(tuning.features, request) && has_extras(tuning.extras, request) &&
+         (!request.sinks || tuning.extras >= Extras::kSpans);
 }
-bool serves(const BackwardTuning& row, const Request& request) {
-  if (row.grad_q == GradQ::kWhole && request.shape.kv_len > row.tile_keys) return false;
-  return row.head_dim >= request.shape.head_dim && row.head_dim >= request.shape.value_dim &&
-         has_features(row.features, request) && has_extras(row.extras, request) &&
-         (!request.deterministic || row.features >= Features::kDeterminism);
+bool serves(const BackwardTuning& tuning, const Request& request) {
+  if (tuning.dq_mode == DqMode::kWhole && request.shape.kv_len > tuning.tile_keys) return false;
+  return tuning.head_dim >= request.shape.head_dim && tuning.head_dim >= request.shape.value_dim &&
+         has_features(tuning.features, request) && has_extras(tuning.extras, request) &&
+         (!request.deterministic || tuning.features >= Features::kDeterminism);
 }
-bool serves(const DecodeTuning& row, const Request& request) {
-  return row.head_dim >= request.shape.head_dim && row.head_dim >= request.shape.value_dim &&
+bool serves(const DecodeTuning& tuning, const Request& request) {
+  return tuning.head_dim >= request.shape.head_dim && tuning.head_dim >= request.shape.value_dim &&
          !request.dropout && !request.shape.causal && !request.is_packed();
 }
 
 template <class Table>
 bool is_sorted(const Table& table) {
-  return std::ranges::is_sorted(table, {}, [](const auto& row) { return weight(row); });
+  return std::ranges::is_sorted(table, {}, [](const auto& tuning) { return weight(tuning); });
 }
 
 TEST(Tuning, TablesAreSorted) {
@@ -75,13 +75,13 @@ TEST(Tuning, ForwardAlternativesServeTheSameCalls) {
 
 TEST(Tuning, MaskedTilesAreOneOrTwoWholeBlocksEachWay) {
   const auto is_whole = [](int side) { return side == kBlockSide || side == 2 * kBlockSide; };
-  for (const ForwardTuning& row : kForwardTunings) {
-    if (row.features < Features::kMasks) continue;
-    EXPECT_TRUE(is_whole(64 * row.warpgroups) && is_whole(row.tile_keys)) << row.head_dim;
+  for (const ForwardTuning& tuning : kForwardTunings) {
+    if (tuning.features < Features::kMasks) continue;
+    EXPECT_TRUE(is_whole(64 * tuning.warpgroups) && is_whole(tuning.tile_keys)) << tuning.head_dim;
   }
-  for (const BackwardTuning& row : kBackwardTunings) {
-    if (row.features < Features::kMasks) continue;
-    EXPECT_TRUE(is_whole(row.tile_queries) && is_whole(row.tile_keys)) << row.head_dim;
+  for (const BackwardTuning& tuning : kBackwardTunings) {
+    if (tuning.features < Features::kMasks) continue;
+    EXPECT_TRUE(is_whole(tuning.tile_queries) && is_whole(tuning.tile_keys)) << tuning.head_dim;
   }
   EXPECT_TRUE(is_whole(Float32Plan::kOwnRows) && is_whole(Float32Plan::kStreamedRows));
   // A decoding tile has a single class.
@@ -90,33 +90,34 @@ TEST(Tuning, MaskedTilesAreOneOrTwoWholeBlocksEachWay) {
 }
 
 template <class Plan, class Planner, class Table>
-void expect_leanest_rows_and_all_used(Planner planner, const Table& table) {
+void expect_leanest_and_all_used(Planner planner, const Table& table) {
   std::set<int> used;
   for_each_plan<Plan>(planner, [&](const Request& request, const Plan& plan) {
     const auto& chosen = table.at(plan.tuning);
-    EXPECT_TRUE(serves(chosen, request)) << "row " << plan.tuning;
-    for (const auto& row : table) {
-      EXPECT_FALSE(serves(row, request) && weight(row) < weight(chosen)) << "row " << plan.tuning;
+    EXPECT_TRUE(serves(chosen, request)) << "tuning " << plan.tuning;
+    for (const auto& tuning : table) {
+      EXPECT_FALSE(serves(tuning, request) && weight(tuning) < weight(chosen))
+          << "tuning " << plan.tuning;
     }
     used.insert(plan.tuning);
   });
   EXPECT_EQ(used.size(), table.size()) << testing::PrintToString(used);
 }
 
-TEST(Tuning, ForwardTakesTheLeanestRowAndNeedsEach) {
-  expect_leanest_rows_and_all_used<ForwardPlan>(plan_forward, kForwardTunings);
+TEST(Tuning, ForwardTakesTheLeanestAndNeedsEach) {
+  expect_leanest_and_all_used<ForwardPlan>(plan_forward, kForwardTunings);
 }
 
-TEST(Tuning, DecodeTakesTheLeanestRowAndNeedsEach) {
-  expect_leanest_rows_and_all_used<DecodePlan>(plan_forward, kDecodeTunings);
+TEST(Tuning, DecodeTakesTheLeanestAndNeedsEach) {
+  expect_leanest_and_all_used<DecodePlan>(plan_forward, kDecodeTunings);
 }
 
-TEST(Tuning, BackwardTakesTheLeanestRowAndNeedsEach) {
-  expect_leanest_rows_and_all_used<BackwardPlan>(plan_backward, kBackwardTunings);
+TEST(Tuning, BackwardTakesTheLeanestAndNeedsEach) {
+  expect_leanest_and_all_used<BackwardPlan>(plan_backward, kBackwardTunings);
 }
 
-// The kernel is chosen by the call's dims, and has only its own rows.
-TEST(Tuning, BackwardRowBelongsToTheKernelThatIsLaunched) {
+// The kernel is chosen by the call's dims, and has only its own tunings.
+TEST(Tuning, BackwardTuningBelongsToTheKernelThatIsLaunched) {
   for_each_plan<BackwardPlan>(plan_backward, [](const Request& request, const BackwardPlan& plan) {
     EXPECT_EQ(is_wide(kBackwardTunings.at(plan.tuning).head_dim),
               is_wide(request.shape.widest_dim()));

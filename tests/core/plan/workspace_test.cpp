@@ -27,9 +27,9 @@ using Parts = std::vector<Part>;
 
 std::size_t padded(int size) { return ceil_div(std::size_t{1} * size, 16) * 16; }
 
-// Each piece of packed tokens after the first may need one more strip.
+// Each segment of packed tokens after the first may need one more strip.
 std::size_t padded_rows(const Request& request, int length) {
-  return padded(length) + (request.is_packed() ? 16 * (request.pieces - 1) : 0);
+  return padded(length) + (request.is_packed() ? 16 * (request.segments - 1) : 0);
 }
 
 std::size_t heads_of(const Shape& shape) { return std::size_t{1} * shape.batch * shape.heads; }
@@ -61,7 +61,7 @@ void add_sums(Parts& parts, const Request& request, const MaskGradientPlan& plan
 void add_packing(Parts& parts, const Request& request, const PackingPlan& plan, int query_tiles,
                  int key_tiles) {
   const std::size_t slot_bytes = request.is_packed() ? sizeof(Slot) : 0;
-  parts.insert(parts.end(), {{"spans", plan.spans, request.pieces * sizeof(Span)},
+  parts.insert(parts.end(), {{"spans", plan.spans, request.segments * sizeof(Span)},
                              {"slots by query", plan.by_query.slots, query_tiles * slot_bytes},
                              {"slots by key", plan.by_key.slots, key_tiles * slot_bytes}});
 }
@@ -109,16 +109,16 @@ TEST(Workspace, BackwardHoldsItsPartsWithTheZeroedOnesFirst) {
                                  ? kv_heads_of(shape) * padded_rows(request, shape.kv_len)
                                  : 0;
     // A counter for each warpgroup and each strip.
-    const std::size_t turns = plan.turns.bytes > 0 ? queries / 16 * 2 : 0;
+    const std::size_t semaphores = plan.semaphores.bytes > 0 ? queries / 16 * 2 : 0;
     const BackwardTuning& tuning = kBackwardTunings.at(plan.tuning);
     const std::size_t q_bytes = queries * padded(shape.head_dim) * sizeof(float);
-    const bool relays = tuning.grad_q == GradQ::kRelayed && shape.kv_len > tuning.tile_keys;
+    const bool relays = tuning.dq_mode == DqMode::kRelayed && shape.kv_len > tuning.tile_keys;
     const std::size_t if_float16 = request.dtype == DType::kFloat16 ? 1 : 0;
-    Parts parts{{"q_sums", plan.q_sums, tuning.grad_q == GradQ::kSummed ? q_bytes : 0},
+    Parts parts{{"q_sums", plan.q_sums, tuning.dq_mode == DqMode::kSummed ? q_bytes : 0},
                 {"k_sums", plan.k_sums, keys * padded(shape.head_dim) * sizeof(float)},
                 {"v_sums", plan.v_sums, keys * padded(shape.value_dim) * sizeof(float)},
                 {"counter", plan.counter, sizeof(unsigned)},
-                {"turns", plan.turns, turns * sizeof(int)},
+                {"semaphores", plan.semaphores, semaphores * sizeof(int)},
                 {"overflows", plan.overflows, if_float16 * sizeof(float)}};
     expect_aligned_apart_and_inside(parts, plan.zeroed_bytes);
     EXPECT_EQ(plan.zeroed_bytes % 16, 0U);
