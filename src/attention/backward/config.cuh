@@ -52,11 +52,11 @@ struct Config {
   static constexpr bool kRelays = kTuning.dq_mode == DqMode::kRelayed;
   static constexpr bool kHasAllKeys = kTuning.dq_mode == DqMode::kWhole;
   static constexpr bool kHasDqWriters = !is_wide(kHeadDim) && !kHasAllKeys;
-  static constexpr bool kOrderedDq = kTuning.features >= Features::kDeterminism && !kHasAllKeys;
-  static constexpr bool kMasks = kTuning.features >= Features::kMasks;
-  static constexpr bool kDropout = kTuning.features >= Features::kDropout;
-  static constexpr bool kSpans = kTuning.extras >= Extras::kSpans;
-  static constexpr bool kSoftcap = kTuning.extras >= Extras::kSoftcap;
+  static constexpr bool kOrderedDq = covers(kTuning.features, kWithDeterminism) && !kHasAllKeys;
+  static constexpr bool kMasks = covers(kTuning.features, kWithMasks);
+  static constexpr bool kDropout = covers(kTuning.features, kWithDropout);
+  static constexpr bool kSpans = covers(kTuning.features, kWithSpans);
+  static constexpr bool kSoftcap = covers(kTuning.features, kWithSoftcap);
   using Span = SpanIf<kSpans>;
   static constexpr int kQueries = kTuning.tile_queries;
   static constexpr int kKeys = kTuning.tile_keys;

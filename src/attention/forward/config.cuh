@@ -40,10 +40,11 @@ struct Config {
   static constexpr ForwardTuning kTuning = kForwardTunings[kIndex];
   static constexpr int kHeadDim = kTuning.head_dim;
   static constexpr int kValueDim = kTuning.value_dim;
-  static constexpr bool kMasks = kTuning.features >= Features::kMasks;
-  static constexpr bool kDropout = kTuning.features >= Features::kDropout;
-  static constexpr bool kSpans = kTuning.extras >= Extras::kSpans;
-  static constexpr bool kSoftcap = kTuning.extras >= Extras::kSoftcap;
+  static constexpr bool kMasks = covers(kTuning.features, kWithMasks);
+  static constexpr bool kDropout = covers(kTuning.features, kWithDropout);
+  static constexpr bool kSpans = covers(kTuning.features, kWithSpans);
+  static constexpr bool kSoftcap = covers(kTuning.features, kWithSoftcap);
+  static constexpr bool kAlwaysCaps = kTuning.always_caps();
   static constexpr int kWarpgroups = kTuning.warpgroups;
   static constexpr int kQueries = 64 * kWarpgroups;
   static constexpr int kKeys = kTuning.tile_keys;

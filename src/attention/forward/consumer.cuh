@@ -215,10 +215,9 @@ class Consumer {
     shared_.q_pipe.release(q_stage_, has_done_with_q);
     if (has_done_with_q) q_stage_.advance();
 
-    // Only the rows with masks also serve calls without a cap.
-    if (C::kSoftcap && (!C::kMasks || params_.softcap.is_on)) params_.softcap.squash(scores);
+    if (C::kSoftcap && (C::kAlwaysCaps || params_.softcap.is_on)) params_.softcap.squash(scores);
     // Between the tanh instructions, finding these is free.
-    constexpr bool kPeaksEarly = C::kSoftcap && !C::kMasks;
+    constexpr bool kPeaksEarly = C::kAlwaysCaps;
     Peaks peaks{};
     if constexpr (kPeaksEarly) {
       peaks = Peaks::of(scores);

@@ -1,9 +1,8 @@
 #include "attention/plan/choices.h"
 
 #include <algorithm>
-#include <cmath>
+#include <bit>
 #include <tuple>
-#include <utility>
 
 #include "attention/plan/tuning.h"
 #include "attention/plan/work_order.h"
@@ -14,55 +13,31 @@ namespace {
 // The time of a forward step with 192 queries, in steps with 128. Measured at head dim 64.
 constexpr double kStepOfThreeWarpgroups = 1.3;
 
-bool fits(const ForwardTuning& tuning, const Shape& shape) {
-  return tuning.head_dim >= shape.head_dim && tuning.value_dim >= shape.value_dim;
-}
-// The rows that zero no sums have further conditions, which choose_backward_tuning() checks.
-bool fits(const BackwardTuning& tuning, const Shape& shape) {
-  return tuning.head_dim >= shape.widest_dim() && tuning.dq_mode == DqMode::kSummed;
+// The features that both passes need for a call.
+Features features_of(const Request& request) {
+  return (request.mask ? kWithMasks : 0) | (request.dropout ? kWithDropout : 0) |
+         (request.needs_spans() ? kWithSpans : 0) | (request.softcap ? kWithSoftcap : 0);
 }
 
-// The first row that can serve a call. Tables are sorted, so it is the leanest.
-template <class Table>
-int first_tuning_for(const Table& table, const Shape& shape, Features features, Extras extras) {
-  const auto row = std::ranges::find_if(table, [&](const auto& tuning) {
-    return fits(tuning, shape) && tuning.features >= features && tuning.extras >= extras;
+// The index of the leanest tuning that has the `needed` features and for which `fits` holds.
+template <class Table, class Fits>
+int leanest_of(const Table& table, Features needed, Fits fits) {
+  const auto leanest = std::ranges::min_element(table, {}, [&](const auto& tuning) {
+    const bool serves = covers(tuning.features, needed) && fits(tuning);
+    return std::tuple(!serves, tuning.head_dim, std::popcount(tuning.features));
   });
-  return static_cast<int>(row - table.begin());
+  return static_cast<int>(leanest - table.begin());
 }
 
-Features features_of(const Request& request, bool ordered) {
-  if (request.dropout) return Features::kDropout;
-  if (request.mask) return Features::kMasks;
-  return ordered ? Features::kDeterminism : Features::kPlain;
-}
-
-// The backward pass finds the sinks in `lse`, so only the forward asks for them.
-Extras extras_of(const Request& request, bool with_sinks) {
-  if (request.softcap) return Extras::kSoftcap;
-  return request.needs_spans() || (with_sinks && request.sinks) ? Extras::kSpans : Extras::kNone;
-}
-
-// Of that row and its alternatives, the one with the least estimated time.
-int forward_tuning(const Shape& shape, Features features, Extras extras) {
-  const int first_row = first_tuning_for(kForwardTunings, shape, features, extras);
-  const ForwardTuning& leanest = kForwardTunings.at(first_row);
-  if (extras != Extras::kNone) return first_row;
-  int best = first_row;
-  double best_cost = INFINITY;
-  for (int row = first_row; row < std::ssize(kForwardTunings); ++row) {
-    const ForwardTuning& tuning = kForwardTunings.at(row);
-    if (tuning.head_dim != leanest.head_dim || tuning.features != leanest.features) break;
-    const int queries = 64 * tuning.warpgroups;
-    const int tiles = ceil_div(shape.q_len, queries);
-    const double first = key_tiles_of(shape, 0, queries, tuning.tile_keys).end;
-    const double last = key_tiles_of(shape, (tiles - 1) * queries, queries, tuning.tile_keys).end;
-    const double step = tuning.warpgroups == 3 ? kStepOfThreeWarpgroups : 1;
-    const double items = 1.0 * shape.batch * shape.heads * tiles;
-    const double cost = step * makespan(items, ((first + last) / 2) + 1, last + 1);
-    if (cost < best_cost) std::tie(best, best_cost) = std::pair(row, cost);
-  }
-  return best;
+// An estimate, in steps with 128 queries.
+double forward_time(const Shape& shape, const ForwardTuning& tuning) {
+  const int queries = 64 * tuning.warpgroups;
+  const int tiles = ceil_div(shape.q_len, queries);
+  const double first = key_tiles_of(shape, 0, queries, tuning.tile_keys).end;
+  const double last = key_tiles_of(shape, (tiles - 1) * queries, queries, tuning.tile_keys).end;
+  const double step = tuning.warpgroups == 3 ? kStepOfThreeWarpgroups : 1;
+  const double items = 1.0 * shape.batch * shape.heads * tiles;
+  return step * makespan(items, ((first + last) / 2) + 1, last + 1);
 }
 
 // With few heads, two tiles to each keep more SMs busy. That changes the rounding, which in a
@@ -96,26 +71,40 @@ bool is_relay_faster(const Shape& shape, const BackwardTuning& tuning) {
 
 }  // namespace
 
+// Among equally lean tunings, the one with the least estimated time.
 int choose_forward_tuning(const Request& request) {
-  return forward_tuning(request.shape, features_of(request, false), extras_of(request, true));
+  const Shape& shape = request.shape;
+  // The backward pass finds the sinks in `lse`, so only the forward pass asks for them.
+  const Features needed = features_of(request) | (request.sinks ? kWithSpans : 0);
+  int best = leanest_of(kForwardTunings, needed, [&](const ForwardTuning& tuning) {
+    return tuning.head_dim >= shape.head_dim && tuning.value_dim >= shape.value_dim &&
+           (request.softcap || !tuning.always_caps());
+  });
+  for (int index = best + 1; index < std::ssize(kForwardTunings); ++index) {
+    const ForwardTuning& chosen = kForwardTunings.at(best);
+    const ForwardTuning& other = kForwardTunings.at(index);
+    if (other.head_dim != chosen.head_dim || other.features != chosen.features) continue;
+    if (forward_time(shape, other) < forward_time(shape, chosen)) best = index;
+  }
+  return best;
 }
 
-// The rows that do without zeroed sums follow the plain one, and are deterministic.
+// The leanest tuning that sums dQ, unless one of its head dim is faster without zeroed sums.
 int choose_backward_tuning(const Request& request) {
   const Shape& shape = request.shape;
-  const Extras extras = extras_of(request, false);
-  const int leanest =
-      first_tuning_for(kBackwardTunings, shape, features_of(request, false), extras);
-  if (kBackwardTunings.at(leanest).features == Features::kPlain && extras == Extras::kNone) {
-    for (int row = leanest + 1; kBackwardTunings.at(row).dq_mode != DqMode::kSummed; ++row) {
-      const BackwardTuning& tuning = kBackwardTunings.at(row);
-      if (tuning.dq_mode == DqMode::kWhole && is_whole_faster(request, tuning)) return row;
-      if (tuning.dq_mode != DqMode::kRelayed) continue;
-      if (request.deterministic || is_relay_faster(shape, tuning)) return row;
-    }
+  const Features needed = features_of(request) | (request.deterministic ? kWithDeterminism : 0);
+  const int summed = leanest_of(kBackwardTunings, needed, [&](const BackwardTuning& tuning) {
+    return tuning.head_dim >= shape.widest_dim() && tuning.dq_mode == DqMode::kSummed;
+  });
+  const int head_dim = kBackwardTunings.at(summed).head_dim;
+  for (int index = 0; index < std::ssize(kBackwardTunings); ++index) {
+    const BackwardTuning& tuning = kBackwardTunings.at(index);
+    if (tuning.head_dim != head_dim || !covers(tuning.features, needed)) continue;
+    if (tuning.dq_mode == DqMode::kWhole && is_whole_faster(request, tuning)) return index;
+    if (tuning.dq_mode != DqMode::kRelayed) continue;
+    if (request.deterministic || is_relay_faster(shape, tuning)) return index;
   }
-  return first_tuning_for(kBackwardTunings, shape, features_of(request, request.deterministic),
-                          extras);
+  return summed;
 }
 
 }  // namespace tilewave::attention

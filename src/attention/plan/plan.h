@@ -13,8 +13,6 @@
 
 namespace tilewave::attention {
 
-TILEWAVE_HOST_DEVICE constexpr bool is_wide(int head_dim) { return head_dim > 128; }
-
 struct ForwardPlan {
   int tuning;  // A row of kForwardTunings.
   Schedule schedule;

@@ -1,90 +1,98 @@
-// The tile sizes and pipeline depths of the 16-bit kernels. Each row is compiled for both dtypes.
-// A call takes, of the rows that can serve it, the one with the least head dim, and then the
-// least extras and features; a short backward pass takes a row that needs no zeroed sums. Rates are
-// TFLOP/s on an H200, for the benchmark's workloads of those names.
+// The 16-bit kernels that are compiled: one for each tuning in these tables and each dtype. Of the
+// tunings that are wide enough for a call and have all of its features, choices.cpp takes the
+// leanest: that with the least head dim, and then the fewest features. Rates are TFLOP/s on an
+// H200, for the benchmark's workloads of those names.
 #pragma once
 
 #include <array>
 #include <cstdint>
 
+#include "runtime/integers.h"
+
 namespace tilewave::attention {
 
-// Each includes the ones before it. From kMasks on, tiles consist of whole blocks of the mask.
-enum class Features : std::uint8_t { kPlain, kDeterminism, kMasks, kDropout };
+// What a kernel is compiled to handle, or what a call needs: any combination of these flags. A call
+// pays in registers for every feature of its kernel, including those that it does not use.
+using Features = unsigned;
+inline constexpr Features kWithDeterminism = 1 << 0;  // Only the backward pass asks for this.
+inline constexpr Features kWithMasks = 1 << 1;  // Tiles must then be whole blocks of the mask.
+inline constexpr Features kWithDropout = 1 << 2;
+inline constexpr Features kWithSpans = 1 << 3;  // Windows, bottom_right, packed sequences, sinks.
+inline constexpr Features kWithSoftcap = 1 << 4;
+inline constexpr Features kWithAll = ~0U;  // So every call finds a kernel, even with a new flag.
 
-// So does each of these. kSpans serves windows, the bottom-right diagonal, packed sequences and
-// sinks. They have rows of their own, so that other calls do not pay for their registers.
-enum class Extras : std::uint8_t { kNone, kSpans, kSoftcap };
+constexpr bool covers(Features compiled, Features needed) { return (needed & ~compiled) == 0; }
+
+TILEWAVE_HOST_DEVICE constexpr bool is_wide(int head_dim) { return head_dim > 128; }
 
 struct ForwardTuning {
   int head_dim;
-  int value_dim;
-  Features features;
-  int warpgroups;  // That compute; each takes 64 queries.
-  int tile_keys;
-  int q_stages;
-  int kv_stages;
-  bool q_in_registers;  // Then its stage is free for the next item's q almost at once.
-  bool ping_pong;
-  Extras extras = Extras::kNone;
-  bool trims = false;  // See forward/config.cuh.
+  int value_dim = head_dim;
+  Features features = 0;
+  int warpgroups = 2;  // Of consumers. Each takes 64 queries.
+  int tile_keys = head_dim == 256 ? 80 : 128;
+  int q_stages = head_dim == 64 ? 2 : 1;
+  int kv_stages = head_dim == 64 ? 4 : (head_dim <= 128 && q_stages == 1 ? 3 : 2);
+  bool q_in_registers = false;  // Its stage is then free for the next item's Q almost at once.
+  bool ping_pong = head_dim > 64;
+  // Skips work at ragged edges: see forward/config.cuh. On an H100 that gains 4 to 11% just past a
+  // tile's edge. It would cost the first tuning 3% at nanogpt-1k, and those with spans up to 6%.
+  bool trims = false;
+
+  // Such a kernel does not test whether the call has a cap, so it serves only those that do.
+  constexpr bool always_caps() const {
+    return covers(features, kWithSoftcap) && !covers(features, kWithMasks);
+  }
 };
 
-// On an H100 it gains 4 to 11% just past a tile's edge. It would cost the first row 3% at
-// nanogpt-1k, and the rows with extras up to 6%.
-constexpr ForwardTuning trimming(ForwardTuning row) {
-  row.trims = true;
-  return row;
-}
+inline constexpr auto kForwardTunings = std::to_array<ForwardTuning>({
+    // Less padding: nanogpt-1k 319, against 278 with three warpgroups.
+    {.head_dim = 64, .q_in_registers = true},
+    // A third warpgroup hides more of the softmax: d64-full-4k 543, against 469 with two.
+    {.head_dim = 64, .warpgroups = 3, .ping_pong = true, .trims = true},
+    {.head_dim = 64, .features = kWithMasks},
+    {.head_dim = 64, .features = kWithMasks | kWithDropout},
+    {.head_dim = 64, .features = kWithSpans},
+    {.head_dim = 64, .features = kWithSpans | kWithSoftcap},
+    {.head_dim = 64, .features = kWithAll},
+    {.head_dim = 96, .features = kWithMasks, .q_in_registers = true},
+    // Ping-pong makes llama3-8b 0.6% slower, and Q in shared memory 0.8% more.
+    {.head_dim = 128, .q_in_registers = true, .ping_pong = false, .trims = true},
+    {.head_dim = 128, .features = kWithMasks, .q_stages = 2},
+    {.head_dim = 128, .features = kWithMasks | kWithDropout, .q_stages = 2},
+    {.head_dim = 128, .features = kWithSpans, .q_in_registers = true, .ping_pong = false},
+    {.head_dim = 128, .features = kWithSpans | kWithSoftcap, .q_in_registers = true},
+    {.head_dim = 128, .features = kWithAll, .q_stages = 2},
+    {.head_dim = 192, .value_dim = 128, .features = kWithMasks},
+    {.head_dim = 256, .trims = true},
+    {.head_dim = 256, .features = kWithMasks | kWithDropout, .tile_keys = 64},
+    {.head_dim = 256, .features = kWithSpans},
+    {.head_dim = 256, .features = kWithSpans | kWithSoftcap},
+    {.head_dim = 256, .features = kWithAll, .tile_keys = 64},
+});
 
-// Dims, features, warpgroups, keys, stages of q and of k and v, q_in_registers, ping_pong.
-inline constexpr std::array kForwardTunings{
-    // Less padding: nanogpt-1k 319, against 278 with the next row.
-    ForwardTuning{64, 64, Features::kPlain, 2, 128, 2, 4, true, false},
-    // A third warpgroup hides more of the softmax: d64-full-4k 543, against 469 with the row above.
-    trimming({64, 64, Features::kPlain, 3, 128, 2, 4, false, true}),
-    ForwardTuning{64, 64, Features::kMasks, 2, 128, 2, 4, false, false},
-    ForwardTuning{64, 64, Features::kDropout, 2, 128, 2, 4, false, false},
-    ForwardTuning{64, 64, Features::kPlain, 2, 128, 2, 4, false, false, Extras::kSpans},
-    ForwardTuning{64, 64, Features::kPlain, 2, 128, 2, 4, false, false, Extras::kSoftcap},
-    ForwardTuning{64, 64, Features::kDropout, 2, 128, 2, 4, false, false, Extras::kSoftcap},
-    ForwardTuning{96, 96, Features::kMasks, 2, 128, 1, 3, true, true},
-    // Turns make llama3-8b 0.6% slower, and q in shared memory 0.8% more.
-    trimming({128, 128, Features::kPlain, 2, 128, 1, 3, true, false}),
-    ForwardTuning{128, 128, Features::kMasks, 2, 128, 2, 2, false, true},
-    ForwardTuning{128, 128, Features::kDropout, 2, 128, 2, 2, false, true},
-    ForwardTuning{128, 128, Features::kPlain, 2, 128, 1, 3, true, false, Extras::kSpans},
-    ForwardTuning{128, 128, Features::kPlain, 2, 128, 1, 3, true, true, Extras::kSoftcap},
-    ForwardTuning{128, 128, Features::kDropout, 2, 128, 2, 2, false, true, Extras::kSoftcap},
-    ForwardTuning{192, 128, Features::kMasks, 2, 128, 1, 2, false, true},
-    trimming({256, 256, Features::kPlain, 2, 80, 1, 2, false, true}),
-    ForwardTuning{256, 256, Features::kDropout, 2, 64, 1, 2, false, true},
-    ForwardTuning{256, 256, Features::kPlain, 2, 80, 1, 2, false, true, Extras::kSpans},
-    ForwardTuning{256, 256, Features::kPlain, 2, 80, 1, 2, false, true, Extras::kSoftcap},
-    ForwardTuning{256, 256, Features::kDropout, 2, 64, 1, 2, false, true, Extras::kSoftcap},
-};
-
+// Decoding tests for its features at run time. plan.cpp takes the first that is wide enough.
 struct DecodeTuning {
   int head_dim;
-  int stages;  // Each holds 64 rows of k or of v.
+  int stages;  // Each holds 64 rows of K or of V.
   int blocks_per_sm;
 };
 
-inline constexpr std::array kDecodeTunings{
-    DecodeTuning{64, 6, 3},
+inline constexpr auto kDecodeTunings = std::to_array<DecodeTuning>({
+    {.head_dim = 64, .stages = 6, .blocks_per_sm = 3},
     // A deeper ring is slower: decode takes 0.133 ms, against 0.136 with 6 stages.
-    DecodeTuning{128, 4, 2},
-    DecodeTuning{256, 4, 1},
-};
+    {.head_dim = 128, .stages = 4, .blocks_per_sm = 2},
+    {.head_dim = 256, .stages = 4, .blocks_per_sm = 1},
+});
 
-// How the key tiles' terms of grad_q come together.
+// How the terms that the key tiles contribute to dQ are added up.
 enum class DqMode : std::uint8_t {
-  kSummed,   // The first kernel zeroes float sums, all add to them, and a last kernel rounds them.
-  kRelayed,  // The first key tile to get there stores its term, and the last one rounds the sum.
-  kWhole,    // One tile has all the keys. It needs no sums, and finds delta itself.
+  kSummed,   // Preprocess zeroes float32 sums, all tiles add to them, and postprocess rounds them.
+  kRelayed,  // A relay: tiles go in order. The first stores its term, and the last rounds the sum.
+  kWhole,    // One tile has all the keys. It needs no sums, and computes delta itself.
 };
 
-// Up to this many keys, a relay is faster than the plain row.
+// Up to this many keys, a relay is faster than kSummed.
 struct RelayedKeys {
   int full;  // Without groups of three or more, for which choices.cpp has lower limits.
   int causal;
@@ -93,55 +101,57 @@ struct RelayedKeys {
 
 struct BackwardTuning {
   int head_dim;
-  Features features;
-  int tile_queries;
-  int tile_keys;
-  int k_stages;
-  int v_stages;
-  int q_stages;
-  int grad_out_stages;
-  bool kv_in_registers;
-  bool cuts_first;  // Unseen scores go before the exponential, which then runs on into dS.
-  Extras extras = Extras::kNone;
+  Features features = 0;
+  int tile_queries = head_dim == 64 ? 128 : 64;
+  int tile_keys = head_dim == 256 ? 80 : 128;
+  int k_stages = head_dim == 256 ? 1 : 2;  // nvcc 13.0 cannot call is_wide() in a default.
+  int v_stages = head_dim == 64 ? 2 : 1;
+  int q_stages = 2;
+  int grad_out_stages = tile_keys == 80 ? 1 : 2;  // Beside 80 wide keys, a second does not fit.
+  bool kv_in_registers = false;
+  // Hides unseen scores before the exponential, so that no branch lies between that and dS.
+  bool cuts_first = false;
   DqMode dq_mode = DqMode::kSummed;
   RelayedKeys relayed_keys{};
 };
 
-constexpr BackwardTuning relayed(BackwardTuning row, RelayedKeys up_to) {
-  row.dq_mode = DqMode::kRelayed;
-  row.relayed_keys = up_to;
-  return row;
-}
-
-// Dim, features, queries, keys, stages of k, v, q and grad_out, kv_in_registers, cuts_first.
-inline constexpr std::array kBackwardTunings{
+inline constexpr auto kBackwardTunings = std::to_array<BackwardTuning>({
     // Cutting first makes d64-full-4k 9% faster.
-    BackwardTuning{64, Features::kPlain, 128, 128, 2, 2, 2, 2, true, true},
-    BackwardTuning{64, Features::kDeterminism, 64, 256, 2, 1, 2, 2, false, false, Extras::kNone,
-                   DqMode::kWhole},
-    relayed({64, Features::kDeterminism, 128, 128, 2, 2, 2, 2, true, true},
-            {.full = 768, .causal = 2304, .grouped = 2304}),
-    BackwardTuning{64, Features::kMasks, 128, 128, 2, 2, 2, 2, true, false},
-    BackwardTuning{64, Features::kDropout, 128, 128, 2, 2, 2, 2, false, false},
-    BackwardTuning{64, Features::kPlain, 128, 128, 2, 2, 2, 2, true, true, Extras::kSpans},
-    BackwardTuning{64, Features::kPlain, 128, 128, 2, 2, 2, 2, true, false, Extras::kSoftcap},
-    BackwardTuning{64, Features::kDropout, 128, 128, 2, 2, 2, 2, false, false, Extras::kSoftcap},
-    BackwardTuning{96, Features::kMasks, 64, 128, 2, 1, 2, 2, false, false},
-    // Cutting first makes dit 6% slower.
-    BackwardTuning{128, Features::kPlain, 64, 128, 2, 1, 2, 2, false, false},
-    relayed({128, Features::kDeterminism, 64, 128, 2, 1, 2, 2, false, false},
-            {.full = 1280, .causal = 2304, .grouped = 3584}),
-    BackwardTuning{128, Features::kMasks, 64, 128, 2, 1, 2, 2, false, false},
-    BackwardTuning{128, Features::kDropout, 64, 128, 2, 1, 2, 2, false, false},
-    BackwardTuning{128, Features::kPlain, 64, 128, 2, 1, 2, 2, false, false, Extras::kSpans},
-    BackwardTuning{128, Features::kPlain, 64, 128, 2, 1, 2, 2, false, false, Extras::kSoftcap},
-    BackwardTuning{128, Features::kDropout, 64, 128, 2, 1, 2, 2, false, false, Extras::kSoftcap},
-    BackwardTuning{256, Features::kPlain, 64, 80, 1, 1, 2, 1, false, false},
-    BackwardTuning{256, Features::kDeterminism, 64, 80, 1, 1, 2, 1, false, false},
-    BackwardTuning{256, Features::kDropout, 64, 64, 1, 1, 2, 2, false, false},
-    BackwardTuning{256, Features::kPlain, 64, 80, 1, 1, 2, 1, false, false, Extras::kSpans},
-    BackwardTuning{256, Features::kPlain, 64, 80, 1, 1, 2, 1, false, false, Extras::kSoftcap},
-    BackwardTuning{256, Features::kDropout, 64, 64, 1, 1, 2, 2, false, false, Extras::kSoftcap},
-};
+    {.head_dim = 64, .kv_in_registers = true, .cuts_first = true},
+    {.head_dim = 64,
+     .features = kWithDeterminism,
+     .tile_queries = 64,
+     .tile_keys = 256,
+     .v_stages = 1,
+     .dq_mode = DqMode::kWhole},
+    {.head_dim = 64,
+     .features = kWithDeterminism,
+     .kv_in_registers = true,
+     .cuts_first = true,
+     .dq_mode = DqMode::kRelayed,
+     .relayed_keys = {.full = 768, .causal = 2304, .grouped = 2304}},
+    {.head_dim = 64, .features = kWithDeterminism | kWithMasks, .kv_in_registers = true},
+    {.head_dim = 64, .features = kWithDeterminism | kWithMasks | kWithDropout},
+    {.head_dim = 64, .features = kWithSpans, .kv_in_registers = true, .cuts_first = true},
+    {.head_dim = 64, .features = kWithSpans | kWithSoftcap, .kv_in_registers = true},
+    {.head_dim = 64, .features = kWithAll},
+    {.head_dim = 96, .features = kWithDeterminism | kWithMasks},
+    {.head_dim = 128},  // Cutting first makes dit 6% slower.
+    {.head_dim = 128,
+     .features = kWithDeterminism,
+     .dq_mode = DqMode::kRelayed,
+     .relayed_keys = {.full = 1280, .causal = 2304, .grouped = 3584}},
+    {.head_dim = 128, .features = kWithDeterminism | kWithMasks},
+    {.head_dim = 128, .features = kWithDeterminism | kWithMasks | kWithDropout},
+    {.head_dim = 128, .features = kWithSpans},
+    {.head_dim = 128, .features = kWithSpans | kWithSoftcap},
+    {.head_dim = 128, .features = kWithAll},
+    {.head_dim = 256},
+    {.head_dim = 256, .features = kWithDeterminism},
+    {.head_dim = 256, .features = kWithDeterminism | kWithMasks | kWithDropout, .tile_keys = 64},
+    {.head_dim = 256, .features = kWithSpans},
+    {.head_dim = 256, .features = kWithSpans | kWithSoftcap},
+    {.head_dim = 256, .features = kWithAll, .tile_keys = 64},
+});
 
 }  // namespace tilewave::attention

@@ -1,9 +1,10 @@
-// The tuning tables, and the choice of a tuning.
+// The tuning tables, and the choice among them.
 #include "attention/plan/tuning.h"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <bit>
 #include <set>
 #include <tuple>
 
@@ -17,57 +18,48 @@ using test::for_each_plan;
 
 // Less is leaner.
 auto weight(const ForwardTuning& tuning) {
-  return std::tuple(tuning.head_dim, tuning.extras, tuning.features, tuning.value_dim);
+  return std::tuple(tuning.head_dim, std::popcount(tuning.features), tuning.value_dim);
 }
 // The tunings that zero no sums are alternatives to the plain one.
 auto weight(const BackwardTuning& tuning) {
-  return std::tuple(tuning.head_dim, tuning.extras,
-                    tuning.dq_mode == DqMode::kSummed ? tuning.features : Features::kPlain);
+  return std::tuple(tuning.head_dim,
+                    tuning.dq_mode == DqMode::kSummed ? std::popcount(tuning.features) : 0);
 }
 int weight(const DecodeTuning& tuning) { return tuning.head_dim; }
 
 bool has_features(Features features, const Request& request) {
-  return (!request.mask || features >= Features::kMasks) &&
-         (!request.dropout || features >= Features::kDropout);
-}
-
-bool has_extras(Extras extras, const Request& request) {
-  return (!request.needs_spans() || extras >= Extras::kSpans) &&
-         (!request.softcap || extras >= Extras::kSoftcap);
+  return (!request.mask || covers(features, kWithMasks)) &&
+         (!request.dropout || covers(features, kWithDropout)) &&
+         (!request.needs_spans() || covers(features, kWithSpans)) &&
+         (!request.softcap || covers(features, kWithSoftcap));
 }
 
 // Only the forward pass needs a kernel for sinks.
 bool serves(const ForwardTuning& tuning, const Request& request) {
   return tuning.head_dim >= request.shape.head_dim && tuning.value_dim >= request.shape.value_dim &&
-         has_features(tuning.features, request) && has_extras(tuning.extras, request) &&
-         (!request.sinks || tuning.extras >= Extras::kSpans);
+         has_features(tuning.features, request) && (request.softcap || !tuning.always_caps()) &&
+         (!request.sinks || covers(tuning.features, kWithSpans));
 }
 bool serves(const BackwardTuning& tuning, const Request& request) {
   if (tuning.dq_mode == DqMode::kWhole && request.shape.kv_len > tuning.tile_keys) return false;
-  return tuning.head_dim >= request.shape.head_dim && tuning.head_dim >= request.shape.value_dim &&
-         has_features(tuning.features, request) && has_extras(tuning.extras, request) &&
-         (!request.deterministic || tuning.features >= Features::kDeterminism);
+  return tuning.head_dim >= request.shape.widest_dim() && has_features(tuning.features, request) &&
+         (!request.deterministic || covers(tuning.features, kWithDeterminism));
 }
 bool serves(const DecodeTuning& tuning, const Request& request) {
   return tuning.head_dim >= request.shape.head_dim && tuning.head_dim >= request.shape.value_dim &&
          !request.dropout && !request.shape.causal && !request.is_packed();
 }
 
-template <class Table>
-bool is_sorted(const Table& table) {
-  return std::ranges::is_sorted(table, {}, [](const auto& tuning) { return weight(tuning); });
-}
-
-TEST(Tuning, TablesAreSorted) {
-  EXPECT_TRUE(is_sorted(kForwardTunings));
-  EXPECT_TRUE(is_sorted(kDecodeTunings));
-  EXPECT_TRUE(is_sorted(kBackwardTunings));
+TEST(Tuning, TablesAreSortedByHeadDim) {
+  EXPECT_TRUE(std::ranges::is_sorted(kForwardTunings, {}, &ForwardTuning::head_dim));
+  EXPECT_TRUE(std::ranges::is_sorted(kDecodeTunings, {}, &DecodeTuning::head_dim));
+  EXPECT_TRUE(std::ranges::is_sorted(kBackwardTunings, {}, &BackwardTuning::head_dim));
 }
 
 TEST(Tuning, ForwardAlternativesServeTheSameCalls) {
   for (const ForwardTuning& a : kForwardTunings) {
     for (const ForwardTuning& b : kForwardTunings) {
-      if (a.head_dim != b.head_dim || a.features != b.features || a.extras != b.extras) continue;
+      if (a.head_dim != b.head_dim || a.features != b.features) continue;
       EXPECT_EQ(a.value_dim, b.value_dim) << a.head_dim;
     }
   }
@@ -76,11 +68,11 @@ TEST(Tuning, ForwardAlternativesServeTheSameCalls) {
 TEST(Tuning, MaskedTilesAreOneOrTwoWholeBlocksEachWay) {
   const auto is_whole = [](int side) { return side == kBlockSide || side == 2 * kBlockSide; };
   for (const ForwardTuning& tuning : kForwardTunings) {
-    if (tuning.features < Features::kMasks) continue;
+    if (!covers(tuning.features, kWithMasks)) continue;
     EXPECT_TRUE(is_whole(64 * tuning.warpgroups) && is_whole(tuning.tile_keys)) << tuning.head_dim;
   }
   for (const BackwardTuning& tuning : kBackwardTunings) {
-    if (tuning.features < Features::kMasks) continue;
+    if (!covers(tuning.features, kWithMasks)) continue;
     EXPECT_TRUE(is_whole(tuning.tile_queries) && is_whole(tuning.tile_keys)) << tuning.head_dim;
   }
   EXPECT_TRUE(is_whole(Float32Plan::kOwnRows) && is_whole(Float32Plan::kStreamedRows));
