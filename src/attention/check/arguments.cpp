@@ -86,27 +86,32 @@ void check_broadcasts_to_scores(const char* name, const TensorView& view, const 
   }
 }
 
+// `own` are the sizes at which the mask is summarised.
+void check_mask_layout(const TensorView& mask, const Sizes& own) {
+  const Sizes blocks = MaskSummary::blocks_of(own);
+  std::int64_t count = 1;
+  for (int dim = 0; dim < 4; ++dim) {
+    if (mask.sizes.at(dim) > 1 && mask.strides.at(dim) < 0) {
+      refuse("mask has strides ", text(mask.strides), ", but none may be negative");
+    }
+    count *= blocks.at(dim);
+    if (count > kMaxCount) {
+      refuse("mask has sizes ", text(mask.sizes), ", but may have at most 2^30 blocks of 64 x 64");
+    }
+  }
+}
+
 MaskShape checked_mask_shape(const TensorView& mask, const Shape& shape, DType dtype) {
   if (mask.dtype != DType::kBool && mask.dtype != DType::kFloat32 && mask.dtype != dtype) {
     refuse("mask is ", dtype_name(mask.dtype), ", but must be bool, float32 or have q's dtype, ",
            dtype_name(dtype));
   }
   check_broadcasts_to_scores("mask", mask, shape);
-  const auto own_size = [&](int dim) {
-    if (mask.sizes.at(dim) > 1 && mask.strides.at(dim) < 0) {
-      refuse("mask has strides ", text(mask.strides), ", but none may be negative");
-    }
+  const auto own = [&](int dim) {
     return mask.strides.at(dim) == 0 ? 1 : static_cast<int>(mask.sizes.at(dim));
   };
-  const MaskShape own{.batch = own_size(0),
-                      .heads = own_size(1),
-                      .queries = own_size(2),
-                      .keys = own_size(3),
-                      .additive = mask.dtype != DType::kBool};
-  if (own.blocks() > kMaxCount) {
-    refuse("mask has sizes ", text(mask.sizes), ", but may have at most 2^30 blocks of 64 x 64");
-  }
-  return own;
+  check_mask_layout(mask, {own(0), own(1), own(2), own(3)});
+  return {own(0), own(1), own(2), own(3), /*additive=*/mask.dtype != DType::kBool};
 }
 
 // A mask of one block along the queries or the keys has the same summary, broadcast or not.
@@ -169,7 +174,7 @@ void set_extras(Request& request, const AttentionOptions& options) {
   }
   set_window(request, options);
   const int longest = std::max(request.shape.q_len, request.shape.kv_len);
-  if ((request.needs_spans() || request.softcap || request.sinks) && longest > kLongestSpan) {
+  if (request.has_extras() && longest > kLongestSpan) {
     refuse("length (", longest,
            ") must be at most 2^29 with a window, packed sequences, a soft cap or sinks");
   }
@@ -241,15 +246,8 @@ void check_summary_of(const TensorView& mask, const MaskSummary& summary) {
     refuse("summary has blocks ", text(summary.blocks), ", but must have ", text(blocks));
   }
   if (is_empty(mask)) return;
-  std::int64_t count = 1;
-  for (int dim = 0; dim < 4; ++dim) {
-    count *= blocks.at(dim);
-    if (count > kMaxCount || (mask.sizes.at(dim) > 1 && mask.strides.at(dim) < 0)) {
-      refuse("mask has sizes ", text(mask.sizes), " and strides ", text(mask.strides),
-             ", but may have at most 2^30 blocks of 64 x 64, and no negative stride");
-    }
-  }
-  if (mask.data == nullptr) refuse("mask is null, but is not empty");
+  check_mask_layout(mask, mask.sizes);
+  check_elements("mask", mask);
   check_memory(summary);
 }
 

@@ -16,6 +16,7 @@ Request checked_request(const AttentionBackward& call);
 void check_memory(const AttentionForward& call);
 void check_memory(const AttentionBackward& call);
 void check_memory(const MaskSummary& summary);
+void check_elements(const char* name, const TensorView& view);
 
 // All the checks of summarise_mask() and expand_mask().
 void check_summary_of(const TensorView& mask, const MaskSummary& summary);

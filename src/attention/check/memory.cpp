@@ -12,14 +12,6 @@
 namespace tilewave::attention {
 namespace {
 
-void check_elements(const char* name, const TensorView& view) {
-  if (is_empty(view)) return;
-  if (view.data == nullptr) refuse(name, " is null, but is not empty");
-  if (!is_aligned(view.data, element_bytes(view.dtype))) {
-    refuse(name, " has address ", view.data, ", but must be aligned to its elements");
-  }
-}
-
 void check_input(const char* name, const TensorView& view, const Sizes& sizes, DType dtype) {
   if (view.dtype != dtype) {
     refuse(name, " is ", dtype_name(view.dtype), ", but must have q's dtype, ", dtype_name(dtype));
@@ -91,6 +83,14 @@ Sizes check_common_memory(const Call& call) {
 }
 
 }  // namespace
+
+void check_elements(const char* name, const TensorView& view) {
+  if (is_empty(view)) return;
+  if (view.data == nullptr) refuse(name, " is null, but is not empty");
+  if (!is_aligned(view.data, element_bytes(view.dtype))) {
+    refuse(name, " has address ", view.data, ", but must be aligned to its elements");
+  }
+}
 
 void check_memory(const MaskSummary& summary) {
   if (summary.data == nullptr && std::ranges::count(summary.blocks, 0) == 0) {

@@ -35,9 +35,7 @@ struct Passes {
 
   template <Result kResult>
   void run(const TensorView& result) const {
-    const Request& request = job.request;
-    const bool has_extras = request.needs_spans() || request.softcap || request.sinks;
-    has_extras ? run_with<kResult, true>(result) : run_with<kResult, false>(result);
+    job.request.has_extras() ? run_with<kResult, true>(result) : run_with<kResult, false>(result);
   }
 
   template <Result kResult, bool kExtras>

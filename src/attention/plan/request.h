@@ -29,6 +29,8 @@ struct Request {
 
   constexpr bool is_packed() const { return segments > 0; }
   constexpr bool needs_spans() const { return is_packed() || !window.is_unbounded(); }
+  // The extras are the options that scaled_dot_product_attention lacks.
+  constexpr bool has_extras() const { return needs_spans() || softcap || sinks; }
 
   // The span of a call that is not packed.
   constexpr Span whole() const {
