@@ -26,7 +26,7 @@ struct Launch {
     return region.bytes > 0 ? reinterpret_cast<T*>(workspace + region.offset) : nullptr;
   }
 
-  // What turns a score into a logit, or with a soft cap, its tanh.
+  // The factor from a score to its logit. With a soft cap, it multiplies the score's tanh.
   float logit_scale() const { return options.softcap != 0 ? options.softcap : scale; }
 
   Lengths lengths() const {
@@ -63,9 +63,8 @@ void launch_forward(const Launch& job, const AttentionForward& call, const Decod
 void launch_forward(const Launch& job, const AttentionForward& call, const Float32Plan& plan);
 void launch_decode_merge(const Launch& job, const AttentionForward& call, const DecodePlan& plan);
 
-// The 16-bit backward pass is three launches. The middle one has a kernel for head dims up to 128
-// and one for wider heads. The last does nothing unless there are zeroed sums. In float16 a fourth
-// repairs what has overflowed.
+// The 16-bit backward pass is preprocess, a main kernel (narrow up to head dim 128, wide above),
+// postprocess if there are float32 sums, and repair in float16.
 using BackwardLaunch = void(const Launch& job, const AttentionBackward& call,
                             const BackwardPlan& plan);
 BackwardLaunch launch_backward_preprocess, launch_backward_narrow, launch_backward_wide,
@@ -75,7 +74,7 @@ void launch_backward(const Launch& job, const AttentionBackward& call, const Flo
 // Each row's delta, in the order of `lse`.
 struct SinkTerms {
   const float* values = nullptr;  // Null for a call without scores.
-  bool are_weighted = false;      // By their sink's weight, more exactly than `lse` gives it.
+  bool are_weighted = false;      // Already times the sink's weight, more exactly than by lse.
 };
 
 // This does nothing unless `grad_sinks` is wanted.

@@ -1,4 +1,4 @@
-// The barriers that hand a ring of shared-memory stages from a producer to its consumers and back.
+// The mbarriers that hand a ring of shared-memory stages from a producer to its consumers and back.
 #pragma once
 
 #include <cstdint>
@@ -71,7 +71,7 @@ struct Barrier {
 template <int kStages>
 struct Stage {
   int index = 0;
-  std::uint32_t lap = 0;  // Its parity.
+  std::uint32_t lap = 0;  // The phase bit: the parity of the number of laps around the ring.
 
   __device__ __forceinline__ void advance() {
     if (++index == kStages) {
@@ -83,6 +83,7 @@ struct Stage {
 
 template <int kStages>
 struct Pipe {
+  // Elsewhere these are called the full and the empty barriers.
   Barrier filled[kStages];
   Barrier drained[kStages];
 

@@ -55,8 +55,8 @@ __device__ __forceinline__ void named_barrier_arrive(int id) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
 }
 
-// launch() lets a kernel start while the one before it on the stream drains. Every thread calls
-// this before it touches global memory, and none uses __ldg, which may be moved above it.
+// Programmatic dependent launch lets a kernel start while the one before it drains. Every thread
+// calls this before it touches global memory, and none uses __ldg, which may be moved above it.
 __device__ __forceinline__ void wait_for_previous_kernel(bool next_may_start = true) {
   if (next_may_start) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -1,22 +1,14 @@
-// The data that the roles of the backward pass's two main kernels share.
+// What the warps of the backward pass's main kernels, narrow.cu and wide.cu, share. The formulas,
+// the warp roles and the timeline of a step are in docs/kernels-backward.md.
 //
-//   P  = exp(logits - lse)   grad_v = P^T grad_out
-//   dP = grad_out v^T        grad_k = scale * dS^T q
-//   dS = P * (dP - delta)    grad_q = scale * dS k
-//   delta = rowsum(grad_out * out) - grad_lse
+// An item is one tile of keys. Its K and V stay in shared memory, and its dK and dV in the
+// registers of two consumer warpgroups, while the producer streams the query tiles that see it.
+// Each of those is a step, and yields a term of dQ.
 //
-// Dropout applies to dP and to the P of grad_v. A soft cap multiplies dS by 1 - tanh^2.
-//
-// There is one persistent block to an SM. An item is one tile of keys: its k and v stay in shared
-// memory, and its grad_k and grad_v in the registers of two consumer warpgroups, while one warp
-// streams the query tiles that see it. Each of those is a step, and yields a term of grad_q.
-//
-// How those terms come together is the row's DqMode, in tuning.h.
-//
-//   k_pipe          guards k and the item that comes with it
-//   v_pipe          guards v, which an item without steps does not load
-//   q_pipe          guards q, its rows' lse and delta, and the step that comes with them
-//   grad_out_pipe   guards grad_out
+//   k_pipe          guards K and the Item that comes with it
+//   v_pipe          guards V, which an item without steps does not load
+//   q_pipe          guards Q, its rows' lse and delta, and the Step that comes with them
+//   grad_out_pipe   guards dO, and O if the kernel computes delta
 #pragma once
 
 #include <cstdint>
@@ -83,18 +75,18 @@ struct Params {
   Rows<T> grad_q, grad_k, grad_v;
   Sums q_sums, k_sums, v_sums;
   unsigned* tickets;
-  int* semaphores;  // Null unless key tiles add to the sums of grad_q in order.
+  int* semaphores;  // Null unless key tiles add to dQ in order.
   float* overflows;
   Shape shape;
   Schedule schedule;
   Stagger stagger;
   int heads_per_item;
   Walk walk;
-  bool owns_keys;  // An item's grad_k and grad_v are final, not terms of a sum.
+  bool owns_keys;  // An item's dK and dV are final, not terms of a sum.
   float scale;
   float logit_scale;
-  // An extreme scale cannot be folded into the exponent's factor. Every step then counts as
-  // shifted, which scales its scores first, and the factor is 1.
+  // An extreme scale cannot be folded into the exponent's factor. Every step then takes the path of
+  // Step::kShifted, which scales the scores first, and the factor is 1.
   bool scale_first;
   float factor_log2;
   float inverse_factor;
@@ -127,17 +119,16 @@ struct alignas(16) Step {
   int row;
   std::uint32_t flags;  // The bits of its TileBlocks, and those below.
   union {
-    int earlier_tiles;  // In the wide kernel: how many key tiles add to its part of grad_q before
-                        // this.
+    int earlier_tiles;  // In the wide kernel: the count at which its semaphore lets it add to dQ.
     int key_limit;      // With all the keys in one tile: that of its first query.
   };
 
   static constexpr std::uint32_t kCut = 1 << 16;      // As in Tiles.
-  static constexpr std::uint32_t kShifted = 1 << 17;  // One of its queries needs a shift.
-  static constexpr std::uint32_t kLast = 1 << 18;     // It ends the relay of its part of grad_q.
+  static constexpr std::uint32_t kShifted = 1 << 17;  // One of its queries has a RowShift.
+  static constexpr std::uint32_t kLast = 1 << 18;     // No later key tile adds to its part of dQ.
 };
 
-// A turn that a dQ writer has had.
+// A semaphore whose additions a dQ writer has finished, on its way to release_semaphores().
 struct PendingRelease {
   Semaphore semaphore;
   bool is_last;
@@ -159,7 +150,7 @@ struct Shared {
   Pipe<C::kVStages> v_pipe;
   Pipe<C::kQStages> q_pipe;
   Pipe<C::kGradOutStages> grad_out_pipe;
-  Barrier ds_written;  // See delayed_dq.cuh for these two.
+  Barrier ds_written;  // See delayed_dq.cuh and dq_writer.cuh for the rest.
   Pipe<1> handover[2];
   PendingRelease pending_releases[kReleaseStages][2];
   Pipe<kReleaseStages> release_pipe;
@@ -173,7 +164,7 @@ struct Stages {
   Stage<C::kGradOutStages> grad_out;
 };
 
-// The next item for a reading warp. It releases `k_pipe` when it has done with it.
+// The next item, for any warp but the producer. That warp must release `k_pipe` afterwards.
 template <class C, class Scratch>
 __device__ __forceinline__ Item<C> receive_item(Shared<C, Scratch>& shared,
                                                 Stage<C::kKStages> stage) {
@@ -204,8 +195,8 @@ __device__ __forceinline__ bool is_dq_ordered(const Params<C>& params) {
   return C::kRelays || (C::kOrderedDq && params.semaphores != nullptr);
 }
 
-// A dS that overflowed float16 has left no finite entry in its key's row of grad_k. `sample` is a
-// sum of entries, one or more from each of the thread's keys.
+// A dS that overflowed float16 has left no finite entry in its key's row of dK. `sample` is a sum
+// of entries, one or more from each of the thread's keys.
 template <class C>
 __device__ __forceinline__ void note_overflow(const Params<C>& params, float sample) {
   if constexpr (std::is_same_v<typename C::T, __half>) {
@@ -213,8 +204,7 @@ __device__ __forceinline__ void note_overflow(const Params<C>& params, float sam
   }
 }
 
-// Whether the product for grad_q that is owed from the item before cannot wait for this one's first
-// step.
+// Whether this item has no first step in which to compute the previous item's delayed dQ.
 template <class C>
 __device__ __forceinline__ bool must_flush(const Item<C>& item) {
   return item.keys.row < 0 || item.steps == 0;

@@ -1,14 +1,14 @@
-// The product for grad_q in narrow.cu, which runs one step late.
+// The product dQ = dS K of narrow.cu, which is delayed by one step.
 //
 // It sums over the keys of both warpgroups, so it needs the dS of both. Waiting for that within the
-// step would keep them abreast, and the tensor cores idle while both take their exponentials. A
-// step later, the other's half has long been there. The debt runs on across items, and with it the
-// hold on the keys.
+// step would put them in lockstep, and the tensor cores would idle while both take their
+// exponentials. One step later, the other's half has long been written. An item's last dQ is
+// computed in the next item's first step, so its K stays in shared memory until then.
 //
 //   ds_written   both halves of a step's dS are written, and fenced. A warpgroup arrives, or has
-//                its dQ writer arrive, only once its product for the step before has ended, so this
+//                its dQ writer arrive, only once its dQ of the step before has ended, so this
 //                also frees the other buffer of dS.
-//   handover     guards a warpgroup's staged product: see dq_writer.cuh
+//   handover     guards the staging buffer between a warpgroup and its dQ writer
 #pragma once
 
 #include "attention/backward/config.cuh"
@@ -28,8 +28,8 @@ struct DqScratch<C, false> {
   SharedTile<typename C::T, C::kQueries, C::kHeadDim> out[C::kGradOutStages];  // For delta.
 };
 
-// Each warpgroup takes half of a step's grad_q: of its queries if there are 128, or else of its
-// columns.
+// Each warpgroup computes half of a step's dQ: half of the queries if there are 128, or else half
+// of the columns.
 template <class C>
 struct DqHalf {
   static constexpr int kColumns = C::kHeadDim == 64 && C::kQueries == 64 ? 32 : 64;
@@ -58,7 +58,7 @@ class DelayedDq {
   // Comes before start() and write().
   __device__ __forceinline__ void wait_for_ds() const { shared_.ds_written.wait(buffer_ ^ 1); }
 
-  // Starts what is owed. If nothing is, it runs all the same, as a branch would cost more.
+  // Starts the previous step's dQ. If there is none it runs anyway, as a branch would cost more.
   __device__ __forceinline__ void start(Part& grad_q) const {
     multiply(grad_q, columns_of(shared_.scratch.ds[buffer_ ^ 1], half().first_query()),
              columns_of(shared_.k[k_index_], half().first_column()));
@@ -75,7 +75,8 @@ class DelayedDq {
     if constexpr (C::kHasDqWriters) shared_.handover[warp_ / 4].claim({0, buffer_});
   }
 
-  // For a product that has ended. With `kIsLast`, nothing more is written before the next start().
+  // Stages a finished dQ for the dQ writer, or stores it to grad_q if it is the final sum. With
+  // `kIsLast`, all of this step's dS has been written, so this also calls hand_over().
   template <bool kIsLast>
   __device__ __forceinline__ void deliver(Part& grad_q) {
     shared_.k_pipe.drained[k_index_].arrive_as_warp(frees_keys_);
@@ -93,7 +94,7 @@ class DelayedDq {
     params_.grad_q.store(origin_, half().first_column(), pack<typename C::T>(grad_q));
   }
 
-  // Where deliver() came before the last of the dS.
+  // Announces that this warp's dS is written and its dQ delivered.
   __device__ __forceinline__ void hand_over() {
     if constexpr (C::kHasDqWriters) {
       shared_.handover[warp_ / 4].filled[0].arrive_as_warp();
@@ -103,7 +104,7 @@ class DelayedDq {
     }
   }
 
-  // Takes on the step that has just ended.
+  // Records the step that has just ended, whose dQ the next start() computes.
   __device__ __forceinline__ void defer(const HeldItem<C>& item, const Step& step,
                                         Stage<C::kKStages> keys, bool is_last) {
     buffer_ ^= 1;
@@ -114,7 +115,7 @@ class DelayedDq {
     frees_keys_ = is_last;
   }
 
-  // Pays in a step of its own, which has no dS.
+  // Computes the delayed dQ when no step follows.
   __device__ __forceinline__ void flush() {
     Part grad_q;
     wait_for_ds();
@@ -130,7 +131,7 @@ class DelayedDq {
   }
 
  private:
-  // What the product is to a relay.
+  // In a relay, whether this dQ is one of the terms, the last term, or the only one.
   enum class Role : int { kAdds, kEnds, kIsAlone };  // NOLINT(performance-enum-size): a register.
 
   __device__ __forceinline__ DqHalf<C> half() const { return {warp_ / 4}; }

@@ -1,11 +1,11 @@
-// The warp that takes a consumer warpgroup's products for grad_q from shared memory to the sums.
+// The dQ writer: a warp that has TMA add one consumer warpgroup's dQ, from its staging buffer in
+// shared memory, to the float32 sums. It spares the warpgroup the waits for the semaphore, for TMA,
+// and for the async proxy fence. The warpgroup hands over once in each step and each flush.
 //
-// It spares the warpgroup the waits for its turn, for TMA, and for the fence between its writes to
-// shared memory and their asynchronous readers. The warpgroup hands over once in each step, and
-// once when it flushes.
+// In a relay, the first key tile stores its dQ rather than adding it. For the last key tile the
+// writer goes the other way: it fetches the sums, and the warpgroup adds them to its own dQ.
 //
-// In a relay, the first key tile stores its product rather than adding it. For the last one the
-// dQ writer goes the other way: it fetches the sums, and the warpgroup adds them to its product.
+//   release_pipe   guards the pending releases that both writers send to release_semaphores()
 #pragma once
 
 #include "attention/backward/delayed_dq.cuh"
@@ -50,7 +50,7 @@ class DqWriter {
   }
 
  private:
-  // Where a product goes. Each of the four warps has one of its strips.
+  // Where a dQ goes in the sums. Each of the four consumer warps has one of its strips.
   struct Target {
     int first_strip = 0;
     int strips = 0;
@@ -71,13 +71,14 @@ class DqWriter {
     return shared_.scratch.staging + (4 * half_.warpgroup);
   }
 
-  // TMA may then read and write the turn's part of the sums.
+  // TMA may then read and write the part of the sums that the semaphore guards.
   __device__ __forceinline__ void acquire(Semaphore semaphore, int earlier, int seen) const {
     semaphore.acquire(params_.semaphores, earlier, seen);
     if (earlier > 0) fence_global_proxies();
   }
 
-  // Waits for the product that is owed, sends it, and returns once its staging is free.
+  // Waits for the handover and sends the pending dQ. Returns the semaphore that it has acquired,
+  // once the staging buffer is free again.
   __device__ __forceinline__ Semaphore send_pending() {
     const bool has_semaphore = is_dq_ordered(params_) && pending_.strips > 0;
     const Semaphore semaphore =
@@ -97,7 +98,7 @@ class DqWriter {
     return semaphore;
   }
 
-  // Leaves a turn for release_semaphores().
+  // Waits for TMA's writes, and passes the semaphore to release_semaphores().
   __device__ __forceinline__ void queue_release(Semaphore acquired, bool is_last) {
     if (!is_dq_ordered(params_)) return;
     wait_for_bulk_writes();
@@ -108,7 +109,7 @@ class DqWriter {
     release_stage_.advance();
   }
 
-  // Gives the staging back with the sums in it.
+  // Returns the staging buffer to the warpgroup with the sums so far in it.
   __device__ __forceinline__ void fetch(const Target& from) {
     const Semaphore semaphore = Semaphore::at(from.first_strip, half_.warpgroup);
     acquire(semaphore, from.earlier_tiles, semaphore.peek(params_.semaphores));
@@ -122,11 +123,11 @@ class DqWriter {
   DqHalf<C> half_;
   Stage<1> stage_;
   Target pending_;
-  Target fetched_;  // Fetched, and of no use once the next handover shows that it has arrived.
+  Target fetched_;  // Its sums can leave L2 once the next handover shows that they have arrived.
   Stage<kReleaseStages> release_stage_;
 };
 
-// One more warp passes the couriers' turns on. Its fence takes most of a step.
+// Another warp releases the writers' semaphores, as the fence before that takes most of a step.
 template <class C>
 __device__ __forceinline__ void release_semaphores(const Params<C>& params,
                                                    Shared<C, DqScratch<C>>& shared) {

@@ -1,4 +1,4 @@
-// The backward pass's main kernel and its launch, for either kind of arithmetic.
+// The backward pass's main kernel and its launch. narrow.cu and wide.cu each supply a `Consumer`.
 #pragma once
 
 #include <algorithm>
@@ -12,8 +12,8 @@
 
 namespace tilewave::attention::backward {
 
-// A `Consumer` is one consumer warpgroup, as seen by one of its threads. It releases v in an
-// item's last step. If it `kDelaysDq`, it also releases k, in its next step or in flush().
+// A `Consumer` is one warpgroup, as seen by one of its threads. It releases V in an item's last
+// step. With `kDelaysDq` it also releases K, in the step after that or in flush().
 template <class C, class Consumer>
 __device__ __forceinline__ void consume(const Params<C>& params,
                                         Shared<C, typename Consumer::Scratch>& shared, int warp) {

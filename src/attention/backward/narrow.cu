@@ -1,8 +1,8 @@
-// The arithmetic of the backward pass for head dims up to 128; config.cuh has the rest.
+// The consumer of the backward pass for head dims up to 128; config.cuh has the barriers.
 //
-// Each warpgroup owns 64 keys of each of the item's one or two slabs of 128. It computes P and dS
-// transposed, 64 queries at a time, so that they feed the products for grad_v and grad_k straight
-// from registers. dS also goes through shared memory, for the product of delayed_dq.cuh.
+// A slab is 128 keys of the item's tile, of which each warpgroup owns 64. It computes P and dS
+// transposed, in parts of 64 queries x 64 keys, so that they feed the products for dV and dK
+// straight from registers. dS also goes to shared memory, for the dQ of delayed_dq.cuh.
 #include "attention/backward/delayed_dq.cuh"
 #include "attention/backward/kernel.cuh"
 #include "attention/backward/scores.cuh"
@@ -53,7 +53,7 @@ class Narrow {
     };
     if constexpr (!kTwoParts) shared_.v_pipe.release(stage.v, is_last);
     typename DelayedDq<C>::Part grad_q;
-    // With two slabs, registers are too few to leave grad_k running into the second part.
+    // With two slabs, there are too few registers to leave dK running into the second part.
     if constexpr (kSlabs == 2) start_grad_k(0);
     delayed_dq_.wait_for_ds();
     // Otherwise ptxas rounds dS only after the next product has begun, and spills.
@@ -109,7 +109,7 @@ class Narrow {
  private:
   __device__ __forceinline__ int offset() const { return 64 * (warp_ / 4); }
 
-  // A part is 64 queries by 64 keys. These say where in the tile it starts for this warp.
+  // Where in the step's tile a part starts, for this warp.
   static __device__ __forceinline__ int slab_of(int part) { return kSlabs == 2 ? part : 0; }
   static __device__ __forceinline__ int query_of(int part) { return kSlabs == 2 ? 0 : 64 * part; }
   __device__ __forceinline__ int key_of(int part) const {
@@ -122,7 +122,7 @@ class Narrow {
     shared_.v_pipe.release(stage.v, is_last);
   }
 
-  // Starts a part's share of grad_v, and returns its dS. The first part also receives the step.
+  // Computes a part's P and dS, starts its dV and returns dS. The first part also receives `step`.
   __device__ __forceinline__ PackedTile<T, 64> start_grad_v(const Stages<C>& stage,
                                                             const HeldItem<C>& item, int part,
                                                             Step& step) {

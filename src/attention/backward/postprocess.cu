@@ -1,5 +1,5 @@
-// The last kernel of the backward pass: scales and rounds the fp32 sums into the caller's
-// gradients. It is bound by memory bandwidth.
+// The backward pass's postprocess: scales and rounds the float32 sums into dQ, dK and dV. It is
+// bound by memory bandwidth.
 #include "attention/common/dispatch.cuh"
 #include "attention/common/philox.h"
 #include "attention/common/row_ranges.cuh"
@@ -21,7 +21,7 @@ struct Gradient {
   Rows<T> rows;
   Strips strips;
   float factor;
-  bool transposed;  // Each 16x16 square of the sums is.
+  bool transposed;  // Whether each 16x16 square of the sums is transposed.
 };
 
 template <class T>

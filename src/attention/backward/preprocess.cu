@@ -1,5 +1,5 @@
-// The first kernel of the backward pass: the zeros that the main kernel adds to, the shifts of
-// row_shifts.cuh, and delta, unless the main kernel finds that. It is bound by memory bandwidth.
+// The backward pass's preprocess: writes delta (unless the main kernel computes it), the shifts of
+// row_shifts.cuh and the zeros that the main kernel adds to. It is bound by memory bandwidth.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>

@@ -1,4 +1,4 @@
-// The warps that feed the backward pass.
+// The backward pass's producer warp, and the warps that compute delta for DqMode::kWhole.
 #pragma once
 
 #include <cmath>
@@ -36,7 +36,7 @@ struct LaneValues {
   }
 };
 
-// Turns lse into the offsets of the exponents. Returns whether the step is shifted.
+// Turns each lse into what is subtracted in exp2. Returns whether the step is Step::kShifted.
 template <class C>
 __device__ __forceinline__ bool to_offsets(const Params<C>& params, TileOrigin queries,
                                            LaneValues<C::kQueries>& lse) {
@@ -68,7 +68,7 @@ __device__ __forceinline__ Step step_at(const Candidates<C>& candidates, TileOri
   return step;
 }
 
-// One warp draws the items, loads their tiles and their rows' values, and says what each step is.
+// Draws the items, loads their tiles, lse and delta, and describes each step to the consumers.
 template <class C, class Scratch>
 __device__ __forceinline__ void produce(const Params<C>& params, Shared<C, Scratch>& shared) {
   Stages<C> stage;
@@ -80,7 +80,7 @@ __device__ __forceinline__ void produce(const Params<C>& params, Shared<C, Scrat
               [&](int index) { shared.item[index] = item; });
     if constexpr (C::kHasAllKeys) prefetch_tile<C::kHeadDim>(params.v, item.keys);
 
-    bool is_v_pending = true;  // Its stage is the last to come free.
+    bool is_v_pending = true;  // V is loaded late, since its stage is the last to come free.
     const auto load_v = [&] {
       if (!is_v_pending) return;
       load_next(shared.v, shared.v_pipe, stage.v, within(params.v, item.span.k), item.keys);
@@ -120,9 +120,8 @@ __device__ __forceinline__ void produce(const Params<C>& params, Shared<C, Scrat
   }
 }
 
-// Where one tile has all the keys, two more warps find delta. Each takes 32 rows of out and
-// grad_out, from `first_row` on, a row to a lane. They have read those before a consumer warp gets
-// the step, so they need not release them.
+// Two warps compute delta, each for the 32 rows of O and dO from `first_row` on, a row to a lane.
+// No consumer gets the step until they have read those, so they need not release the stage.
 template <class C, class Scratch>
 __device__ __forceinline__ void find_delta(const Params<C>& params, Shared<C, Scratch>& shared,
                                            int first_row) {

@@ -1,14 +1,13 @@
-// The last kernel of the backward pass in float16: computes again the rows of grad_q and grad_k
-// that an overflow of dS has spoilt.
+// The last kernel of the backward pass in float16: recomputes the rows of dQ and dK that an
+// overflow of dS has spoilt.
 //
 // The main kernel rounds dS to float16 before the scale is applied, which keeps the bits of tiny
 // gradients. A dS past 65,504 then becomes infinite, although the gradients may well be finite.
-// That is rare, so the main kernel only counts such cases, and without any this kernel ends at
-// once.
+// That is rare, so the main kernel only counts such cases, and with none this kernel ends at once.
 //
 // A block takes a strip of 16 queries or keys at a time. If one of its rows is not finite, the
-// block walks all the rows that the strip meets, 128 in each step: each warp finds a square of dS
-// and leaves it in shared memory in float32, and each thread then sums one column of the gradient.
+// block walks all the rows that the strip meets, 128 in each step: each warp computes a square of
+// dS and leaves it in shared memory in float32, and each thread sums one column of the gradient.
 #include <cuda_fp16.h>
 
 #include <cmath>

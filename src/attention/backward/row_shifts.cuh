@@ -1,10 +1,10 @@
 // Queries whose `lse` is too large to recover P from.
 //
-// A huge lse has rounded the row's sum away: under a mask of the lowest float it equals every
-// logit. For such a row the backward pass takes P = exp(logit - shift) / sum, where the shift is
-// the largest logit. The first kernel finds the two and parks them in the row of grad_q, which is
-// not written until every key tile has read them. In float16 repair.cu needs them after
-// that, so they go to the workspace.
+// In a huge lse, the log of the row's sum has been rounded away: under a mask of the lowest float,
+// lse equals every logit. For such a row P = exp(logit - shift) / sum, where the shift is the
+// largest logit. Preprocess computes the two and parks them in the row of grad_q, which is not
+// written until every key tile has read them. In float16 repair.cu needs them after that, so they
+// go to the workspace.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -43,7 +43,7 @@ struct RowShifts {
     return fabsf(lse) > (std::is_same_v<T, __half> ? 512 : 4096) && fabsf(lse) <= FLT_MAX;
   }
 
-  // Holds anything unless the row's lse needs it.
+  // Undefined unless needed() holds for the row's lse.
   __device__ __forceinline__ RowShift& operator[](sm90::TileOrigin row) const {
     return *reinterpret_cast<RowShift*>(rows.at(row));
   }

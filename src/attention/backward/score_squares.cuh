@@ -55,8 +55,7 @@ struct ScoreSquares {
     return mask.blocks_at<kBlockSide, kBlockSide>(corner).at(0, 0);
   }
 
-  // The products of rows of q with rows of k, or of grad_out with v. Rows past the end repeat the
-  // last one.
+  // Q K^T or dO V^T for one square. Rows past the end repeat the last one.
   __device__ __forceinline__ Square products(const Rows<T>& by_query, const Rows<T>& by_key,
                                              const Corner& corner) const {
     const int lane = sm90::lane_index();
@@ -90,7 +89,7 @@ struct ScoreSquares {
     return sums;
   }
 
-  // With a soft cap, their tanh.
+  // The scores, or with a soft cap their tanh.
   __device__ __forceinline__ Square scores(const Corner& corner) const {
     Square square = products(q, k, corner);
     if (softcap.is_on) softcap.squash(square);

@@ -1,4 +1,4 @@
-// From a warp's scores and dP to its P and dS, in one step of the backward pass.
+// The elementwise work of one backward step: from a warp's S and dP to its P and dS.
 #pragma once
 
 #include "attention/backward/config.cuh"
@@ -29,15 +29,15 @@ class Scores {
     }
   }
 
-  // Waits for the scores in `p` and dP in `ds`, which are the two newest products in that order.
-  // Turns dP into dS, and the scores into the weights that dropout kept, not yet scaled up. Calls
-  // `on_weights()` as soon as those are there.
+  // Waits for S in `p` and dP in `ds`, which must be the two newest products, in that order. Turns
+  // dP into dS, and S into P after dropout, not yet divided by the probability of keeping. Calls
+  // `on_weights()` as soon as that P is ready.
   template <class ReadLse, class ReadDelta, class OnWeights>
   __device__ __forceinline__ void finish(Accumulator<kColumns>& p, Accumulator<kColumns>& ds,
                                          ReadLse read_lse_log2, ReadDelta read_delta,
                                          OnWeights on_weights) const {
     if constexpr (C::kSoftcap) {
-      // There are no registers for the tanh beside P, so dP takes its derivative first.
+      // There are no registers to keep the tanh beside P, so its derivative goes into dP first.
       const bool is_capped = params_.softcap.is_on;
       wait_for_products<1>(p);
       if (is_capped) params_.softcap.squash(p);
@@ -54,7 +54,7 @@ class Scores {
     for (int i = 0; i < ds.kSize; ++i) ds[i] *= p[i];
     if constexpr (C::kDropout) {
       KeepWord kept = kept_;
-      // Or the bits that centre() tested would each wait in a register for this.
+      // Otherwise the compiler keeps each bit that centre() tested in a register of its own.
       if constexpr (C::kSoftcap) pin_register(kept.bits);
       kept.hide_others(p, 0);
     }
@@ -67,7 +67,7 @@ class Scores {
   template <class ReadValues>
   __device__ __forceinline__ void weigh(Accumulator<kColumns>& p, ReadValues read_lse_log2) const {
     static_assert(!C::kCutsFirst || !C::kMasks);
-    // Until the exponentials, a mask's entries or a second slab need the registers of lse.
+    // Before the exponentials, a mask's entries or a second slab need the registers that lse takes.
     constexpr bool kReadsLate = C::kMasks || C::kSoftcap || C::kHasAllKeys;
     decltype(read_lse_log2()) lse_log2{};
     if constexpr (!kReadsLate) lse_log2 = read_lse_log2();
@@ -114,7 +114,7 @@ class Scores {
     }
   }
 
-  // Each lane loads the shifts of one or two of the warp's queries, and then they trade.
+  // Each lane loads the shifts of one or two of the warp's queries, and shuffles share them out.
   __device__ __forceinline__ void shift(Accumulator<kColumns>& logits) const {
     const auto shift_of = [&](int offset) {
       const TileOrigin row{

@@ -1,7 +1,8 @@
-// A fixed order for the additions to a part of the sums: its counter says whose turn it is.
+// The semaphores of ordered dQ accumulation. Each counts the key tiles that have added to one part
+// of the sums, and a tile may add once the count equals the number of tiles before it.
 //
-// An item only ever waits for items with earlier tickets, which running blocks have drawn, and the
-// turns that it has had are passed on meanwhile. So there is no deadlock, however few blocks run.
+// An item waits only for items with earlier tickets, which running blocks have drawn, and it
+// releases the semaphores that it holds meanwhile. So there is no deadlock, however few blocks run.
 #pragma once
 
 #include "sm90/atomics.cuh"
@@ -9,7 +10,7 @@
 
 namespace tilewave::attention {
 
-// The counter of one warpgroup's columns of a strip, or of none.
+// The semaphore of one consumer warpgroup's part of a strip of dQ, or none.
 struct Semaphore {
   static constexpr unsigned kNone = ~0U;
 
@@ -21,7 +22,7 @@ struct Semaphore {
 
   __device__ __forceinline__ bool exists() const { return index != kNone; }
 
-  // Starts reading the counter. The longer this comes before wait(), the less that waits for L2.
+  // Starts reading the count. The longer this comes before acquire(), the less that waits for L2.
   // One lane reads: if all did, ptxas would wait at once, to move the value to a uniform register.
   __device__ __forceinline__ int peek(const int* counters) const {
     return sm90::read_count_if(sm90::lane_index() == 0, counters + index);
@@ -40,7 +41,7 @@ struct Semaphore {
     __syncwarp();  // Only lane 0's read counted, and this passes on what it has acquired.
   }
 
-  // After wait_for_writes(). Even where TMA has called its writes done, a count can overtake them.
+  // Needs wait_for_writes() first: even writes that TMA has called done can land after the count.
   __device__ __forceinline__ void release(int* counters) const {
     if (exists()) sm90::count_up_as_warp(counters + index);
   }

@@ -1,4 +1,5 @@
-// The items of the backward pass and their steps, as the warps that do not compute work them out.
+// The backward pass's items and steps, as the producer, the dQ writers and the delta warps each
+// work them out. The consumers are simply told.
 #pragma once
 
 #include "attention/backward/config.cuh"
@@ -72,7 +73,7 @@ struct Candidates {
     });
   }
 
-  // Whether none after it does.
+  // Whether this is a relay, and no key tile after the item's meets these queries.
   __device__ __forceinline__ bool ends_relay(TileOrigin queries) const {
     const int last_row = smaller(queries.row + C::kQueries, params.shape.q_len) - 1;
     return C::kRelays && item.keys.row + C::kKeys >= params.shape.key_limit(last_row);
@@ -92,7 +93,7 @@ struct Candidates {
   }
 };
 
-// A converged warp takes the next work. That has no tiles once it has run out.
+// A converged warp draws the next ticket's work, which has no tiles once all is handed out.
 template <class C>
 __device__ __forceinline__ Assignment<typename C::Span> draw(const Params<C>& params) {
   const Schedule& schedule = params.schedule;

@@ -1,11 +1,11 @@
-// The arithmetic of the backward pass for head dims over 128; config.cuh has the rest.
+// The consumer of the backward pass for head dims over 128; config.cuh has the other barriers.
 //
-// grad_k and grad_v of 64 keys would not fit one warpgroup's registers, so each warpgroup owns half
-// of the head dim for all the item's keys. It holds them transposed, which frees the number of keys
-// from wgmma's 64 rows. P and dS are computed half by each, and exchanged through shared memory.
+// dK and dV of 64 keys would not fit one warpgroup's registers, so each warpgroup owns half of the
+// head dim for all the item's keys. It holds them transposed, so the number of keys need not be
+// wgmma's 64 rows. Each computes P and dS for half of the keys, and shares them with the other.
 //
-//   named barrier 1   both halves of P and dS are written. With two buffers for each, passing it
-//                     also shows that the other warpgroup has done with those written next.
+//   named barrier 1   both halves of P and dS are in shared memory. With two buffers for each,
+//                     passing it also shows that the other warpgroup has done with the next two.
 #include "attention/backward/kernel.cuh"
 #include "attention/backward/scores.cuh"
 #include "attention/backward/semaphore.cuh"
@@ -74,8 +74,8 @@ class Wide {
     publish_shared_writes();
     named_barrier_wait<32 * kConsumerWarps>(1);
 
-    // There are registers for 64 columns of grad_q at a time. Each lot is added to the sums while
-    // other products run.
+    // There are registers for only 64 columns of dQ at a time. Each such part is added to the sums
+    // while other products run.
     const TileOrigin queries =
         in_sums({item.keys.batch, step.head, step.row + first_row_}, item.span.q);
     Accumulator<64> grad_q;
@@ -114,7 +114,7 @@ class Wide {
   // The first of the 64 columns of the head dim in this warpgroup's part 0 or 1.
   __device__ __forceinline__ int column(int part) const { return (128 * warpgroup_) + (64 * part); }
 
-  // A turn is passed on only at the next, when waiting for its additions costs nothing.
+  // The previous step's semaphore is released only here, when its additions have long landed.
   __device__ __forceinline__ void acquire_strip(int strip, int earlier_tiles) {
     if (strip == Sums::kNoStrip) {
       release_strip();
@@ -140,7 +140,7 @@ class Wide {
              values[stored_position(first_row_ + fragment_row(lane_index(), 1))]}};
   }
 
-  // Squares are added to the sums as they are; the last kernel transposes them.
+  // The sums take each 16x16 square still transposed, and postprocess.cu turns it back.
   __device__ __forceinline__ void store_part(const Rows<T>& gradient, const Sums& sums,
                                              const HeldItem<C>& item, int part,
                                              const Accumulator<C::kKeys>& transposed,

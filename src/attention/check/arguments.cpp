@@ -135,7 +135,7 @@ int checked_side(const char* name, std::optional<std::int64_t> size) {
   return size && *size < kUnbounded ? static_cast<int>(*size) : kUnbounded;
 }
 
-// Leaves the plainest form of what the queries see, since that chooses the kernel.
+// Reduces the window to its plainest equivalent, since a call that needs no span is faster.
 void set_window(Request& request, const AttentionOptions& options) {
   WindowBounds& window = request.window;
   window = {.left = checked_side("left", options.window.left),

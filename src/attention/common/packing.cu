@@ -1,4 +1,4 @@
-// Fills the tables of packing.h. One block does it all, since there are few segments.
+// Fills the tables of plan/packing.h. One block does it all, since there are few segments.
 //
 // Slots go to the segments with the longest items first, so that short ones fill the gaps at the
 // end. The order within a class of lengths differs from run to run, and no result depends on it.

@@ -11,7 +11,7 @@
 
 namespace tilewave::attention {
 
-// What the rows of the tile are.
+// What runs down the tile: queries in S, and keys in its transpose.
 enum class Down : std::uint8_t { kQueries, kKeys };
 
 // The first of the warp's scores.
@@ -118,7 +118,7 @@ __device__ __forceinline__ void keep_of_row(sm90::Accumulator<kColumns>& tile, i
   }
 }
 
-// Hides all that is outside a span's band or past its keys.
+// Hides all that is outside a span's window or past its keys.
 template <Down kDown, int kColumns>
 __device__ __forceinline__ void hide_unseen(sm90::Accumulator<kColumns>& tile, const Span& span,
                                             const Corner& corner, float replacement) {

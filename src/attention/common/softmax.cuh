@@ -1,4 +1,4 @@
-// The softmax of a thread's two query rows, taken one key tile at a time.
+// The online softmax of a thread's two query rows. A weight is an entry of P.
 #pragma once
 
 #include <cfloat>
@@ -14,14 +14,14 @@ inline constexpr float kLog2e = std::numbers::log2e_v<float>;
 // Whether a scale is unfit to be the factor of OnlineSoftmax.
 constexpr bool is_extreme(float scale) { return scale < 0x1p-64F || scale > 0x1p64F; }
 
-// How a row ends: a weight, exp(logit - largest), times `factor` is its share of the row.
+// What the epilogue needs: exp(logit - largest) times `factor` is the normalised weight.
 struct RowEnd {
   float factor;
   float lse;
   float sink_share = 0;
 
-  // Where `whole_lse` is of more keys than these, as in ring attention. Two that differ by less
-  // than `slack` of their size are of the same keys, and differ by rounding.
+  // Renormalises to a `whole_lse` that may cover more keys, as in ring attention. If the two differ
+  // by less than `slack` of their size, they are taken to differ only by rounding.
   __device__ __forceinline__ RowEnd within(float whole_lse, float slack) const {
     const float gap = lse - whole_lse;
     const float share = gap < -slack * fabsf(whole_lse) ? sm90::fast_exp2(gap * kLog2e) : 1;
@@ -42,7 +42,7 @@ struct RowTotal {
 
   __device__ __forceinline__ RowEnd end() const { return {inverse_sum(), lse()}; }
 
-  // With one more logit. Minus infinity changes nothing.
+  // The same with a sink, which is one more logit. Minus infinity changes nothing.
   __device__ __forceinline__ RowEnd end(float sink) const {
     const float own = fmaxf(largest, -FLT_MAX);
     const float top = fmaxf(own, sink);
@@ -92,10 +92,10 @@ class OnlineSoftmax {
     exponentiate(scores);
   }
 
-  // The same in two parts.
+  // The same in two parts: raise() updates the row maxima, and exponentiate() makes the weights.
   template <bool kAlwaysSubtract = false, int kKeys>
   __device__ __forceinline__ void raise(sm90::Accumulator<kKeys>& scores, Peaks peaks) {
-    // Each lane judges by its own scores whether to subtract first, beside the shuffles.
+    // Each lane decides from its own scores whether to subtract first, which overlaps the shuffles.
     bool is_huge = kAlwaysSubtract;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -135,8 +135,8 @@ class OnlineSoftmax {
   }
 
  protected:
-  // One fused multiply-add per score leaves the rounding error of its offset in the exponent. From
-  // here on that could matter.
+  // The exponent is one fused multiply-add, score * factor - offset, which keeps the offset's
+  // rounding error. From this offset on that could matter, so the maximum is subtracted first.
   static constexpr float kLargestSafeOffset = 1024;
 
   static __device__ __forceinline__ float largest_in_row(float of_lane) {

@@ -1,8 +1,8 @@
-// The fp32 sums of a gradient [batch, heads, rows, head_dim] to which several items add.
+// The float32 sums of dQ, dK or dV [batch, heads, rows, head_dim], to which several items add.
 //
 // They are kept in the order of wgmma's registers, so that every access is coalesced and needs no
-// shuffle: 16x16 squares, across and then down, each as two float4 for each of 32 lanes. Rows are
-// the padded ones of packing.h.
+// shuffle: 16x16 squares, across and then down, each as two float4 for each of 32 lanes. A strip is
+// one row of squares. Rows are the padded ones of plan/packing.h.
 #pragma once
 
 #include <cstdint>
@@ -115,7 +115,7 @@ struct Sums {
     __syncwarp();
   }
 
-  // Spares L2 writing back what has been fetched. That goes by whole lines.
+  // Drops fetched sums from L2, which then need not write them back. That works on whole lines.
   __device__ __forceinline__ void discard(int first_strip, int strips, int first_column) const {
     constexpr int kLine = 128 / sizeof(float4);
     const int own = kLine * sm90::lane_index();

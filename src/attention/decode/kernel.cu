@@ -1,9 +1,8 @@
-// The forward pass for a few queries against many keys. It is bound by memory bandwidth.
+// The forward pass for a few queries against many keys (split-KV). It is bound by memory bandwidth.
+// The warp roles and the timeline of a step are in docs/kernels-forward.md.
 //
-// A block takes 64 query rows, drawn from the heads that share a key head so that k and v are read
-// once for all of them, and one split of the keys. One warp streams k and v through a deep ring,
-// and one warpgroup computes, with no overlap: it has time to spare. With several splits, each
-// leaves its result in the workspace for merge.cu.
+//   pipe              guards one ring, whose stages hold tiles of K and V alternately
+//   named barrier 1   the consumer warpgroup has gathered Q into shared memory
 #include <cmath>
 
 #include "attention/common/dispatch.cuh"
@@ -55,7 +54,7 @@ struct Params {
 template <class C>
 struct Shared {
   SharedTile<typename C::T, kRows, C::kHeadDim> q;
-  SharedTile<typename C::T, kKeys, C::kHeadDim> ring[C::kStages];  // k and v in turn.
+  SharedTile<typename C::T, kKeys, C::kHeadDim> ring[C::kStages];
   Pipe<C::kStages> pipe;
 };
 

@@ -1,4 +1,4 @@
-// What the two roles of kernel.cuh share: a block's parameters, shared memory and work.
+// What kernel.cuh's producer and consumers share: a block's parameters, shared memory and work.
 #pragma once
 
 #include <cstdint>
@@ -21,7 +21,7 @@ constexpr int kStreamedRows = Float32Plan::kStreamedRows;
 
 enum class Result : std::uint8_t { kOut, kGradQ, kGradK, kGradV };
 
-// `kWithExtras` is for spans, a soft cap and sinks.
+// `kWithExtras` compiles in spans, a soft cap and sinks: see Request::has_extras().
 template <Result kWhich, int kDim, bool kWithExtras>
 struct Config {
   static constexpr bool kExtras = kWithExtras;

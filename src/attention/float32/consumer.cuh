@@ -158,7 +158,8 @@ class Consumer {
     }
   }
 
-  // Adds weights * the current streamed tile, whose rows have `units`, to the result.
+  // Adds weights * the current streamed tile, whose rows have `units`, to the result. Tensor cores
+  // round their sums toward zero, so the product starts from 0 and is added afterwards.
   __device__ __forceinline__ void add_product(Tile& weights, const ColumnValues& units,
                                               int first_row) {
 #pragma unroll

@@ -1,22 +1,12 @@
-// Attention in float32, on the split inputs of split.cuh: one kernel, run once for each result.
+// Attention in float32, on the split inputs of split.cuh: one kernel, run once for each result. The
+// passes, the warp roles and the timeline of a step are in docs/kernels-float32.md.
 //
-// A block owns 128 rows of the result, 64 to each consumer warpgroup, and streams 64 rows of the
-// other side at a time. The "first" input of either side makes the scores, the "second" makes dP.
-//
-//   result   own first, second   streamed first, second   adds up
-//   out      q                   k, v                     P v
-//   grad_q   q, grad_out         k, v                     dS k
-//   grad_k   k, v                q, grad_out              dS^T q
-//   grad_v   k                   q, grad_out              P^T grad_out
-//
-// No two blocks add to one result, so all four are deterministic. The pass for grad_q takes the
-// softmax anew and leaves its totals for the last two, since `lse` has too few bits: it
-// counts only where it shows that the row has more keys than the call. Tensor cores
-// round their sums toward zero, so each step's product starts from nothing and is added afterwards.
+// A block owns 128 rows of the result, and streams the other side of the scores, 64 rows at a time.
+// Each side's `first` input (Q or K) makes S, and its `second` (dO or V) makes dP.
 //
 //   own_filled       guards the block's own rows
 //   pipe             guards a ring of the streamed tiles, in the order in which they are used
-//   named barriers   let one warpgroup at a time work on its scores, beside the other's products
+//   named barriers   ping-pong: one warpgroup's softmax overlaps the other's products
 #pragma once
 
 #include "attention/float32/config.cuh"

@@ -39,7 +39,7 @@ struct SplitPair {
 };
 
 // A float for each row of a view, in the order of ColumnValues. Rows are the padded ones of
-// packing.h.
+// plan/packing.h.
 struct RowFloats {
   float* data;
   int heads;

@@ -1,22 +1,17 @@
-// The data that the roles of the forward pass share. It computes out = dropout(softmax(logits)) v,
-// with one persistent block to an SM.
+// What the producer and the consumers of the forward pass share. The warp roles and the timeline of
+// a step are in docs/kernels-forward.md.
 //
-// An item is one tile of queries. One warp loads its q and streams k and v, from the last
-// tile to the first, leaving out those that the mask hides. Each consumer warpgroup owns 64 of the
-// queries. In one step it starts the scores of a key tile and the product of the previous tile's
-// weights with v, and finds the largest scores while the latter runs. The exponentials follow in
-// one stretch with the rescale and the rounding, which fill the clocks between them. The steps run
-// on across items: an item's first scores share a step with the last product of the item before, so
-// the tensor cores have work while a result is stored.
+// An item is one tile of queries, of which each consumer warpgroup owns 64. A step is one key tile,
+// from the last to the first, leaving out those that the mask hides.
 //
-// In a row that trims, a warpgroup whose queries all lie past the end sits the item out. One that
-// comes straight from another item, and sees only the first kNarrowKeys of its last key tile, finds
-// scores and weights for those alone.
+// In a tuning that trims, a warpgroup whose queries all lie past the end skips the item. One that
+// comes straight from another item, and sees only the first kNarrowKeys of the last key tile,
+// computes S and P for those keys alone.
 //
-//   q_pipe           guards q and the item that comes with it
-//   k_pipe, v_pipe   guard k, with the step that comes with it, and v
-//   named barriers   give the warpgroups turns at starting products, so that one's softmax falls
-//                    beside another's products
+//   q_pipe           guards Q and the item that comes with it
+//   k_pipe, v_pipe   guard K, with the Step that comes with it, and V
+//   named barriers   ping-pong: the warpgroups issue their products in rotation, so that one's
+//                    softmax overlaps another's products
 #pragma once
 
 #include <type_traits>
@@ -84,8 +79,8 @@ struct Params {
 // What an item has only in kernels with spans.
 struct SpanInfo {
   Span span;
-  int lowest_key;       // Of its last step.
-  int first_uncut_key;  // Tiles before it hold a key that a row's window has left behind.
+  int lowest_key;       // The first key of its last step.
+  int first_uncut_key;  // Tiles before this key cross the left edge of a query's window.
   float sink;
 };
 
@@ -96,15 +91,15 @@ struct NoSpanInfo {
 template <class C>
 struct ItemOf {
   TileOrigin origin;
-  // Tiles from here on need more than the softmax: they hold a key that is past the end or in a
-  // row's future, or their scores are scaled first.
+  // Tiles from this key on take the slow path: they hold a key that is past the end or after a
+  // query's window, or their scores have to be scaled first.
   int first_cut_key;
   int steps;       // 0 once the work has run out.
-  int has_values;  // In any step. Then all of them scale first.
+  int has_values;  // Whether any step adds mask entries. All its steps then scale first.
   [[no_unique_address]] std::conditional_t<C::kSpans, SpanInfo, NoSpanInfo> span_info;
 };
 
-// Without a mask, the number of steps that are left says all of this.
+// Sent only in kernels with masks. Otherwise it follows from the number of steps that are left.
 struct Step {
   int first_key;
   TileBlocks blocks;

@@ -1,4 +1,4 @@
-// The arithmetic of the forward pass; config.cuh has the plan of it.
+// The consumer of the forward pass; config.cuh has the barriers. "Weights" are the entries of P.
 #pragma once
 
 #include <cmath>
@@ -17,14 +17,14 @@ template <class C>
 class Consumer {
   using T = typename C::T;
   using Item = ItemOf<C>;
-  // Up to a value dim of 128 the rescale hides among the exponentials, unless a tanh crowds them.
-  // With every feature, laziness has no registers.
+  // Up to a value dim of 128, O's rescale hides between the exponentials, unless a cap's tanh takes
+  // those slots. The kernels with every feature have no registers for the lazy softmax.
   static constexpr bool kIsLazy =
       C::kValueDim > (C::kSoftcap ? 64 : 128) && !(C::kDropout && C::kSpans);
   using Softmax = std::conditional_t<kIsLazy, LazySoftmax, OnlineSoftmax>;
   static constexpr int kWords = ceil_div(C::kKeys, 64);
-  // Looking at a barrier takes 50 clocks, which are free just before the wait for a product. With
-  // three warpgroups there is no such wait, and the widest row with every feature would spill.
+  // Testing K's barrier takes 50 clocks, which are free just before the wait for P V. With three
+  // warpgroups there is no such slack, and the widest kernel with every feature would spill.
   static constexpr bool kWaitsEarly =
       C::kWarpgroups == 2 && !(C::kValueDim > 128 && C::kDropout && C::kSpans);
 
@@ -95,7 +95,7 @@ class Consumer {
     }
   }
 
-  // It ends the item before, and takes the first `kKeys` of its own key tile.
+  // An item's first step, on the first `kKeys` of its tile, with the last P V of the item before.
   template <int kKeys>
   __device__ __forceinline__ void first_step(Softmax& softmax, const Item& item) {
     Accumulator<kKeys> scores;
@@ -105,7 +105,7 @@ class Consumer {
     end_weights(scores, softmax);
   }
 
-  // Only keeps the barriers going.
+  // Computes nothing, but arrives at every barrier that the other warpgroups depend on.
   __device__ __forceinline__ void sit_out(const Item& item) {
     shared_.q_pipe.release(q_stage_);
     q_stage_.advance();
@@ -186,7 +186,7 @@ class Consumer {
     ping_pong_arrive();
   }
 
-  // As far as the largest scores. `left` steps of the item follow this one.
+  // Waits for S, masks it and updates the row maxima. `left` steps of the item follow this one.
   template <int kStillRunning, int kKeys>
   __device__ __forceinline__ void begin_weights(Accumulator<kKeys>& scores, Softmax& softmax,
                                                 const Item& item, int left) {
@@ -216,7 +216,7 @@ class Consumer {
     if (has_done_with_q) q_stage_.advance();
 
     if (C::kSoftcap && (C::kAlwaysCaps || params_.softcap.is_on)) params_.softcap.squash(scores);
-    // Between the tanh instructions, finding these is free.
+    // Between the tanh instructions, finding the row maxima is free.
     constexpr bool kPeaksEarly = C::kAlwaysCaps;
     Peaks peaks{};
     if constexpr (kPeaksEarly) {

@@ -47,7 +47,8 @@ void launch_forward(const Launch& job, const AttentionForward& call, const Forwa
   const Shape& shape = job.request.shape;
   const bool scale_first = is_extreme(job.logit_scale());
   const float factor = scale_first ? 1 : job.logit_scale();
-  // Packed sequences leave their counter wherever their work ran out, so they need their own.
+  // With packed sequences, blocks stop at a ticket that the host cannot know, so the counter does
+  // not wrap to 0 and cannot be the stream's.
   auto* const own_counter = job.at<unsigned>(plan.counter);
   launch_packing(job, plan.packing, own_counter);
   with_kernel<kForwardTunings.size()>(call.q.dtype, plan.tuning, [&]<class T, int kIndex>() {

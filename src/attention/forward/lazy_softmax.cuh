@@ -1,7 +1,6 @@
-// An OnlineSoftmax in which a row keeps its largest logit until one of its weights would pass 2.
-//
-// Most steps of long rows then need no shuffle and no rescale. A weight that is over twice all
-// those before it is still exactly 1.
+// An OnlineSoftmax with conditional rescaling: a row keeps its old maximum until an entry of P
+// would pass 2. Most steps of long rows then need no shuffle and no rescale of O. An entry that is
+// over twice all those before it is still exactly 1.
 #pragma once
 
 #include <cfloat>
@@ -32,13 +31,13 @@ class LazySoftmax : OnlineSoftmax {
   }
 
  private:
-  // A row whose offset is unsafe has no limit, so that each of its steps comes here to subtract.
+  // A row whose offset passes kLargestSafeOffset gets no limit, so it subtracts here in every step.
   template <int kKeys>
   __device__ __forceinline__ void move_to(const float (&own)[2], sm90::Accumulator<kKeys>& scores) {
     bool subtracts = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      // A row moves only for its own sake, so that its bits do not depend on its neighbours.
+      // A row's maximum moves only if it must, so that its bits do not depend on other rows.
       const float largest = largest_in_row(fmaxf(own[half], largest_[half]));
       raise_largest(half, largest > limit_[half] ? largest : largest_[half]);
       const bool is_unsafe = fabsf(offset_[half]) > kLargestSafeOffset;
@@ -51,7 +50,7 @@ class LazySoftmax : OnlineSoftmax {
     }
   }
 
-  float limit_[2] = {-INFINITY, -INFINITY};  // The largest score that needs no move.
+  float limit_[2] = {-INFINITY, -INFINITY};  // The largest score that keeps the old maximum.
   bool has_moved_ = false;
 };
 

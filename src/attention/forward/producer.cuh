@@ -1,4 +1,4 @@
-// The warp that draws the items of the forward pass, and loads their tiles.
+// The producer of the forward pass: one warp that draws the items and loads their tiles.
 #pragma once
 
 #include "attention/common/softmax.cuh"
@@ -18,9 +18,9 @@ __device__ __forceinline__ void produce(const Params<C>& params, Shared<C>& shar
     if (lane_index() == 0) ticket = atomicInc(params.tickets, last);
   };
 
-  // Loads go in the order in which their stages come free: v stays one tile behind k, and q follows
-  // its item's first k. Ahead of it, q would hold up all loads while it waits for its stage, which
-  // costs items of one step 12% on an H200.
+  // Loads go in the order in which their stages come free: V stays one tile behind K, and Q follows
+  // its item's first K. If Q came first, it would hold up all loads while it waits for its stage,
+  // which costs items of one step 12% on an H200.
   TileOrigin pending_v{.batch = -1, .head = 0, .row = 0};
   decltype(SpanIf<C::kSpans>::k) pending_range{};
   const auto load_v = [&] {
@@ -38,7 +38,7 @@ __device__ __forceinline__ void produce(const Params<C>& params, Shared<C>& shar
     const int kv_head = origin.head / params.shape.group();
     Tiles tiles =
         key_tiles_of(visible_range(params.shape, span), origin.row, C::kQueries, C::kKeys);
-    // Queries that see nothing still take one step, which leads to their zeros.
+    // Queries that see no key still take one step, so that the consumers write their zeros.
     if (C::kSpans && tiles.size() == 0) ++tiles.end;
     const auto key_of = [&](int tile) { return span.k.begin + (tile * C::kKeys); };
     const auto first_key = [&](int candidate) { return key_of(tiles.end - 1 - candidate); };
@@ -84,7 +84,7 @@ __device__ __forceinline__ void produce(const Params<C>& params, Shared<C>& shar
       }
     });
   }
-  shared.k_pipe.claim(k_stage).arrive_as_warp();  // Readers may wait for k before they know.
+  shared.k_pipe.claim(k_stage).arrive_as_warp();  // Consumers may wait for K before the item.
   load_v();
   Barrier& filled = shared.q_pipe.claim(q_stage);
   if (elect_one()) {

@@ -157,8 +157,8 @@ struct DenseMask {
     }
   }
 
-  // Adds a kValues block to scaled scores, from the tile's `first_column` on. `T` is q's type.
-  // It reads `kLot` columns at a time.
+  // Adds a kValues block to scaled scores, from the tile's `first_column` on. `T` is q's type. It
+  // reads the entries in lots of `kLot` columns.
   template <Down kDown, class T, int kLot, int kColumns>
   __device__ __forceinline__ void add(sm90::Accumulator<kColumns>& tile, const Corner& corner,
                                       int first_column = 0) const {

@@ -1,8 +1,9 @@
 // Summarises a dense mask by block, reading it once at its own shape. Bound by memory bandwidth.
 //
-// The first kernel takes the entries of hides() to hide their keys, except in blocks of values. The
-// second, for additive masks, takes that back for the finite ones in each band that has a row with
-// no anchor. A third turns the summary of a boolean mask back into the mask.
+// The first kernel assumes that the entries of hides() hide their keys, except in blocks of values.
+// For finite entries that is right only if their row has an anchor (see kAnchorEntry), so a second
+// kernel turns such blocks into kValues in each row of blocks where a query lacks one. A third
+// turns the summary of a boolean mask back into the mask.
 #include <cstdint>
 #include <type_traits>
 
@@ -21,7 +22,7 @@ struct Params {
   DenseMask mask;
   MaskShape shape;
   BlockAnchors* anchors;  // Null for a boolean mask.
-  bool has_window;        // An anchor might then be hidden, so none counts.
+  bool has_window;        // Or is causal. An anchor might then be hidden, so none counts.
 };
 
 // The ways in which people write "hidden": -1e9 or less, which includes minus infinity and the
@@ -143,7 +144,7 @@ __global__ void __launch_bounds__(32 * kWarps) attention_mask_blocks_kernel(Para
   }
 }
 
-// A warp takes a band.
+// A warp takes a row of blocks.
 __global__ void __launch_bounds__(32 * kWarps) attention_mask_anchors_kernel(Params params) {
   wait_for_previous_kernel();
   const int block_row = (static_cast<int>(blockIdx.x) * kWarps) + warp_index();

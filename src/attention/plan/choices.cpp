@@ -40,8 +40,8 @@ double forward_time(const Shape& shape, const ForwardTuning& tuning) {
   return step * makespan(items, ((first + last) / 2) + 1, last + 1);
 }
 
-// With few heads, two tiles to each keep more SMs busy. That changes the rounding, which in a
-// deterministic call must not depend on the batch.
+// With few heads, two key tiles for each keep more SMs busy than one. That changes the rounding,
+// which in a deterministic call must not depend on the batch.
 bool is_whole_faster(const Request& request, const BackwardTuning& tuning) {
   const Shape& shape = request.shape;
   const bool has_many_heads = request.deterministic || 2.0 * shape.batch * shape.heads > kSms;
@@ -58,13 +58,13 @@ int most_relayed_keys(const Shape& shape, const RelayedKeys& limits) {
   return group >= 4 && (group % 4 == 0 || group % 3 == 0) ? limits.grouped : limits.causal;
 }
 
-// A relay spares each query two trips through memory, and costs each step 3 to 9%. Its key tiles
-// also start one after another, which only many of them make up for.
+// A relay spares dQ two trips through memory (zeroing and rounding), but slows each step by 3 to
+// 9%. Its key tiles also start one after another, so it takes many to keep the SMs busy.
 bool is_relay_faster(const Shape& shape, const BackwardTuning& tuning) {
   const int keys = shape.key_limit(shape.q_len - 1);
   const int tiles = ceil_div(keys, tuning.tile_keys);
   if (tiles > 1 && 1.0 * shape.batch * shape.heads * tiles < 4 * kSms) return false;
-  // With less than a wave of them for the key heads, a long relay is up to 25% slower on an H200.
+  // With fewer key tiles than SMs over all KV heads, a long relay is up to 25% slower on an H200.
   if (keys >= 1024 && 1.0 * shape.batch * shape.kv_heads * tiles < kSms) return false;
   return keys <= most_relayed_keys(shape, tuning.relayed_keys);
 }

@@ -1,4 +1,4 @@
-// The row of tuning.h that a call takes.
+// The tuning that a call takes, as an index into its table in tuning.h.
 #pragma once
 
 #include "attention/plan/request.h"

@@ -9,16 +9,17 @@
 namespace tilewave::attention {
 namespace {
 
-// What adding grad_k and grad_v to sums, rather than storing them, costs an item, in steps.
+// What it costs an item, in steps, to add dK and dV to float32 sums rather than store them.
 constexpr double kStepsToSumKeys = 6;
 
-// For a triangle in waves, fitted on an H100: what each item costs beyond its steps, and what a
-// tile of keys costs whose sums are zeroed and rounded.
+// For causal self-attention, in steps, fitted on an H100: the fixed cost of an item, and the cost
+// of zeroing and rounding one key tile's sums.
 constexpr double kStepsToStart = 1.3;
 constexpr double kStepsToFinishKeys = 12;
 
-// From this length on, a triangle of wide heads is up to 31% faster on an H100 if split in full.
-// Its items do not keep in step, so fewer heads in flight are the way to stay in L2.
+// From this length on, causal self-attention with wide heads is up to 31% faster on an H100 with
+// one head to an item. Its items do not read the same queries at the same time, so the way to stay
+// in L2 is to have fewer heads in flight.
 constexpr int kShortestWideSplit = 1024;
 
 // From this length on, a causal relay is up to 23% slower on an H200 if an item walks more heads.
@@ -43,16 +44,17 @@ Request as_batch(Request request) {
   return request;
 }
 
-// By how much a cohort's last SM ends after their mean, in lengths of its longest item. With
-// lengths from 1 down to 0, pair of waves j ends on all SMs together, after 2 - (4j + 2) / waves.
-// The first item that is left then has a length of 1 - 2 pairs / waves, and the mean is waves / 2.
+// How long after the average SM the last one finishes a cohort, in lengths of its longest item.
+// With lengths that fall evenly from 1 to 0, the j-th pair of waves takes 2 - (4j + 2) / waves on
+// every SM. The longest item left after the pairs takes 1 - 2 pairs / waves, and the average SM
+// works for waves / 2.
 double overhang(double items) {
   const double waves = items / kSms;
   const double pairs = std::floor(waves / 2);
   return (2 * pairs) + 1 - (2 * pairs * (pairs + 1) / waves) - (waves / 2);
 }
 
-// The backward pass of a triangle whose items take no turns, in steps.
+// The time, in steps, of a backward pass of causal self-attention whose dQ is not ordered.
 double time_in_waves(const Request& request, const BackwardTuning& tuning, int walked, double mean,
                      double longest) {
   const int group = request.shape.group();
@@ -66,8 +68,8 @@ double time_in_waves(const Request& request, const BackwardTuning& tuning, int w
 
 }  // namespace
 
-// As many as may be, unless that leaves too few items to keep the SMs busy. A group of two is never
-// split, as its sums could take more memory than a gradient for each query head would.
+// As many heads as are allowed, unless that leaves too few items to keep the SMs busy. A group of
+// two is never split, as its sums could take more memory than a dK and dV for each query head.
 int heads_per_item(const Request& given, const BackwardTuning& tuning) {
   const Request request = as_batch(given);
   const Shape& shape = request.shape;

@@ -6,7 +6,7 @@
 
 namespace tilewave::attention {
 
-// How many of a key head's query heads an item walks.
+// How many of a KV head's query heads one item processes.
 int heads_per_item(const Request& given, const BackwardTuning& tuning);
 
 }  // namespace tilewave::attention

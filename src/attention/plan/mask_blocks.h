@@ -50,7 +50,6 @@ struct MaskShape {
   TILEWAVE_HOST_DEVICE constexpr int query_blocks() const { return ceil_div(queries, kBlockSide); }
   TILEWAVE_HOST_DEVICE constexpr int key_blocks() const { return ceil_div(keys, kBlockSide); }
 
-  // A band is one row of blocks.
   TILEWAVE_HOST_DEVICE constexpr std::int64_t block_rows() const {
     return std::int64_t{batch} * heads * query_blocks();
   }

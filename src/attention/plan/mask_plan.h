@@ -8,7 +8,7 @@
 
 namespace tilewave::attention {
 
-// What a block of an additive mask tells the rest of its band.
+// What a block of an additive mask tells the other blocks of the same queries: see kAnchorEntry.
 struct BlockAnchors {
   std::uint64_t rows;  // A bit for each that has an anchor here.
   bool needed;         // The block's class holds only if every row has one somewhere.

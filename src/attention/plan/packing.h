@@ -1,9 +1,8 @@
-// How packed sequences become work. Their lengths are only on the device, so the host plans for the
-// most that there can be, and packing.cu fills the tables in.
+// How packed sequences become work items. Their lengths are only on the device, so the host plans
+// for the most tiles that there can be, and common/packing.cu fills in the tables.
 //
 // A call's tokens fall into segments: those before the first sequence, each sequence, and those
-// after the last. The outer two are blind spans, so kernels write their zeros as they would any
-// others.
+// after the last. In the outer two no query sees a key, so the kernels write their zeros as usual.
 #pragma once
 
 #include <cmath>
@@ -16,7 +15,7 @@
 
 namespace tilewave::attention {
 
-// The rows of one head in a workspace.
+// The rows of one head in a workspace, where each segment starts at a multiple of 16.
 TILEWAVE_HOST_DEVICE constexpr int padded_length(int length, int segments) {
   return 16 * (ceil_div(length, 16) + larger(segments - 1, 0));
 }
@@ -73,9 +72,9 @@ TILEWAVE_HOST_DEVICE const Span& span_at(const Span* spans, int count, int place
   return *spans;
 }
 
-// There is a slot for each tile of each segment, and as many tickets to a slot as there are heads.
-// A segment's slots are consecutive and all alike, and its tickets go through a Schedule of its
-// own.
+// An entry of the table that maps tickets to tiles. Each tile of each segment has a slot, and each
+// slot stands for one ticket per head. A segment's slots are consecutive and identical, and its
+// tickets are ordered by a Schedule of its own.
 struct alignas(16) Slot {
   Segment segment;
   int first_slot;
@@ -89,7 +88,7 @@ struct Tiling {
   int tile_rows;
   int slots;  // The most that there can be. 0 if no kernel needs this tiling.
   int heads;
-  // A cohort has as many runs of `sharing` heads as stream `cohort_rows` between them.
+  // `sharing` heads stream the same rows. A cohort takes such sets until they stream `cohort_rows`.
   int sharing;
   int cohort_rows;
   int least_cohort;
@@ -135,7 +134,7 @@ struct Sequences {
   Span whole;         // Unless they are packed.
   const Slot* slots;  // Null unless they are.
 
-  // With slots, `schedule` has one of them for each of its tiles.
+  // With packed sequences, `schedule.tiles` is the number of slots.
   template <bool kSpans>
   TILEWAVE_HOST_DEVICE Assignment<SpanIf<kSpans>> assignment(const Schedule& schedule,
                                                              unsigned ticket) const {

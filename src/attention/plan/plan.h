@@ -14,7 +14,7 @@
 namespace tilewave::attention {
 
 struct ForwardPlan {
-  int tuning;  // A row of kForwardTunings.
+  int tuning;  // An index into kForwardTunings.
   Schedule schedule;
   Region counter;
   MaskPlan mask;
@@ -22,14 +22,13 @@ struct ForwardPlan {
   std::size_t workspace_bytes;
 };
 
-// For a few queries. The rows of `packed_heads` query heads that share a key head form one list,
-// head by head, which is cut into tiles. The keys are cut into splits, and a block takes one of
-// each.
+// For a few queries. The queries of `packed_heads` heads that share a KV head are stacked, head by
+// head, and cut into row tiles. The keys are cut into splits. A block takes one tile and one split.
 struct DecodePlan {
   static constexpr int kRows = 64;
   static constexpr int kKeys = 64;
 
-  int tuning;  // A row of kDecodeTunings.
+  int tuning;  // An index into kDecodeTunings.
   int packed_heads;
   int row_tiles;
   int items;   // Row tiles in the whole call.
@@ -41,39 +40,39 @@ struct DecodePlan {
   std::size_t workspace_bytes;
 };
 
-// The order in which an item of the backward pass meets its query tiles.
+// The order in which an item of the backward pass visits its query tiles.
 enum class Walk : std::uint8_t {
   kByHead,  // One head after another, each from its first tile.
-  // From the last tile, which all items have even under a causal mask, and through the heads at
-  // each. Items that start together then meet the same queries at the same time.
+  // From the last tile to the first, with all heads at each. Every item has the last tile, even
+  // under a causal mask, so items that start together read the same queries at the same time.
   kBack,
-  // The same in a cohort's even waves. The items of an odd wave start one by one and end together,
-  // so they go towards the last tile.
+  // As kBack in a cohort's even waves. The items of an odd wave start at different times but end
+  // together, so they go from their first tile to the last.
   kZigzag,
 };
 
 struct BackwardPlan {
   static constexpr int kConsumerWarps = 8;
 
-  int tuning;  // A row of kBackwardTunings.
+  int tuning;  // An index into kBackwardTunings.
   bool wide;   // Whether that is for backward/wide.cu.
   Schedule schedule;
   Stagger stagger;
   Walk walk;
 
-  // An item walks this many of a key head's query heads. If that is all of them, it stores its
-  // grad_k and grad_v. Otherwise several items add theirs up in `k_sums` and `v_sums`.
+  // An item processes this many of a KV head's query heads. If that is all of them, it stores its
+  // dK and dV. Otherwise several items add theirs up in `k_sums` and `v_sums`.
   int heads_per_item;
 
-  // These come first, take `zeroed_bytes` and start as zeros. With `turns`, key tiles add to the
-  // sums of grad_q in order: each warpgroup has a counter for each strip of queries.
+  // These come first, take `zeroed_bytes` and are zeroed by preprocess. `semaphores` order the
+  // additions to dQ: each strip of 16 queries has one for each consumer warpgroup.
   Region q_sums, k_sums, v_sums, counter, semaphores;
   Region overflows;  // In float16: a float that counts them, for backward/repair.cu.
   std::size_t zeroed_bytes;
 
   Region relayed_sums;  // In place of `q_sums`.
   Region delta;
-  Region shifts;  // In float16: see row_shifts.cuh.
+  Region shifts;  // In float16: see backward/row_shifts.cuh.
   MaskPlan mask;
   MaskGradientPlan mask_gradient;
   PackingPlan packing;

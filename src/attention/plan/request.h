@@ -19,9 +19,8 @@ struct Request {
   bool deterministic = false;
   std::int64_t grad_mask_entries = 0;  // 0 if that gradient is not wanted.
   int grad_mask_keys = 0;
-  WindowBounds window =
-      {};            // Endless unless it hides more, or other keys, than `shape.causal` does.
-  int segments = 0;  // Two more than the packed sequences, or 0: see packing.h.
+  WindowBounds window = {};  // Unbounded if `shape.causal` alone says which keys a query sees.
+  int segments = 0;          // Two more than the packed sequences, or 0: see packing.h.
   bool softcap = false;
   bool sinks = false;
   bool grad_lse = false;

@@ -1,10 +1,12 @@
-// The order in which a persistent kernel's blocks take their work.
+// The tile scheduler: the order in which a persistent kernel's blocks take their work.
 //
-// An item is one tile of one head; heads are counted across the batch. Blocks draw tickets from a
-// counter, so a block that starts late, because another kernel holds its SM, simply takes fewer.
-// Tickets run through one cohort of heads after another, so that running items share what they
-// stream. Within it they go by rank, and kernels give rank 0 to their longest tile, so that the
-// short items at the end fill the gaps.
+// An item is one tile of one head; heads are counted across the batch. A block gets its next item
+// by incrementing a global counter, and the number that it draws is a ticket. So a block that
+// starts late, because another kernel holds its SM, simply takes fewer items.
+//
+// A cohort is a set of heads whose items have consecutive tickets, so that they run at the same
+// time and share their streamed tiles in L2. Within a cohort, tickets go by rank. Kernels give rank
+// 0 to a head's longest tile, so that the short items come last and fill the gaps.
 #pragma once
 
 #include "runtime/integers.h"
@@ -57,9 +59,9 @@ struct Schedule {
   }
 };
 
-// Another order, for short items that each follow the one a rank lower by a few steps. Tickets run
-// through the ranks again and again, and each rank is `lag` heads behind the one before it. Long
-// and short items are then mixed evenly, so that an item starts at a steady time after its leader.
+// Another order, for a short relay, in which each item should run a few steps behind the item of
+// the rank before it. Tickets cycle through the ranks, each `lag` heads behind the one before. That
+// mixes long and short items evenly, so the time between two ranks of a head stays constant.
 struct Stagger {
   int lag = 0;  // 0 for no stagger.
 

@@ -32,8 +32,9 @@ struct Shape {
   }
 };
 
-// The tiles that one tile meets on the other side of the scores. A tile is cut if it holds a pair
-// that is not seen. Keys past the end count as such: they load as 0, a score like any other.
+// The key tiles that a query tile meets, or the reverse. A tile is cut if it needs masking, because
+// it holds a pair that is not visible. Keys past the end count as such, since they load as 0, and
+// that gives a score like any other.
 struct Tiles {
   int begin;
   int end;

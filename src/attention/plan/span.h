@@ -1,5 +1,5 @@
-// One sequence's rows, and which of its keys each of its queries sees. Rows are counted from the
-// start of the view, so a call that is not packed has one span, from row 0, for the whole batch.
+// A span is one sequence's query and key rows, and the window of keys that each query sees. Rows
+// count from the start of the view. A call that is not packed has one span for the whole batch.
 #pragma once
 
 #include <type_traits>
@@ -64,7 +64,7 @@ struct Span {
   }
 };
 
-// Stands for the span in kernels that are compiled without: their Shape says it all.
+// Stands for the span in kernels without kWithSpans, where the Shape holds all that is needed.
 struct NoSpan {
   struct AllRows {
     static constexpr int begin = 0;    // NOLINT(readability-identifier-naming)
@@ -106,7 +106,7 @@ TILEWAVE_HOST_DEVICE constexpr Tiles query_tiles_of(const Span& span, int first_
       .uncut_limit = shared_limit == span.q.size() ? end : shared_limit / tile_queries};
 }
 
-// Whichever of the two says which keys a query sees. Neither is ever a temporary.
+// Whichever of the two defines each query's visible range of keys. Neither is ever a temporary.
 // NOLINTBEGIN(bugprone-return-const-ref-from-parameter)
 TILEWAVE_HOST_DEVICE constexpr const Span& visible_range(const Shape& /*shape*/, const Span& span) {
   return span;

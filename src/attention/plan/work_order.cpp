@@ -12,29 +12,29 @@ namespace {
 // How much of the 50 MB of L2 a cohort's streamed tiles may take.
 constexpr std::int64_t kCohortBytes = std::int64_t{32} << 20;
 
-// The limits for triangles, fitted on an H100.
+// The limits for causal self-attention, fitted on an H100.
 //
-// With fewer tiles to a head, few items share what they stream, and L2 comes before evenness: a
-// cohort past its waves costs up to a quarter of the speed.
+// With fewer tiles to a head, few items share what they stream, so staying in L2 matters more than
+// balance: rounding a cohort up past its waves costs up to a quarter of the speed.
 constexpr int kManyTiles = 24;
-// The last cohort has at least these, unless its heads are wide and have at most the next.
+// The last cohort has at least this many waves, except with wide heads of up to kFewWideTiles.
 constexpr double kLastWaves = 1.7;
 constexpr int kFewWideTiles = 8;
-// A forward cohort is one wave: two are 4 to 10% slower up to 512 tokens, as k and v leave L2. Wide
-// heads of up to that many tokens gain another 3% from less.
+// A forward cohort is one wave: two are 4 to 10% slower up to 512 tokens, as K and V leave L2. Wide
+// heads of up to that many tokens gain another 3% from a cohort of less than a wave.
 constexpr int kFewestWideTiles = 4;
 constexpr double kWavesOfFewestTiles = 0.7;
-// Queries, over all of an item's heads, from which a backward cohort is two waves, and zigzags.
+// From this many queries over an item's heads, a backward cohort is two waves, with Walk::kZigzag.
 constexpr int kLongItemQueries = 4096;
-// A relay's items of so many heads and query tiles gain up to 17% from such cohorts too.
+// A relay whose items have this many heads and query tiles also gains from two waves, up to 17%.
 constexpr int kLongRelayHeads = 4;
 constexpr int kLongRelayTiles = 64;
 
 // Other causal calls gain 1 to 2% from walking back, from this many query tiles on.
 constexpr int kTilesToWalkBack = 128;
 
-// Heads that share their streamed tiles come in runs of `sharing`, which a cohort keeps together.
-// While all items are equally long and none waits for another, nothing is gained by mixing heads.
+// Each `sharing` consecutive heads stream the same tiles, so a cohort keeps them together. If all
+// items are equally long and none waits for another, nothing is gained by mixing heads.
 Schedule schedule_of(int heads, int tiles, bool mix_heads, int sharing,
                      std::int64_t streamed_bytes) {
   const std::int64_t runs = std::max<std::int64_t>(kCohortBytes / streamed_bytes, 1);
@@ -42,8 +42,8 @@ Schedule schedule_of(int heads, int tiles, bool mix_heads, int sharing,
   return {.heads = heads, .tiles = tiles, .cohort = mix_heads ? cohort : 1};
 }
 
-// Cohorts of about so many `waves`, for a triangle. In the second of two waves the shortest items
-// follow the longest, so all SMs end together, which matters most in the last cohort.
+// Cohorts of about `waves` waves, for causal self-attention. With two waves, an SM that had a long
+// item gets a short one next, so all SMs end together. That matters most in the last cohort.
 Schedule schedule_in_waves(const Shape& shape, int heads, int tiles, int sharing, double waves) {
   const bool has_few_tiles = tiles < kManyTiles;
   const double runs = (waves * kSms / tiles / sharing) + (has_few_tiles ? 0 : 0.5);
@@ -55,7 +55,7 @@ Schedule schedule_in_waves(const Shape& shape, int heads, int tiles, int sharing
   return {.heads = heads, .tiles = tiles, .cohort = cohort, .last_cohort = last};
 }
 
-// Such items of the backward pass stream more than L2 holds, so they have to keep in step.
+// Such backward items stream more than L2 holds, so they must read the same queries at one time.
 bool has_long_items(const Shape& shape, int heads_per_item) {
   return std::int64_t{shape.q_len} * heads_per_item >= kLongItemQueries;
 }
@@ -68,7 +68,7 @@ bool has_unequal_items(const Request& request) {
 int bytes_per_key(const Request& request) {
   return element_bytes(request.dtype) * (request.shape.head_dim + request.shape.value_dim);
 }
-// q, grad_out and the fp32 sums of grad_q, of the one query head that an item is at.
+// Q, dO and the float32 sums of dQ, of the one query head that an item is at.
 int bytes_per_query(const Request& request) { return 8 * request.shape.widest_dim(); }
 
 int most_tiles(const Request& request, int length, int tile_rows) {
@@ -110,10 +110,10 @@ Schedule schedule_by_query(const Request& request, int tile_queries) {
   return schedule_of(heads, tiles, has_unequal_items(request), shape.group(), kv_bytes);
 }
 
-// Items of one head that take turns run a step or two apart, and idle that long for each one that
-// they start behind, so short items want many heads in flight. But each head in flight streams its
-// sums through DRAM. On an H100, deterministic d256-full-4k keeps 86% of the usual speed with 8
-// heads and 65% with 32; nanogpt-2k keeps 52% and 79%.
+// With ordered dQ, a head's items run a step or two apart, and each first idles that long for every
+// item ahead of it. Short items therefore want many heads in flight. But each head in flight
+// streams its sums through DRAM. On an H100, deterministic d256-full-4k keeps 86% of the usual
+// speed with 8 heads and 65% with 32; nanogpt-2k keeps 52% and 79%.
 Schedule ordered_schedule(const Request& request, const BackwardTuning& tuning,
                           int heads_per_item) {
   const int steps = ceil_div(request.shape.q_len, tuning.tile_queries);
@@ -125,7 +125,7 @@ Schedule ordered_schedule(const Request& request, const BackwardTuning& tuning,
       schedule_within_l2(request, tuning.tile_keys, heads_per_item, /*mix_heads=*/true);
   const int least = steps < 32 ? 32 : (has_unequal_items(request) ? 16 : 8);
   const int wanted = std::min(std::max(schedule.cohort, least), schedule.heads);
-  // The nearby size whose remainder is fullest, since a small one runs few items at a time.
+  // Of nearby sizes, take that with the fullest remainder: a small cohort runs few items at a time.
   const auto gap = [&](int size) { return 1.0 * ((size - (schedule.heads % size)) % size) / size; };
   int best = wanted;
   for (int by = 1; by <= std::min(wanted / 2, 8); ++by) {

@@ -10,7 +10,7 @@
 
 namespace tilewave::attention {
 
-// Whether the lengths of a head's items fall evenly with their rank, to nothing.
+// Causal, with q_len == kv_len and no mask or packing: item lengths fall evenly with rank, to 0.
 bool is_causal_self_attention(const Request& request);
 
 // An estimate of when the last SM ends.
@@ -19,13 +19,13 @@ double makespan(double items, double mean, double longest);
 Schedule schedule_by_query(const Request& request, int tile_queries);
 Schedule schedule_by_key(const Request& request, int tile_keys, int heads_per_item);
 
-// For key tiles that take turns.
+// For ordered dQ accumulation.
 Schedule ordered_schedule(const Request& request, const BackwardTuning& tuning, int heads_per_item);
 
 Stagger stagger_of(const Shape& shape, const BackwardTuning& tuning, const Schedule& schedule,
                    int heads_per_item);
 
-// For key tiles that take no turns.
+// For items that add to dQ in any order.
 Walk fastest_walk(const Request& request, const BackwardTuning& tuning, int heads_per_item);
 
 // The order for packed sequences is made on the device. These are its rules and its tables, for
