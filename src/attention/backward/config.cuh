@@ -1,22 +1,14 @@
-// The data that the roles of the backward pass's two main kernels share.
+// What the warps of the backward pass's main kernels, narrow.cu and wide.cu, share. The formulas,
+// the warp roles and the timeline of a step are in docs/kernels-backward.md.
 //
-//   P  = exp(logits - lse)   grad_v = P^T grad_out
-//   dP = grad_out v^T        grad_k = scale * dS^T q
-//   dS = P * (dP - delta)    grad_q = scale * dS k
-//   delta = rowsum(grad_out * out) - grad_lse
+// An item is one tile of keys. Its K and V stay in shared memory, and its dK and dV in the
+// registers of two consumer warpgroups, while the producer streams the query tiles that see it.
+// Each of those is a step, and yields a term of dQ.
 //
-// Dropout applies to dP and to the P of grad_v. A soft cap multiplies dS by 1 - tanh^2.
-//
-// There is one persistent block to an SM. An item is one tile of keys: its k and v stay in shared
-// memory, and its grad_k and grad_v in the registers of two computing warpgroups, while one warp
-// streams the query tiles that see it. Each of those is a step, and yields a term of grad_q.
-//
-// How those terms come together is the row's GradQ, in tuning.h.
-//
-//   k_pipe          guards k and the item that comes with it
-//   v_pipe          guards v, which an item without steps does not load
-//   q_pipe          guards q, its rows' lse and delta, and the step that comes with them
-//   grad_out_pipe   guards grad_out
+//   k_pipe          guards K and the Item that comes with it
+//   v_pipe          guards V, which an item without steps does not load
+//   q_pipe          guards Q, its rows' lse and delta, and the Step that comes with them
+//   grad_out_pipe   guards dO, and O if the kernel computes delta
 #pragma once
 
 #include <cstdint>
@@ -41,22 +33,22 @@ namespace tilewave::attention::backward {
 
 using namespace sm90;
 
-inline constexpr int kComputeWarps = BackwardPlan::kComputeWarps;
+inline constexpr int kConsumerWarps = BackwardPlan::kConsumerWarps;
 inline constexpr int kThreads = 3 * kWarpgroupThreads;
 
-template <class Element, int kRow>
+template <class Element, int kIndex>
 struct Config {
   using T = Element;
-  static constexpr BackwardTuning kTuning = kBackwardTunings[kRow];
+  static constexpr BackwardTuning kTuning = kBackwardTunings[kIndex];
   static constexpr int kHeadDim = kTuning.head_dim;
-  static constexpr bool kRelays = kTuning.grad_q == GradQ::kRelayed;
-  static constexpr bool kHasAllKeys = kTuning.grad_q == GradQ::kWhole;
-  static constexpr bool kHasCouriers = !is_wide(kHeadDim) && !kHasAllKeys;
-  static constexpr bool kTakesTurns = kTuning.features >= Features::kDeterminism && !kHasAllKeys;
-  static constexpr bool kMasks = kTuning.features >= Features::kMasks;
-  static constexpr bool kDropout = kTuning.features >= Features::kDropout;
-  static constexpr bool kSpans = kTuning.extras >= Extras::kSpans;
-  static constexpr bool kSoftcap = kTuning.extras >= Extras::kSoftcap;
+  static constexpr bool kRelays = kTuning.dq_mode == DqMode::kRelayed;
+  static constexpr bool kHasAllKeys = kTuning.dq_mode == DqMode::kWhole;
+  static constexpr bool kHasDqWriters = !is_wide(kHeadDim) && !kHasAllKeys;
+  static constexpr bool kOrderedDq = covers(kTuning.features, kWithDeterminism) && !kHasAllKeys;
+  static constexpr bool kMasks = covers(kTuning.features, kWithMasks);
+  static constexpr bool kDropout = covers(kTuning.features, kWithDropout);
+  static constexpr bool kSpans = covers(kTuning.features, kWithSpans);
+  static constexpr bool kSoftcap = covers(kTuning.features, kWithSoftcap);
   using Span = SpanIf<kSpans>;
   static constexpr int kQueries = kTuning.tile_queries;
   static constexpr int kKeys = kTuning.tile_keys;
@@ -83,18 +75,18 @@ struct Params {
   Rows<T> grad_q, grad_k, grad_v;
   Sums q_sums, k_sums, v_sums;
   unsigned* tickets;
-  int* turns;  // Null unless key tiles add to the sums of grad_q in order.
+  int* semaphores;  // Null unless key tiles add to dQ in order.
   float* overflows;
   Shape shape;
   Schedule schedule;
   Stagger stagger;
   int heads_per_item;
   Walk walk;
-  bool owns_keys;  // An item's grad_k and grad_v are final, not terms of a sum.
+  bool owns_keys;  // An item's dK and dV are final, not terms of a sum.
   float scale;
   float logit_scale;
-  // An extreme scale cannot be folded into the exponent's factor. Every step then counts as
-  // shifted, which scales its scores first, and the factor is 1.
+  // An extreme scale cannot be folded into the exponent's factor. Every step then takes the path of
+  // Step::kShifted, which scales the scores first, and the factor is 1.
   bool scale_first;
   float factor_log2;
   float inverse_factor;
@@ -115,7 +107,7 @@ struct Item {
   [[no_unique_address]] typename C::Span span;
 };
 
-// What a computing warp keeps of an item. It has no registers to spare for the span.
+// What a consumer warp keeps of an item. It has no registers to spare for the span.
 template <class C>
 struct HeldItem {
   TileOrigin keys;
@@ -127,24 +119,24 @@ struct alignas(16) Step {
   int row;
   std::uint32_t flags;  // The bits of its TileBlocks, and those below.
   union {
-    int turn;       // In the wide kernel: how many key tiles add to its part of grad_q before this.
-    int key_limit;  // With all the keys in one tile: that of its first query.
+    int earlier_tiles;  // In the wide kernel: the count at which its semaphore lets it add to dQ.
+    int key_limit;      // With all the keys in one tile: that of its first query.
   };
 
   static constexpr std::uint32_t kCut = 1 << 16;      // As in Tiles.
-  static constexpr std::uint32_t kShifted = 1 << 17;  // One of its queries needs a shift.
-  static constexpr std::uint32_t kLast = 1 << 18;     // It ends the relay of its part of grad_q.
+  static constexpr std::uint32_t kShifted = 1 << 17;  // One of its queries has a RowShift.
+  static constexpr std::uint32_t kLast = 1 << 18;     // No later key tile adds to its part of dQ.
 };
 
-// A turn that a courier has had.
-struct Receipt {
-  Turn turn;
+// A semaphore whose additions a dQ writer has finished, on its way to release_semaphores().
+struct PendingRelease {
+  Semaphore semaphore;
   bool is_last;
 };
 
-inline constexpr int kReceiptStages = 4;
+inline constexpr int kReleaseStages = 4;
 
-// `Scratch` is what a kernel's computing warpgroups keep among themselves.
+// `Scratch` is what a kernel's consumer warpgroups keep among themselves.
 template <class C, class Scratch>
 struct Shared {
   SharedTile<typename C::T, C::kKeys, C::kHeadDim> k[C::kKStages], v[C::kVStages];
@@ -158,10 +150,10 @@ struct Shared {
   Pipe<C::kVStages> v_pipe;
   Pipe<C::kQStages> q_pipe;
   Pipe<C::kGradOutStages> grad_out_pipe;
-  Barrier ds_written;  // See delayed_dq.cuh for these two.
+  Barrier ds_written;  // See delayed_dq.cuh and dq_writer.cuh for the rest.
   Pipe<1> handover[2];
-  Receipt receipts[kReceiptStages][2];
-  Pipe<kReceiptStages> receipt_pipe;
+  PendingRelease pending_releases[kReleaseStages][2];
+  Pipe<kReleaseStages> release_pipe;
 };
 
 template <class C>
@@ -172,7 +164,7 @@ struct Stages {
   Stage<C::kGradOutStages> grad_out;
 };
 
-// The next item for a reading warp. It releases `k_pipe` when it has done with it.
+// The next item, for any warp but the producer. That warp must release `k_pipe` afterwards.
 template <class C, class Scratch>
 __device__ __forceinline__ Item<C> receive_item(Shared<C, Scratch>& shared,
                                                 Stage<C::kKStages> stage) {
@@ -187,23 +179,24 @@ __device__ __forceinline__ Item<C> receive_item(Shared<C, Scratch>& shared,
           .span = sent.span};
 }
 
-// The step that came with the current q, for a computing warp that has waited for it.
+// The step that came with the current q, for a consumer warp that has waited for it.
 template <class C, class Scratch>
 __device__ __forceinline__ Step receive_step(Shared<C, Scratch>& shared, Stage<C::kQStages> stage) {
   const Step sent = shared.step[stage.index];
   Step step{uniform(sent.head), uniform(sent.row), uniform(sent.flags), {0}};
-  if constexpr (C::kTakesTurns && !C::kHasCouriers) step.turn = uniform(sent.turn);
+  if constexpr (C::kOrderedDq && !C::kHasDqWriters)
+    step.earlier_tiles = uniform(sent.earlier_tiles);
   if constexpr (C::kHasAllKeys) step.key_limit = uniform(sent.key_limit);
   return step;
 }
 
 template <class C>
-__device__ __forceinline__ bool takes_turns(const Params<C>& params) {
-  return C::kRelays || (C::kTakesTurns && params.turns != nullptr);
+__device__ __forceinline__ bool is_dq_ordered(const Params<C>& params) {
+  return C::kRelays || (C::kOrderedDq && params.semaphores != nullptr);
 }
 
-// A dS that overflowed float16 has left no finite entry in its key's row of grad_k. `sample` is a
-// sum of entries, one or more from each of the thread's keys.
+// A dS that overflowed float16 has left no finite entry in its key's row of dK. `sample` is a sum
+// of entries, one or more from each of the thread's keys.
 template <class C>
 __device__ __forceinline__ void note_overflow(const Params<C>& params, float sample) {
   if constexpr (std::is_same_v<typename C::T, __half>) {
@@ -211,10 +204,9 @@ __device__ __forceinline__ void note_overflow(const Params<C>& params, float sam
   }
 }
 
-// Whether the product for grad_q that is owed from the item before cannot wait for this one's first
-// step.
+// Whether this item has no first step in which to compute the previous item's delayed dQ.
 template <class C>
-__device__ __forceinline__ bool must_settle(const Item<C>& item) {
+__device__ __forceinline__ bool must_flush(const Item<C>& item) {
   return item.keys.row < 0 || item.steps == 0;
 }
 

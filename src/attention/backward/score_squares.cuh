@@ -29,7 +29,7 @@ struct ScoreSquares {
   Softcap softcap;
   Span whole;
   const Span* spans;  // In its place, if the sequences are packed.
-  int pieces;
+  int segments;
 
   static ScoreSquares of(const Launch& job, const AttentionBackward& call,
                          const BackwardPlan& plan) {
@@ -41,13 +41,13 @@ struct ScoreSquares {
             .softcap = Softcap::of(job),
             .whole = job.request.whole(),
             .spans = job.at<Span>(plan.packing.spans),
-            .pieces = job.request.pieces};
+            .segments = job.request.segments};
   }
 
   // The sequence that holds this query, or this key.
   __device__ __forceinline__ Span span_of(int row, bool is_key = false) const {
     if (spans == nullptr) return whole;
-    return span_at(spans, pieces, row,
+    return span_at(spans, segments, row,
                    [&](const Span& span) { return is_key ? span.k.begin : span.q.begin; });
   }
 
@@ -55,8 +55,7 @@ struct ScoreSquares {
     return mask.blocks_at<kBlockSide, kBlockSide>(corner).at(0, 0);
   }
 
-  // The products of rows of q with rows of k, or of grad_out with v. Rows past the end repeat the
-  // last one.
+  // Q K^T or dO V^T for one square. Rows past the end repeat the last one.
   __device__ __forceinline__ Square products(const Rows<T>& by_query, const Rows<T>& by_key,
                                              const Corner& corner) const {
     const int lane = sm90::lane_index();
@@ -90,7 +89,7 @@ struct ScoreSquares {
     return sums;
   }
 
-  // With a soft cap, their tanh.
+  // The scores, or with a soft cap their tanh.
   __device__ __forceinline__ Square scores(const Corner& corner) const {
     Square square = products(q, k, corner);
     if (softcap.is_on) softcap.squash(square);

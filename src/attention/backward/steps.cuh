@@ -1,4 +1,5 @@
-// The items of the backward pass and their steps, as the warps that do not compute work them out.
+// The backward pass's items and steps, as the producer, the dQ writers and the delta warps each
+// work them out. The consumers are simply told.
 #pragma once
 
 #include "attention/backward/config.cuh"
@@ -64,14 +65,15 @@ struct Candidates {
   // How many key tiles before the item's meet these queries.
   __device__ __forceinline__ int earlier_tiles(TileOrigin queries) const {
     const int first =
-        key_tiles_of(sight(params.shape, item.span), queries.row, C::kQueries, C::kKeys).begin;
+        key_tiles_of(visible_range(params.shape, item.span), queries.row, C::kQueries, C::kKeys)
+            .begin;
     const int first_key = item.span.k.begin + (first * C::kKeys);
     return count_visible<C::kMasks>((item.keys.row - first_key) / C::kKeys, [&](int tile) {
       return blocks_at(queries, first_key + (tile * C::kKeys));
     });
   }
 
-  // Whether none after it does.
+  // Whether this is a relay, and no key tile after the item's meets these queries.
   __device__ __forceinline__ bool ends_relay(TileOrigin queries) const {
     const int last_row = smaller(queries.row + C::kQueries, params.shape.q_len) - 1;
     return C::kRelays && item.keys.row + C::kKeys >= params.shape.key_limit(last_row);
@@ -91,7 +93,7 @@ struct Candidates {
   }
 };
 
-// A converged warp takes the next work. That has no tiles once it has run out.
+// A converged warp draws the next ticket's work, which has no tiles once all is handed out.
 template <class C>
 __device__ __forceinline__ Assignment<typename C::Span> draw(const Params<C>& params) {
   const Schedule& schedule = params.schedule;
@@ -113,12 +115,12 @@ __device__ __forceinline__ Item<C> item_of(const Params<C>& params,
   const unsigned flat_head = work.head * params.heads_per_item;
   const int batch = static_cast<int>(flat_head / params.shape.heads);
   const int first_head = static_cast<int>(flat_head % params.shape.heads);
-  Item<C> item{
-      .keys = {batch, first_head / params.shape.group(), first_key},
-      .first_head = first_head,
-      .queries = query_tiles_of(sight(params.shape, work.span), first_key, C::kKeys, C::kQueries),
-      .steps = 0,
-      .span = work.span};
+  Item<C> item{.keys = {batch, first_head / params.shape.group(), first_key},
+               .first_head = first_head,
+               .queries = query_tiles_of(visible_range(params.shape, work.span), first_key,
+                                         C::kKeys, C::kQueries),
+               .steps = 0,
+               .span = work.span};
   const Candidates<C> candidates{params, item};
   item.steps = count_visible<C::kMasks>(candidates.count(), candidates);
   return item;

@@ -86,27 +86,32 @@ void check_broadcasts_to_scores(const char* name, const TensorView& view, const 
   }
 }
 
+// `own` are the sizes at which the mask is summarised.
+void check_mask_layout(const TensorView& mask, const Sizes& own) {
+  const Sizes blocks = MaskSummary::blocks_of(own);
+  std::int64_t count = 1;
+  for (int dim = 0; dim < 4; ++dim) {
+    if (mask.sizes.at(dim) > 1 && mask.strides.at(dim) < 0) {
+      refuse("mask has strides ", text(mask.strides), ", but none may be negative");
+    }
+    count *= blocks.at(dim);
+    if (count > kMaxCount) {
+      refuse("mask has sizes ", text(mask.sizes), ", but may have at most 2^30 blocks of 64 x 64");
+    }
+  }
+}
+
 MaskShape checked_mask_shape(const TensorView& mask, const Shape& shape, DType dtype) {
   if (mask.dtype != DType::kBool && mask.dtype != DType::kFloat32 && mask.dtype != dtype) {
     refuse("mask is ", dtype_name(mask.dtype), ", but must be bool, float32 or have q's dtype, ",
            dtype_name(dtype));
   }
   check_broadcasts_to_scores("mask", mask, shape);
-  const auto own_size = [&](int dim) {
-    if (mask.sizes.at(dim) > 1 && mask.strides.at(dim) < 0) {
-      refuse("mask has strides ", text(mask.strides), ", but none may be negative");
-    }
+  const auto own = [&](int dim) {
     return mask.strides.at(dim) == 0 ? 1 : static_cast<int>(mask.sizes.at(dim));
   };
-  const MaskShape own{.batch = own_size(0),
-                      .heads = own_size(1),
-                      .queries = own_size(2),
-                      .keys = own_size(3),
-                      .additive = mask.dtype != DType::kBool};
-  if (own.blocks() > kMaxCount) {
-    refuse("mask has sizes ", text(mask.sizes), ", but may have at most 2^30 blocks of 64 x 64");
-  }
-  return own;
+  check_mask_layout(mask, {own(0), own(1), own(2), own(3)});
+  return {own(0), own(1), own(2), own(3), /*additive=*/mask.dtype != DType::kBool};
 }
 
 // A mask of one block along the queries or the keys has the same summary, broadcast or not.
@@ -127,25 +132,25 @@ MaskShape checked_mask_shape(const MaskSummary& summary, const Shape& shape) {
 
 int checked_side(const char* name, std::optional<std::int64_t> size) {
   if (size && *size < 0) refuse("window.", name, " (", *size, ") must not be negative");
-  return size && *size < Reach::kEndless ? static_cast<int>(*size) : Reach::kEndless;
+  return size && *size < kUnbounded ? static_cast<int>(*size) : kUnbounded;
 }
 
-// Leaves the plainest form of what the queries see, since that chooses the kernel.
-void set_reach(Request& request, const AttentionOptions& options) {
-  Reach& reach = request.reach;
-  reach = {.left = checked_side("left", options.window.left),
-           .right = checked_side("right", options.window.right),
-           .bottom_right = options.bottom_right};
-  if (options.causal) reach.right = 0;
+// Reduces the window to its plainest equivalent, since a call that needs no span is faster.
+void set_window(Request& request, const AttentionOptions& options) {
+  WindowBounds& window = request.window;
+  window = {.left = checked_side("left", options.window.left),
+            .right = checked_side("right", options.window.right),
+            .bottom_right = options.bottom_right};
+  if (options.causal) window.right = 0;
   if (request.is_packed()) return;
   Shape& shape = request.shape;
-  const std::int64_t diagonal = reach.bottom_right ? shape.kv_len - shape.q_len : 0;
-  if (reach.left >= diagonal + shape.q_len - 1) reach.left = Reach::kEndless;
-  shape.causal = reach.left == Reach::kEndless && diagonal + reach.right == 0;
-  if (shape.causal || diagonal + reach.right >= shape.kv_len - 1) reach.right = Reach::kEndless;
+  const std::int64_t diagonal = window.bottom_right ? shape.kv_len - shape.q_len : 0;
+  if (window.left >= diagonal + shape.q_len - 1) window.left = kUnbounded;
+  shape.causal = window.left == kUnbounded && diagonal + window.right == 0;
+  if (shape.causal || diagonal + window.right >= shape.kv_len - 1) window.right = kUnbounded;
 }
 
-int checked_pieces(const PackedSequences& packed, const Shape& shape) {
+int checked_segments(const PackedSequences& packed, const Shape& shape) {
   if (shape.batch != 1) refuse("batch (", shape.batch, ") must be 1 for packed sequences");
   const std::int64_t strips = ceil_div(std::max(shape.q_len, shape.kv_len), 16) + 2;
   const std::int64_t most =
@@ -165,11 +170,11 @@ void set_extras(Request& request, const AttentionOptions& options) {
   request.sinks = options.sinks != nullptr;
   if (options.packed) {
     if (request.mask) refuse("packed sequences take no mask");
-    request.pieces = checked_pieces(*options.packed, request.shape);
+    request.segments = checked_segments(*options.packed, request.shape);
   }
-  set_reach(request, options);
+  set_window(request, options);
   const int longest = std::max(request.shape.q_len, request.shape.kv_len);
-  if ((request.needs_spans() || request.softcap || request.sinks) && longest > kLongestSpan) {
+  if (request.has_extras() && longest > kLongestSpan) {
     refuse("length (", longest,
            ") must be at most 2^29 with a window, packed sequences, a soft cap or sinks");
   }
@@ -241,15 +246,8 @@ void check_summary_of(const TensorView& mask, const MaskSummary& summary) {
     refuse("summary has blocks ", text(summary.blocks), ", but must have ", text(blocks));
   }
   if (is_empty(mask)) return;
-  std::int64_t count = 1;
-  for (int dim = 0; dim < 4; ++dim) {
-    count *= blocks.at(dim);
-    if (count > kMaxCount || (mask.sizes.at(dim) > 1 && mask.strides.at(dim) < 0)) {
-      refuse("mask has sizes ", text(mask.sizes), " and strides ", text(mask.strides),
-             ", but may have at most 2^30 blocks of 64 x 64, and no negative stride");
-    }
-  }
-  if (mask.data == nullptr) refuse("mask is null, but is not empty");
+  check_mask_layout(mask, mask.sizes);
+  check_elements("mask", mask);
   check_memory(summary);
 }
 

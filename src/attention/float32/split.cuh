@@ -39,7 +39,7 @@ struct SplitPair {
 };
 
 // A float for each row of a view, in the order of ColumnValues. Rows are the padded ones of
-// packing.h.
+// plan/packing.h.
 struct RowFloats {
   float* data;
   int heads;
@@ -48,7 +48,7 @@ struct RowFloats {
   static RowFloats of(const Launch& job, Region region, const TensorView& view) {
     return {.data = job.at<float>(region),
             .heads = static_cast<int>(view.sizes[1]),
-            .groups = padded_length(static_cast<int>(view.sizes[2]), job.request.pieces) / 16};
+            .groups = padded_length(static_cast<int>(view.sizes[2]), job.request.segments) / 16};
   }
 
   __device__ __forceinline__ float* head(sm90::TileOrigin origin) const {

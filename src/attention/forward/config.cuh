@@ -1,22 +1,17 @@
-// The data that the roles of the forward pass share. It computes out = dropout(softmax(logits)) v,
-// with one persistent block to an SM.
+// What the producer and the consumers of the forward pass share. The warp roles and the timeline of
+// a step are in docs/kernels-forward.md.
 //
-// An item is one tile of queries. One warp loads its q and streams k and v, from the last
-// tile to the first, leaving out those that the mask hides. Each computing warpgroup owns 64 of the
-// queries. In one step it starts the scores of a key tile and the product of the previous tile's
-// weights with v, and finds the largest scores while the latter runs. The exponentials follow in
-// one stretch with the rescale and the rounding, which fill the clocks between them. The steps run
-// on across items: an item's first scores share a step with the last product of the item before, so
-// the tensor cores have work while a result is stored.
+// An item is one tile of queries, of which each consumer warpgroup owns 64. A step is one key tile,
+// from the last to the first, leaving out those that the mask hides.
 //
-// In a row that trims, a warpgroup whose queries all lie past the end sits the item out. One that
-// comes straight from another item, and sees only the first kNarrowKeys of its last key tile, finds
-// scores and weights for those alone.
+// In a tuning that trims, a warpgroup whose queries all lie past the end skips the item. One that
+// comes straight from another item, and sees only the first kNarrowKeys of the last key tile,
+// computes S and P for those keys alone.
 //
-//   q_pipe           guards q and the item that comes with it
-//   k_pipe, v_pipe   guard k, with the step that comes with it, and v
-//   named barriers   give the warpgroups turns at starting products, so that one's softmax falls
-//                    beside another's products
+//   q_pipe           guards Q and the item that comes with it
+//   k_pipe, v_pipe   guard K, with the Step that comes with it, and V
+//   named barriers   ping-pong: the warpgroups issue their products in rotation, so that one's
+//                    softmax overlaps another's products
 #pragma once
 
 #include <type_traits>
@@ -34,29 +29,30 @@ namespace tilewave::attention::forward {
 
 using namespace sm90;
 
-template <class Element, int kRow>
+template <class Element, int kIndex>
 struct Config {
   using T = Element;
-  static constexpr ForwardTuning kTuning = kForwardTunings[kRow];
+  static constexpr ForwardTuning kTuning = kForwardTunings[kIndex];
   static constexpr int kHeadDim = kTuning.head_dim;
   static constexpr int kValueDim = kTuning.value_dim;
-  static constexpr bool kMasks = kTuning.features >= Features::kMasks;
-  static constexpr bool kDropout = kTuning.features >= Features::kDropout;
-  static constexpr bool kSpans = kTuning.extras >= Extras::kSpans;
-  static constexpr bool kSoftcap = kTuning.extras >= Extras::kSoftcap;
+  static constexpr bool kMasks = covers(kTuning.features, kWithMasks);
+  static constexpr bool kDropout = covers(kTuning.features, kWithDropout);
+  static constexpr bool kSpans = covers(kTuning.features, kWithSpans);
+  static constexpr bool kSoftcap = covers(kTuning.features, kWithSoftcap);
+  static constexpr bool kAlwaysCaps = kTuning.always_caps();
   static constexpr int kWarpgroups = kTuning.warpgroups;
   static constexpr int kQueries = 64 * kWarpgroups;
   static constexpr int kKeys = kTuning.tile_keys;
   static constexpr int kQStages = kTuning.q_stages;
   static constexpr int kKvStages = kTuning.kv_stages;
   static constexpr bool kQInRegisters = kTuning.q_in_registers;
-  static constexpr bool kTakeTurns = kTuning.take_turns;
+  static constexpr bool kPingPong = kTuning.ping_pong;
   static constexpr bool kTrims = kTuning.trims;
   static_assert(!kTrims || (!kMasks && !kSpans));
   static constexpr int kNarrowKeys = kTrims ? ceil_div(kKeys, 32) * 16 : kKeys;
   static constexpr int kThreads = (1 + kWarpgroups) * kWarpgroupThreads;
-  static constexpr int kLoaderRegisters = kWarpgroups == 3 ? 32 : (kMasks || kSpans ? 40 : 24);
-  static constexpr int kComputeRegisters = kWarpgroups == 3 ? 160 : (kMasks || kSpans ? 232 : 240);
+  static constexpr int kProducerRegisters = kWarpgroups == 3 ? 32 : (kMasks || kSpans ? 40 : 24);
+  static constexpr int kConsumerRegisters = kWarpgroups == 3 ? 160 : (kMasks || kSpans ? 232 : 240);
 };
 
 template <class C>
@@ -81,29 +77,29 @@ struct Params {
 };
 
 // What an item has only in kernels with spans.
-struct ItemExtras {
+struct SpanInfo {
   Span span;
-  int lowest_key;       // Of its last step.
-  int first_uncut_key;  // Tiles before it hold a key that a row's window has left behind.
+  int lowest_key;       // The first key of its last step.
+  int first_uncut_key;  // Tiles before this key cross the left edge of a query's window.
   float sink;
 };
 
-struct NoExtras {
+struct NoSpanInfo {
   [[no_unique_address]] NoSpan span;
 };
 
 template <class C>
 struct ItemOf {
   TileOrigin origin;
-  // Tiles from here on need more than the softmax: they hold a key that is past the end or in a
-  // row's future, or their scores are scaled first.
+  // Tiles from this key on take the slow path: they hold a key that is past the end or after a
+  // query's window, or their scores have to be scaled first.
   int first_cut_key;
   int steps;       // 0 once the work has run out.
-  int has_values;  // In any step. Then all of them scale first.
-  [[no_unique_address]] std::conditional_t<C::kSpans, ItemExtras, NoExtras> extras;
+  int has_values;  // Whether any step adds mask entries. All its steps then scale first.
+  [[no_unique_address]] std::conditional_t<C::kSpans, SpanInfo, NoSpanInfo> span_info;
 };
 
-// Without a mask, the number of steps that are left says all of this.
+// Sent only in kernels with masks. Otherwise it follows from the number of steps that are left.
 struct Step {
   int first_key;
   TileBlocks blocks;
