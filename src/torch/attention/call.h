@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <optional>
 #include <tuple>
+#include <type_traits>
 
 #include "common/tensors.h"
 
@@ -74,29 +75,43 @@ struct Call {
   }
 };
 
+enum class Trait : std::uint8_t {
+  kNone,
+  kFusable,     // The fallback can express it for PyTorch's fused kernels.
+  kKeepsDtype,  // Autocast does not cast it.
+};
+
 template <typename Value>
 struct Option {
   Value Call::* member;
-  const char* name;          // In the operators' schemas.
-  bool keeps_dtype = false;  // Under autocast.
+  const char* name;  // In the operators' schemas.
+  Trait trait = Trait::kNone;
+
+  bool is_on(const Call& call) const {
+    if constexpr (std::is_same_v<Value, at::Tensor>) {
+      return (call.*member).defined();
+    } else {
+      return call.*member != Value{};
+    }
+  }
 };
 
 // This gives the operators their schemas and signatures, and autograd what it saves and restores.
 // An option is off at the default value of its type, which must be one that ops.cpp lists. Python
 // passes them in this order.
 inline constexpr std::tuple kOptions{
-    Option{&Call::mask, "mask"},
-    Option{&Call::dropout_p, "dropout_p"},
-    Option{&Call::causal, "causal"},
-    Option{&Call::scale, "scale"},
-    Option{&Call::window_left, "window_size_left"},
-    Option{&Call::window_right, "window_size_right"},
-    Option{&Call::bottom_right, "bottom_right"},
+    Option{&Call::mask, "mask", Trait::kFusable},
+    Option{&Call::dropout_p, "dropout_p", Trait::kFusable},
+    Option{&Call::causal, "causal", Trait::kFusable},
+    Option{&Call::scale, "scale", Trait::kFusable},
+    Option{&Call::window_left, "window_size_left", Trait::kFusable},
+    Option{&Call::window_right, "window_size_right", Trait::kFusable},
+    Option{&Call::bottom_right, "bottom_right", Trait::kFusable},
     Option{&Call::softcap, "softcap"},
-    Option{.member = &Call::sinks, .name = "sinks", .keeps_dtype = true},
-    Option{&Call::q_starts, "cu_seqlens_q"},
-    Option{&Call::kv_starts, "cu_seqlens_k"},
-    Option{&Call::deterministic, "deterministic"},
+    Option{&Call::sinks, "sinks", Trait::kKeepsDtype},
+    Option{&Call::q_starts, "cu_seqlens_q", Trait::kFusable},
+    Option{&Call::kv_starts, "cu_seqlens_k", Trait::kFusable},
+    Option{&Call::deterministic, "deterministic", Trait::kFusable},
     Option{&Call::differentiable_lse, "differentiable_lse"},
 };
 

@@ -78,7 +78,7 @@ void define_with_options(torch::Library& library, const char* start, const char*
 void cast_options_under_autocast(torch::Library& library, const char* op) {
   std::vector<std::string> kept;
   for_each_option([&](const auto& option) {
-    if (option.keeps_dtype) kept.emplace_back(option.name);
+    if (option.trait == Trait::kKeepsDtype) kept.emplace_back(option.name);
   });
   cast_under_autocast(library, op, kept);
 }

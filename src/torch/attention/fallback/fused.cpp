@@ -123,10 +123,11 @@ void pad_dims(Call& call) {
 }  // namespace
 
 bool has_fused_options(const Call& call) {
-  if (call.softcap != 0 || call.sinks.defined() || call.differentiable_lse || call.dropout_p == 1 ||
-      only_math_is_allowed()) {
-    return false;
-  }
+  bool is_fusable = call.dropout_p != 1 && !only_math_is_allowed();
+  for_each_option([&](const auto& option) {
+    is_fusable &= option.trait == Trait::kFusable || !option.is_on(call);
+  });
+  if (!is_fusable) return false;
   const bool is_learned = call.mask.defined() && call.mask.requires_grad();
   if (call.q.is_cpu()) return call.dropout_p == 0 && !is_learned;
   // Only PyTorch's own setting makes its kernels deterministic.
