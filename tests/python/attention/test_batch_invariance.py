@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import tilewave
-from checks import deterministic, every_kernel
-from inputs import Case
+from accuracy import assert_accurate
+from calls import deterministic, forward_and_backward, sdpa_call
+from cases import Case
+from checks import every_kernel
 from masks import padding
-from reference import assert_accurate, forward_and_backward
 
 pytestmark = pytest.mark.gpu
 
@@ -34,4 +35,4 @@ def test_option_of_one_call():
     q, k, v, grad_out = Case(64, 2, 4, q_len=1, kv_len=8000).tensors()
     out = tilewave.attention(q, k, v, deterministic=True)
     assert torch.equal(out[:1], tilewave.attention(q[:1], k[:1], v[:1], deterministic=True))
-    assert_accurate([out[:8]], q[:8], k[:8], v[:8], grad_out[:8])
+    assert_accurate([out[:8]], sdpa_call(q[:8], k[:8], v[:8], grad_out[:8]))

@@ -1,16 +1,16 @@
-"""Seeded random combinations of all the features."""
+"""Seeded random combinations of all the features of either function."""
 
 import random
 
 import pytest
 import torch
 
+import bases
 import tilewave
-from checks import accuracy_checks
-from inputs import ALL_DTYPES, random_case
+from checks import accuracy_checks, check_all
+from inputs import ALL_DTYPES
 from masks import KINDS, PATTERNS, laid_out, written_as
-
-pytestmark = pytest.mark.gpu
+from random_cases import random_case, random_dense_case, random_packed_case
 
 
 def random_dims(rng, dtype):
@@ -42,6 +42,7 @@ def random_mask_for(rng, case, is_causal):
     return f"{pattern} as {kind}", mask.requires_grad_(kind != "bool" and rng.random() < 0.4)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(5))
 def test_random_combinations(attention, seed):
     rng = random.Random(f"{seed} {attention is tilewave.scaled_dot_product_attention}")
@@ -52,14 +53,20 @@ def test_random_combinations(attention, seed):
             q_len = rng.choice([rng.randint(2, 16), rng.randint(17, 200), rng.randint(200, 600)])
             kv_len = rng.choice([q_len + 16, rng.randint(16, 200), rng.randint(200, 900)])
             case = random_case(rng, q_len, kv_len, head_dim, dtype, value_dim)
-            tensors = case.tensors()
+            call = case.call()
 
-            labels, options = [str(case)], {"is_causal": q_len > 16 and rng.random() < 0.3}
+            label, options = "", {"is_causal": q_len > 16 and rng.random() < 0.3}
             if rng.random() < 0.8:
                 label, options["attn_mask"] = random_mask_for(rng, case, options["is_causal"])
-                labels.append(label)
             if rng.random() < 0.3:
                 options["dropout_p"] = rng.choice([0.1, 0.5])
             if rng.random() < 0.3:
                 options["scale"] = rng.uniform(-2, 2) * head_dim**-0.5
-            check(", ".join(labels), *tensors, is_deterministic=rng.random() < 0.25, **options)
+            check(call, label, deterministic=rng.random() < 0.25, **options)
+
+
+@bases.every_kernel_and_cpu_dtype
+@pytest.mark.parametrize("make", [random_dense_case, random_packed_case], ids=["dense", "packed"])
+def test_random_options(base, make):
+    rng = random.Random(repr(base))
+    check_all([make(rng, base) for _ in range(40 if base.device == "cuda" else 5)])

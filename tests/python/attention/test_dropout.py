@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import tilewave
-from checks import accuracy_checks, every_dtype, every_kernel, kept_weights
-from inputs import Case, poison_free_memory
+from calls import forward_and_backward, kept_weights
+from cases import Case
+from checks import accuracy_checks, assert_served, check_all, check_masks, every_dtype, every_kernel
 from masks import left_padding, tiles, written_as
-from reference import assert_served, forward_and_backward
 
 pytestmark = pytest.mark.gpu
 
@@ -18,33 +18,24 @@ pytestmark = pytest.mark.gpu
 @every_kernel
 @pytest.mark.parametrize("dropout_p", [0.1, 0.7])
 def test_forward_and_backward_drop_the_same_weights(dtype, head_dim, dropout_p):
-    with accuracy_checks() as check:
-        for batch, group, q_len, kv_len in [(2, 1, 333, 270), (2, 3, 129, 65), (8, 4, 3, 600)]:
-            case = Case(batch, 2, group, q_len, kv_len, head_dim, dtype=dtype, gaps=True)
-            check(case, *case.tensors(), dropout_p=dropout_p)
-        case = Case(q_len=400, kv_len=400, head_dim=head_dim, dtype=dtype)
-        check(case, *case.tensors(), dropout_p=dropout_p, is_causal=True)
+    sizes = [(2, 2, 1, 333, 270), (2, 2, 3, 129, 65), (8, 2, 4, 3, 600)]
+    cases = [Case(*size, head_dim, dtype=dtype, gaps=True) for size in sizes]
+    cases.append(Case(q_len=400, kv_len=400, head_dim=head_dim, dtype=dtype, causal=True))
+    check_all(cases, dropout_p=dropout_p)
 
 
 @every_kernel
 def test_dropout_with_masks(dtype, head_dim):
-    case = Case(kv_heads=2, group=2, q_len=300, kv_len=390, head_dim=head_dim, dtype=dtype)
-    tensors = case.tensors()
-    masks = {
-        "left padding": left_padding(case.scores),
-        "tiles": tiles(case.scores, 128),
-        "learned": written_as("bias", tiles(case.scores, 64)[0], dtype).requires_grad_(),
-    }
-    with accuracy_checks() as check:
-        for name, mask in masks.items():
-            check(name, *tensors, attn_mask=mask, dropout_p=0.2)
+    call = Case(kv_heads=2, group=2, q_len=300, kv_len=390, head_dim=head_dim, dtype=dtype).call()
+    masks = left_padding(call.scores), tiles(call.scores, 128)
+    learned = written_as("bias", tiles(call.scores, 64)[0], dtype).requires_grad_()
+    check_masks(call, [*masks, learned], dropout_p=0.2)
 
 
 def test_dropout_at_other_head_dims(attention):
     with accuracy_checks(attention, copies=None) as check:
         for head_dim, value_dim in [(16, 16), (36, 36), (96, 96), (160, 160), (192, 128)]:
-            case = Case(head_dim=head_dim, value_dim=value_dim)
-            check(case, *case.tensors(), dropout_p=0.1)
+            check(Case(head_dim=head_dim, value_dim=value_dim, dropout_p=0.1))
 
 
 def assert_rate(kept, dropout_p, what):
@@ -68,14 +59,14 @@ def assert_independent(pairs, dropout_p):
 
 @pytest.mark.parametrize("dropout_p", [0.001, 0.1, 0.5, 0.99])
 def test_share_that_is_kept(dropout_p):
-    inputs = Case(q_len=1024, kv_len=512, head_dim=128).tensors()[:3]
-    kept, calls = kept_weights(*inputs, dropout_p)
+    call = Case(q_len=1024, kv_len=512, head_dim=128, dropout_p=dropout_p).call()
+    kept, calls = kept_weights(call)
     assert_rate(kept, dropout_p, "all")
     assert_served(forward=calls, backward=0)
 
 
 def test_share_that_is_kept_is_the_same_at_each_place_in_a_tile():
-    kept, calls = kept_weights(*Case(q_len=1024, kv_len=512, head_dim=128).tensors()[:3], 0.1)
+    kept, calls = kept_weights(Case(q_len=1024, kv_len=512, head_dim=128, dropout_p=0.1).call())
     rates = kept.reshape(-1, 16, 32, 16).double().mean(dim=(0, 2))
     sigmas = (rates - 0.9) / math.sqrt(0.1 * 0.9 * 256 / kept.numel())
     assert sigmas.abs().max().item() <= 5, sigmas.round()  # The largest of 256.
@@ -84,8 +75,8 @@ def test_share_that_is_kept_is_the_same_at_each_place_in_a_tile():
 
 @pytest.mark.parametrize("q_len", [4, 512])
 def test_weights_are_dropped_independently(q_len):
-    inputs = Case(4, kv_heads=2, group=4, q_len=q_len, kv_len=512, head_dim=128).tensors()[:3]
-    kept, calls = kept_weights(*inputs, 0.3)
+    call = Case(4, kv_heads=2, group=4, q_len=q_len, kv_len=512, head_dim=128, dropout_p=0.3).call()
+    kept, calls = kept_weights(call)
     pairs = {}
     for dim, shift in itertools.product(range(4), (1, 2, 4, 8, 16, 32, 64, 128, 256)):
         if (length := kept.size(dim) - shift) > 0:
@@ -95,15 +86,15 @@ def test_weights_are_dropped_independently(q_len):
     if q_len == 512:
         pairs["transposed"] = kept[..., :256, 256:], kept[..., 256:, :256].mT
 
-    tilewave.scaled_dot_product_attention(*inputs, dropout_p=0.3, enable_gqa=True)
-    following, _ = kept_weights(*inputs, 0.3)
+    tilewave.scaled_dot_product_attention(call.q, call.k, call.v, dropout_p=0.3, enable_gqa=True)
+    following, _ = kept_weights(call)
     pairs["the next call"] = kept, following
     for dim, shift in [(0, 1), (1, 1), (3, 8), (3, 16)]:
         pairs[f"the next call, dim {dim} rolled by {shift}"] = kept, following.roll(shift, dim)
         pairs[f"the next call, dim {dim} rolled by {-shift}"] = kept, following.roll(-shift, dim)
     for seed in (1, 2**32):
         torch.manual_seed(seed)
-        pairs[f"seed {seed}"] = kept, kept_weights(*inputs, 0.3)[0]
+        pairs[f"seed {seed}"] = kept, kept_weights(call)[0]
     assert_independent(pairs, 0.3)
     assert_served(forward=4 * calls + 1, backward=0)
 
@@ -138,10 +129,8 @@ def test_generator_moves_only_in_a_forward_with_dropout(attention):
 
 @every_kernel
 def test_dropping_everything_gives_zeros(dtype, head_dim):
-    tensors = Case(head_dim=head_dim, dtype=dtype).tensors()
-    poison_free_memory()
-    results = forward_and_backward(tilewave.scaled_dot_product_attention, *tensors, dropout_p=1.0)
-    assert [t.count_nonzero().item() for t in results] == [0] * 4
+    call = Case(head_dim=head_dim, dtype=dtype, dropout_p=1.0, enable_gqa=False).call()
+    assert [t.count_nonzero().item() for t in call.run_on_nan().values()] == [0] * 4
     assert_served(forward=1, backward=1)
 
 

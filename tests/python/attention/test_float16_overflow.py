@@ -6,10 +6,12 @@ import pytest
 import torch
 
 import tilewave
-from inputs import HEAD_DIMS, Case
-from option_cases import OptionCase, random_dense_case, random_packed_case
-from option_checks import option_checks
-from reference import exact_results, forward_and_backward
+from accuracy import relative_errors
+from calls import forward_and_backward, sdpa_call
+from cases import Case, OptionCase
+from checks import accuracy_checks, check_all
+from inputs import HEAD_DIMS
+from random_cases import random_dense_case, random_packed_case
 
 pytestmark = pytest.mark.gpu
 
@@ -50,7 +52,7 @@ def overflowing(q, k, v, scale=None, sinks=None, **options):
 @pytest.mark.parametrize("make_case", [random_dense_case, random_packed_case])
 def test_with_every_option(head_dim, make_case):
     base, rng = OptionCase(dtype=torch.float16, head_dim=head_dim), random.Random(head_dim)
-    with option_checks(base, overflowing) as check:
+    with accuracy_checks(overflowing, copies=None) as check:
         for _ in range(12):
             case = make_case(rng, base)
             mask = "bias" if case.mask == "learned" else case.mask
@@ -61,8 +63,7 @@ def test_with_every_option(head_dim, make_case):
 @pytest.mark.parametrize(("batch", "length"), [(40, 200), (20, 700), (1, 2500)])
 def test_each_way_of_summing_the_query_gradient(head_dim, batch, length):
     base = OptionCase(dtype=torch.float16, head_dim=head_dim, batch=batch, q_len=length)
-    with option_checks(base, overflowing) as check:
-        check(base.but(causal=True, magnitude=2.0))
+    check_all([base.but(causal=True, magnitude=2.0)], overflowing)
 
 
 def test_with_huge_logits():
@@ -70,8 +71,8 @@ def test_with_huge_logits():
     bias = torch.full((70, 9), 2000.0, device="cuda")
     tensors = q / 64, k / 64, v * 512, grad_out * 512
     results = forward_and_backward(tilewave.scaled_dot_product_attention, *tensors, attn_mask=bias)
-    for result, exact in zip(results, exact_results(*tensors, attn_mask=bias), strict=True):
-        assert (result - exact).norm() < 2e-3 * exact.norm()
+    errors = relative_errors(results, sdpa_call(*tensors, attn_mask=bias))
+    assert all(error < 2e-3 for error in errors), errors
 
 
 def test_tiny_gradients_keep_their_bits_beside_an_overflow():

@@ -7,10 +7,12 @@ import pytest
 import torch
 
 import tilewave
-from checks import accuracy_checks
-from inputs import Case, random_case
+from accuracy import inaccuracies
+from calls import forward_and_backward, sdpa_call
+from cases import Case
+from checks import accuracy_checks, assert_served, check_all
 from masks import documents
-from reference import assert_served, forward_and_backward, inaccuracies
+from random_cases import random_case
 
 pytestmark = pytest.mark.gpu
 
@@ -21,36 +23,25 @@ every_head_dim = pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_lengths_around_tile_edges(head_dim, is_causal):
     rng = random.Random(f"float32 edges {head_dim} {is_causal}")
-    lengths = [
-        1,
-        2,
-        9,
-        *(edge + step for edge in (32, 64, 80, 128, 160, 256) for step in (-1, 0, 1)),
-    ]
-    with accuracy_checks() as check:
-        for q_len, kv_len in zip(lengths, rng.sample(lengths, len(lengths)), strict=True):
-            case = random_case(rng, q_len, kv_len, head_dim, torch.float32)
-            check(case, *case.tensors(), is_causal=is_causal)
+    lengths = [1, 2, 9, *(n + step for n in (32, 64, 80, 128, 160, 256) for step in (-1, 0, 1))]
+    pairs = zip(lengths, rng.sample(lengths, len(lengths)), strict=True)
+    check_all([random_case(rng, *p, head_dim, torch.float32) for p in pairs], is_causal=is_causal)
 
 
 @every_head_dim
 def test_grouped_heads_with_many_more_tiles_than_multiprocessors(attention, head_dim):
-    case = Case(6, 2, group=4, q_len=700, kv_len=700, head_dim=head_dim, dtype=torch.float32)
-    tensors = case.tensors()
+    call = Case(6, 2, 4, q_len=700, kv_len=700, head_dim=head_dim, dtype=torch.float32).call()
     with accuracy_checks(attention) as check:
-        check(case, *tensors, is_causal=True)
-        check(case, *tensors, attn_mask=documents(case.scores), dropout_p=0.1)
+        check(call, is_causal=True)
+        check(call, attn_mask=documents(call.scores), dropout_p=0.1)
 
 
 @every_head_dim
 @pytest.mark.parametrize(("q_len", "kv_len"), [(128, 16384), (16384, 128)])
 def test_long_sums_do_not_drift(head_dim, q_len, kv_len):
     """Tensor cores round their sums toward zero, which shows most where all terms have one sign."""
-    case = Case(1, 2, q_len=q_len, kv_len=kv_len, head_dim=head_dim, dtype=torch.float32)
-    q, k, v, grad_out = case.tensors()
-    with accuracy_checks() as check:
-        check("both signs", q, k, v, grad_out)
-        check("one sign", q, k, v.abs(), grad_out.abs())
+    call = Case(1, 2, q_len=q_len, kv_len=kv_len, head_dim=head_dim, dtype=torch.float32).call()
+    check_all([call, call.but(v=call.v.abs(), grad_out=call.grad_out.abs())])
 
 
 # Factors on q, k, v and the gradient of the output. The scores stay as they were, or vanish.
@@ -73,7 +64,7 @@ def test_very_large_and_very_small_inputs(head_dim, q_len):
     tensors = Case(4, 2, group=4, q_len=q_len, head_dim=head_dim, dtype=torch.float32).tensors()
     with accuracy_checks() as check:
         for factors in MAGNITUDES:
-            check(factors, *(t * factor for t, factor in zip(tensors, factors, strict=True)))
+            check(sdpa_call(*map(torch.mul, tensors, factors)), factors)
 
 
 @every_head_dim
@@ -84,7 +75,7 @@ def test_each_head_is_accurate_at_its_own_magnitude(head_dim):
     results = forward_and_backward(tilewave.scaled_dot_product_attention, *tensors)
     lines = []
     for head, magnitudes in zip(itertools.product(range(3), repeat=2), MAGNITUDES, strict=True):
-        found = inaccuracies([t[head] for t in results], *(t[head] for t in tensors))
+        found = inaccuracies([t[head] for t in results], sdpa_call(*(t[head] for t in tensors)))
         lines += [f"{magnitudes}: {line}" for line in found]
     assert not lines, "\n".join(lines)
     assert_served(forward=1, backward=1)
@@ -99,18 +90,17 @@ def test_mixed_magnitudes_within_a_head(head_dim):
     by_head = torch.logspace(-12, 12, 8, device="cuda")[:, None, None]
     outliers = torch.where(torch.arange(200, device="cuda") % 50 == 7, 1e4, 1.0)[:, None]
     with accuracy_checks() as check:
-        check("columns of q and k", q * by_column, k / by_column, v, grad_out)
-        check("columns of v and grad_out", q, k, v * by_column, grad_out / by_column)
-        check("tokens", q, k, v * by_token, grad_out * by_token)
-        check("heads of a group", q, k, v, grad_out * by_head)
-        check("heads of a group, reversed", q, k, v, grad_out / by_head)
+        check(sdpa_call(q * by_column, k / by_column, v, grad_out), "columns of q and k")
+        check(sdpa_call(q, k, v * by_column, grad_out / by_column), "columns of v and grad_out")
+        check(sdpa_call(q, k, v * by_token, grad_out * by_token), "tokens")
+        check(sdpa_call(q, k, v, grad_out * by_head), "heads of a group")
+        check(sdpa_call(q, k, v, grad_out / by_head), "heads of a group, reversed")
         visible = outliers[:, 0] == 1
-        check("hidden outliers", q, k * outliers, v * outliers, grad_out, attn_mask=visible)
+        check(sdpa_call(q, k * outliers, v * outliers, grad_out, attn_mask=visible), "outliers")
 
 
 @pytest.mark.parametrize("index", range(4), ids=["q", "k", "v", "grad_out"])
 def test_input_that_is_all_zeros(index):
     tensors = Case(dtype=torch.float32).tensors()
     tensors[index].zero_()
-    with accuracy_checks() as check:
-        check("zeros", *tensors)
+    check_all([sdpa_call(*tensors)])

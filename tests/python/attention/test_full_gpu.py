@@ -7,14 +7,11 @@ import pytest
 import torch
 
 import tilewave
-from checks import accuracy_checks
-from inputs import DTYPES, Case
-from option_cases import OptionCase
-from option_checks import check_all
+from cases import Case, OptionCase
+from checks import check_all, every_half_dtype
 
 pytestmark = pytest.mark.gpu
 
-every_half_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 # On either side of a warpgroup's last query, and of the middle of a tile of keys.
 EDGES = {
@@ -27,11 +24,8 @@ EDGES = {
 @every_half_dtype
 @pytest.mark.parametrize("head_dim", EDGES)
 def test_trimmed_tiles(dtype, head_dim):
-    with accuracy_checks() as check:
-        for q_len, kv_len in EDGES[head_dim]:
-            case = Case(35, 4, 2, q_len, kv_len, head_dim, dtype=dtype, gaps=True)
-            for is_causal in (False, True):
-                check(case, *case.tensors(), is_causal=is_causal)
+    cases = [Case(35, 4, 2, *pair, head_dim, dtype=dtype, gaps=True) for pair in EDGES[head_dim]]
+    check_all(case.but(causal=causal) for case in cases for causal in (False, True))
 
 
 @pytest.mark.parametrize("head_dim", EDGES)
@@ -60,4 +54,4 @@ def test_trimming_changes_no_bit(head_dim, scale, is_causal):
 )
 def test_long_causal_calls(changes):
     case = OptionCase(batch=1, kv_heads=5, group=1, q_len=4200, head_dim=128, causal=True)
-    check_all(case, [case.but(**changes)])
+    check_all([case.but(**changes)])

@@ -1,16 +1,23 @@
 """Inputs are read where they lie, and results follow their layout."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 import tilewave
-from checks import accuracy_checks, every_dtype, every_kernel
-from inputs import HEADS_FIRST, ORDERS, TOKENS_FIRST, Case, packed_qkv, random_view
+from accuracy import assert_accurate
+from calls import forward_and_backward, sdpa_call
+from cases import Case
+from checks import (
+    accuracy_checks,
+    assert_served,
+    check_all,
+    every_dtype,
+    every_kernel,
+    three_kernels,
+)
+from inputs import HEADS_FIRST, ORDERS, TOKENS_FIRST, packed_qkv, random_view
 from masks import random_mask
-from reference import assert_accurate, assert_served, forward_and_backward
 
 
 def is_dense_in(order, tensor):
@@ -67,15 +74,15 @@ def addressable_layouts(**sizes):
     case = Case(**sizes)
     for order, other in zip(ORDERS, reversed(ORDERS), strict=True):
         orders = (order, order, order, other)
-        yield f"order {order}", replace(case, group=2, orders=orders).tensors()
-    yield "gaps", replace(case, orders=ORDERS[:4], gaps=True).tensors()
+        yield f"order {order}", case.but(group=2, orders=orders).tensors()
+    yield "gaps", case.but(orders=ORDERS[:4], gaps=True).tensors()
     q, k, v, grad_out = case.tensors()
     yield "packed", [*packed_qkv(*q.shape, dtype=case.dtype), grad_out]
     yield "broadcast batch", [q, k[:1].expand_as(k), v[:1].expand_as(v), grad_out]
     yield "broadcast heads", [q, k[:, :1].expand_as(k), v[:, :1].expand_as(v), grad_out]
     yield (
         "odd strides on size 1",
-        [t.as_strided(t.shape, (3, *t.stride()[1:])) for t in replace(case, batch=1).tensors()],
+        [t.as_strided(t.shape, (3, *t.stride()[1:])) for t in case.but(batch=1).tensors()],
     )
 
 
@@ -84,20 +91,19 @@ def test_results_are_right_and_laid_out_as_the_fake_kernels_say(attention):
     for name, tensors in addressable_layouts():
         print(name)
         results = forward_and_backward(attention, *tensors, is_causal=True, enable_gqa=True)
-        assert_accurate(results, *tensors, is_causal=True)
+        assert_accurate(results, sdpa_call(*tensors, is_causal=True))
         fakes = fake_results(
             *(torch.empty_strided(t.shape, t.stride(), device="meta") for t in tensors[:3])
         )
         assert [t.stride() for t in results] == [t.stride() for t in fakes]
 
 
-@pytest.mark.gpu
 @every_kernel
 def test_same_shape_again_with_other_strides_and_a_mask(dtype, head_dim):
     mask = random_mask((200, 200))
     with accuracy_checks() as check:
         for name, tensors in addressable_layouts(dtype=dtype, head_dim=head_dim):
-            check(name, *tensors, attn_mask=mask)
+            check(sdpa_call(*tensors), name, attn_mask=mask)
 
 
 @pytest.mark.gpu
@@ -143,7 +149,7 @@ def with_one_token_repeated(tensor):
 def test_unaddressable_tensor_is_copied_once(attention, change, index):
     tensors = Case().tensors()
     tensors[index] = change(tensors[index])
-    assert_accurate(forward_and_backward(attention, *tensors), *tensors)
+    assert_accurate(forward_and_backward(attention, *tensors), sdpa_call(*tensors))
     assert_served(forward=1, backward=1, copies=1)
 
 
@@ -155,7 +161,6 @@ def with_one_column_repeated(tensor):
     return tensor[..., :1].expand_as(tensor)
 
 
-@pytest.mark.gpu
 @every_dtype
 @pytest.mark.parametrize("q_len", [2, 150])
 def test_any_tensor_may_be_unaddressable(dtype, q_len):
@@ -168,15 +173,14 @@ def test_any_tensor_may_be_unaddressable(dtype, q_len):
     )
     with accuracy_checks(copies=None) as check:
         for change in changes:
-            check(f"all {change.__name__}", *map(change, case.tensors()))
+            check(sdpa_call(*map(change, case.tensors())), f"all {change.__name__}")
         for index, change in enumerate((*changes[:3], with_one_column_repeated)):
             tensors = case.tensors()
             tensors[index] = change(tensors[index])
             mask = random_mask(case.scores[2:])
-            check(f"tensor {index} {change.__name__}", *tensors, attn_mask=mask)
+            check(sdpa_call(*tensors), f"tensor {index} {change.__name__}", attn_mask=mask)
 
 
-@pytest.mark.gpu
 @every_kernel
 @pytest.mark.parametrize("q_len", [1, 100])
 def test_nan_just_outside_a_view(dtype, head_dim, q_len):
@@ -187,18 +191,15 @@ def test_nan_just_outside_a_view(dtype, head_dim, q_len):
         buffer[:, :, length:] = torch.nan
         views.append(buffer[:, :, :length])
     bias = torch.full((300, 300), torch.nan, dtype=dtype, device="cuda")[:q_len, :100].normal_()
-    with accuracy_checks() as check:
-        check("no mask", *views)
-        check("bias", *views, attn_mask=bias)
+    check_all([sdpa_call(*views), sdpa_call(*views, attn_mask=bias)])
 
 
-@pytest.mark.gpu
 @every_dtype
 def test_gradient_of_a_sum(attention, dtype):
     inputs = [t.requires_grad_() for t in Case(dtype=dtype).tensors()[:3]]
     out = attention(*inputs)
     grads = torch.autograd.grad(out.sum(), inputs)
-    assert_accurate((out, *grads), *inputs, torch.ones_like(out))
+    assert_accurate((out, *grads), sdpa_call(*inputs, torch.ones_like(out)))
     assert_served(forward=1, backward=1, copies=1)
 
 
@@ -215,17 +216,11 @@ def spread_past_32_bits(tensors, dim):
     return views
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("dim", [0, 1, 2], ids=["batch", "heads", "tokens"])
-@pytest.mark.parametrize(
-    ("dtype", "head_dim"),
-    [(torch.bfloat16, 64), (torch.float16, 256), (torch.float32, 128)],
-    ids=str,
-)
+@three_kernels
 def test_offsets_past_32_bits(dim, dtype, head_dim):
     case = Case(batch=3, kv_heads=3, head_dim=head_dim, dtype=dtype)
-    with accuracy_checks() as check:
-        check(case, *spread_past_32_bits(case.tensors(), dim))
+    check_all([sdpa_call(*spread_past_32_bits(case.tensors(), dim))])
 
 
 @pytest.mark.gpu
@@ -234,8 +229,7 @@ def test_offsets_past_32_bits(dim, dtype, head_dim):
 def test_mask_offsets_past_32_bits(dim, kind):
     case = Case(batch=3, kv_heads=3)
     (mask,) = spread_past_32_bits([random_mask(case.scores, kind)], dim)
-    with accuracy_checks() as check:
-        check(case, *case.tensors(), attn_mask=mask)
+    check_all([case], attn_mask=mask)
 
 
 @pytest.mark.gpu
@@ -246,5 +240,5 @@ def test_results_of_more_than_32_bits_of_elements():
     results = (out.detach(), *torch.autograd.grad(out, inputs, grad_out))
     assert out.numel() > 2**31
     for batch in (0, 2048, 4096, 4099):
-        assert_accurate([result[batch : batch + 1] for result in results], *tensors)
+        assert_accurate([result[batch : batch + 1] for result in results], sdpa_call(*tensors))
     assert_served(forward=1, backward=1)

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from checks import accuracy_checks, every_dtype, every_kernel
-from inputs import Case
+from accuracy import assert_accurate
+from calls import sdpa_call
+from cases import Case
+from checks import accuracy_checks, assert_served, check_all, check_masks, every_dtype, every_kernel
 from masks import broadcast_shapes, laid_out, random_mask, tiles, written_as
-from reference import assert_accurate, assert_served
 
 pytestmark = pytest.mark.gpu
 
@@ -25,58 +26,44 @@ def learned(shape, dtype):
     ids=str,
 )
 def test_every_broadcast_shape(dtype, bias_dtype, head_dim):
-    case = Case(3, kv_heads=2, group=2, q_len=131, kv_len=259, head_dim=head_dim, dtype=dtype)
-    tensors = case.tensors()
-    with accuracy_checks() as check:
-        for shape in broadcast_shapes(case.scores):
-            check(case, *tensors, attn_mask=learned(shape, bias_dtype))
+    call = Case(3, 2, group=2, q_len=131, kv_len=259, head_dim=head_dim, dtype=dtype).call()
+    check_masks(call, (learned(shape, bias_dtype) for shape in broadcast_shapes(call.scores)))
 
 
 @every_kernel
 def test_bias_of_a_window_shared_by_many(dtype, head_dim):
     case = Case(batch=64, kv_heads=3, q_len=49, kv_len=49, head_dim=head_dim, dtype=dtype)
-    with accuracy_checks() as check:
-        check(case, *case.tensors(), attn_mask=learned((1, 3, 49, 49), dtype))
+    check_all([case.call()], attn_mask=learned((1, 3, 49, 49), dtype))
 
 
 @every_kernel
 def test_gradient_is_zero_where_no_key_is_seen(dtype, head_dim):
-    case = Case(kv_heads=2, group=2, q_len=400, kv_len=390, head_dim=head_dim, dtype=dtype)
-    tensors = case.tensors()
-    visible = tiles(case.scores, 128)
+    call = Case(kv_heads=2, group=2, q_len=400, kv_len=390, head_dim=head_dim, dtype=dtype).call()
+    visible = tiles(call.scores, 128)
     bias = written_as("bias", visible, dtype).requires_grad_()
     with accuracy_checks() as check:
-        in_tiles = check("tiles", *tensors, attn_mask=bias)[4]
-        in_causal = check("causal", *tensors, attn_mask=learned((400, 390), dtype), is_causal=True)
-    assert in_tiles[~visible].count_nonzero().item() == 0
-    assert in_causal[4].triu(diagonal=1).count_nonzero().item() == 0
+        in_tiles = check(call, "tiles", attn_mask=bias)
+        in_causal = check(call, "causal", attn_mask=learned((400, 390), dtype), is_causal=True)
+    assert in_tiles["grad_mask"][~visible].count_nonzero().item() == 0
+    assert in_causal["grad_mask"].triu(diagonal=1).count_nonzero().item() == 0
 
 
 @every_kernel
 def test_bias_that_starts_at_zero(dtype, head_dim):
     """Its tiles add nothing to the scores, but each has a gradient."""
-    case = Case(q_len=256, kv_len=384, head_dim=head_dim, dtype=dtype)
-    tensors = case.tensors()
+    call = Case(q_len=256, kv_len=384, head_dim=head_dim, dtype=dtype).call()
     zeros = torch.zeros(4, 256, 384, dtype=dtype, device="cuda")
-    with_holes = written_as("-inf", tiles(case.scores, 128), dtype)
-    with accuracy_checks() as check:
-        check("zeros", *tensors, attn_mask=zeros.requires_grad_())
-        check("zeros and -inf", *tensors, attn_mask=with_holes.requires_grad_())
+    with_holes = written_as("-inf", tiles(call.scores, 128), dtype)
+    check_masks(call, [zeros.requires_grad_(), with_holes.requires_grad_()])
 
 
 @every_dtype
 def test_bias_in_any_layout(attention, dtype):
-    case = Case(q_len=150, kv_len=170, dtype=dtype)
-    tensors = case.tensors()
-    bias = random_mask((1, *case.scores[1:]), "bias", dtype)
-    layouts = {
-        "heads innermost, as from an embedding": laid_out(bias, order=(0, 2, 3, 1)),
-        "a slice": laid_out(bias, margin=1),
-        "expanded": bias.expand(case.scores),
-    }
-    with accuracy_checks(attention) as check:
-        for name, mask in layouts.items():
-            check(name, *tensors, attn_mask=mask.requires_grad_())
+    call = Case(q_len=150, kv_len=170, dtype=dtype).call()
+    bias = random_mask((1, *call.scores[1:]), "bias", dtype)
+    heads_innermost = laid_out(bias, order=(0, 2, 3, 1))  # As from an embedding.
+    masks = heads_innermost, laid_out(bias, margin=1), bias.expand(call.scores)
+    check_masks(call, (mask.requires_grad_() for mask in masks), attention)
 
 
 @every_dtype
@@ -89,5 +76,6 @@ def test_only_some_inputs_need_a_gradient(attention, dtype, wanted):
     out = attention(*inputs)
     out.backward(grad_out)
     assert [t.grad is not None for t in inputs] == [t.requires_grad for t in inputs]
-    assert_accurate((out, *(t.grad for t in inputs)), *inputs[:3], grad_out, attn_mask=inputs[3])
+    call = sdpa_call(*inputs[:3], grad_out, attn_mask=inputs[3])
+    assert_accurate((out, *(t.grad for t in inputs)), call)
     assert_served(forward=1, backward=1)

@@ -1,24 +1,17 @@
 """Packed sequences, against float64."""
 
-import dataclasses
 import random
 
 import pytest
 import torch
 
+import bases
 import tilewave
-from option_cases import (
-    ALIGNMENTS,
-    EDGES,
-    MIXED,
-    either_device,
-    every_dtype,
-    every_family,
-    every_kernel,
-    thinned,
-)
-from option_checks import check_all, kept_weights, option_checks, run_on_nan
-from option_reference import assert_accurate, visibility
+from accuracy import assert_accurate
+from calls import kept_weights
+from cases import ALIGNMENTS, EDGES, MIXED, thinned
+from checks import accuracy_checks, check_all
+from reference import visibility
 
 OTHER_KEYS = (130, 65, 129, 9, 0, 81, 300)
 
@@ -34,15 +27,15 @@ OPTIONS = {
 }
 
 
-@every_kernel
+@bases.every_kernel
 @pytest.mark.parametrize("name", OPTIONS)
 def test_option(base, name):
     base = base.but(q_len=MIXED, **OPTIONS[name])
     cases = [base.but(kv_len=OTHER_KEYS, align=align) for align in reversed(ALIGNMENTS)]
-    check_all(base, thinned(base, [*cases, base], 1))
+    check_all(thinned(base, [*cases, base], 1))
 
 
-@every_kernel
+@bases.every_kernel
 def test_lengths_at_the_edges_of_tiles(base):
     rng = random.Random(repr(base))
     edges = EDGES if base.device == "cuda" else EDGES[:8]
@@ -54,10 +47,10 @@ def test_lengths_at_the_edges_of_tiles(base):
         base.but(kv_len=kv_len, causal=True, align="bottom_right"),
         base.but(kv_len=kv_len, window=(64, 15), deterministic=True),
     ]
-    check_all(base, cases)
+    check_all(cases)
 
 
-@every_kernel
+@bases.every_kernel
 def test_empty_sequences(base):
     base = base.but(causal=True, align="bottom_right", lse="used")
     lengths = [
@@ -66,10 +59,10 @@ def test_empty_sequences(base):
         ((0, 150, 0), (130, 150, 40)),
     ]
     cases = [base.but(q_len=q, kv_len=k, sinks=s) for q, k in lengths for s in (None, base.dtype)]
-    check_all(base, thinned(base, cases))
+    check_all(thinned(base, cases))
 
 
-@every_kernel
+@bases.every_kernel
 def test_tokens_in_no_sequence(base):
     base = base.but(q_len=(70, 129, 1), lse="used")
     cases = [
@@ -77,7 +70,7 @@ def test_tokens_in_no_sequence(base):
         base.but(outside=(3, 1), causal=True),
         base.but(outside=(200, 0), kv_len=(5, 64, 130), sinks=torch.float32, deterministic=True),
     ]
-    check_all(base, cases)
+    check_all(cases)
 
 
 NOTHING = {
@@ -92,61 +85,60 @@ NOTHING = {
 }
 
 
-@every_dtype
+@bases.every_dtype
 @pytest.mark.parametrize("name", NOTHING)
 def test_nothing_to_attend_to(base, name):
     for sinks in (None, torch.float32):
         call = base.but(**NOTHING[name], sinks=sinks, causal=True, lse="used").call()
-        assert_accurate(run_on_nan(call), call)
+        assert_accurate(call.run_on_nan(), call)
     assert base.device == "cpu" or tilewave.stats()["reasons"] == {}
 
 
-@every_family
+@bases.every_family
 def test_thousands_of_tiny_sequences(base):
     rng, count = random.Random(0), 2500 if base.device == "cuda" else 200
     q_len, kv_len = (tuple(rng.choices((0, 1, 1, 2, 3), k=count)) for _ in range(2))
     base = base.but(q_len=q_len, kv_heads=1)
-    check_all(base, [base.but(causal=True, sinks=torch.float32), base.but(kv_len=kv_len)])
+    check_all([base.but(causal=True, sinks=torch.float32), base.but(kv_len=kv_len)])
 
 
-@every_family
+@bases.every_family
 def test_one_long_sequence_among_short_ones(base):
     long = 2100 if base.device == "cuda" else 300
     base = base.but(q_len=(*[9] * 20, long, *[17] * 20), kv_heads=1, causal=True)
-    check_all(base, [base, base.but(window=(200, 0), deterministic=True)])
+    check_all([base, base.but(window=(200, 0), deterministic=True)])
 
 
-@every_family
+@bases.every_family
 def test_one_query_each_against_many_keys(base):
     kv_len = (1, 700, 64, 1500, 129, 0, 300, 31) if base.device == "cuda" else MIXED
     base = base.but(q_len=(1,) * len(kv_len), kv_len=kv_len, kv_heads=4, group=8)
     base = base.but(causal=True, align="bottom_right")
-    check_all(base, [base, base.but(window=(127, 0), softcap=5.0, sinks=torch.float32)])
+    check_all([base, base.but(window=(127, 0), softcap=5.0, sinks=torch.float32)])
 
 
-@either_device
+@bases.either_device
 def test_lengths_of_either_dtype_device_and_any_stride(base):
     base = base.but(q_len=MIXED, kv_len=OTHER_KEYS)
-    with option_checks(base) as check:
+    with accuracy_checks(copies=None) as check:
         check(base.but(index_dtype=torch.int64))
         check(base.but(lengths_on_cpu=True))
         check(base.but(index_dtype=torch.int64, lengths_on_cpu=True, kv_len=None))
         call = base.call()
         call.options["cu_seqlens_q"] = call.options["cu_seqlens_q"].repeat_interleave(2)[1::2]
         call.options["cu_seqlens_k"] = call.options["cu_seqlens_k"].long().cpu()
-        check(base, call, "with strided and mixed lengths")
+        check(call, "with strided and mixed lengths")
 
 
-@every_family
+@bases.every_family
 def test_slices_of_one_projection_are_not_copied(base):
-    case = base.but(q_len=MIXED, causal=True)
-    call = case.call()
+    call = base.but(q_len=MIXED, causal=True).call()
     q, k, v = torch.cat([call.q, call.k, call.v], dim=1).split([4, 2, 2], dim=1)
-    with option_checks(base, copies=0) as check:
-        check(case, dataclasses.replace(call, q=q, k=k, v=v))
+    with accuracy_checks(copies=0) as check:
+        check(call, q=q, k=k, v=v)
 
 
-@every_dtype
+@bases.every_dtype
 def test_dropout_is_independent_in_each_sequence_and_head(base):
     call = base.but(q_len=(64,) * 4, dropout_p=0.25).call()
     kept = kept_weights(call)[0][0]

@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 
+import bases
 import tilewave
-from option_cases import every_family_on_gpu, every_kernel, thinned
-from option_checks import assert_counted, differing, run_on_nan
-from option_reference import assert_accurate
+from accuracy import assert_accurate
+from cases import thinned
+from checks import assert_counted, differing, either_device
 
 # The second and the fifth are spoiled. Each shares tiles with its neighbours on both sides.
 Q_LEN, KV_LEN, SPOILED = (70, 37, 5, 150, 131, 20), (45, 90, 3, 150, 61, 140), (1, 4)
@@ -25,7 +26,7 @@ def is_spoiled(lengths, device):
     return flags.repeat_interleave(torch.tensor(lengths)).to(device)
 
 
-@every_kernel
+@bases.every_kernel
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("is_deterministic", [False, True], ids=["any order", "deterministic"])
 def test_nan_and_infinity_stay_in_their_sequence(base, variant, is_deterministic):
@@ -37,7 +38,7 @@ def test_nan_and_infinity_stay_in_their_sequence(base, variant, is_deterministic
         parts = {name: results[name][~spoiled] for name, spoiled in rows.items()}
         return parts | {"lse": results["lse"][:, ~queries]}
 
-    clean = of_neighbours(run_on_nan(case.call()))
+    clean = of_neighbours(case.call().run_on_nan())
     names = ("v", "q", "k", "grad_out", "grad_lse")
     trials = thinned(base, [(name, x) for name in names for x in (math.nan, math.inf)], 2)
     harmed = {}
@@ -45,7 +46,7 @@ def test_nan_and_infinity_stay_in_their_sequence(base, variant, is_deterministic
         call = case.call()
         tensor = call.grad_lse.mT if name == "grad_lse" else getattr(call, name)
         tensor[keys if name in "kv" else queries] = value
-        results = run_on_nan(call)
+        results = call.run_on_nan()
         # A loss scaler relies on seeing it.
         assert not results["grad_k"][keys].isfinite().all(), f"{value} in {name} has vanished"
         parts = of_neighbours(results)
@@ -69,7 +70,7 @@ MALFORMED = {
 }
 
 
-@every_family_on_gpu
+@bases.every_family_on_gpu
 @pytest.mark.parametrize("name", MALFORMED)
 def test_malformed_lengths_on_the_gpu_give_nan_and_no_gradient(base, name):
     values = MALFORMED[name]
@@ -79,23 +80,23 @@ def test_malformed_lengths_on_the_gpu_give_nan_and_no_gradient(base, name):
     for case, argument in ((base, "cu_seqlens_q"), (other, "cu_seqlens_k")):
         call = case.call()
         call.options[argument] = starts
-        results = run_on_nan(call)
+        results = call.run_on_nan()
         assert [n for n in ("out", "lse") if not results[n].isnan().all()] == [], argument
         assert [n for n in "qkv" if results[f"grad_{n}"].count_nonzero()] == [], argument
     call = base.call()
-    assert_accurate(run_on_nan(call), call)
+    assert_accurate(call.run_on_nan(), call)
     assert_counted("cuda", 3, 3)
 
 
-@every_family_on_gpu
+@bases.every_family_on_gpu
 def test_one_malformed_length_among_thousands(base):
     call = base.but(q_len=(2,) * 5000).call()
     call.options["cu_seqlens_q"][4321] -= 3
-    assert run_on_nan(call)["out"].isnan().all()
+    assert call.run_on_nan()["out"].isnan().all()
     assert_counted("cuda", 1, 1)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@either_device
 @pytest.mark.parametrize("argument", ["cu_seqlens_q", "cu_seqlens_k"])
 def test_malformed_lengths_on_the_cpu_are_refused(device, argument):
     q = torch.zeros(300, 2, 64, dtype=torch.bfloat16, device=device)

@@ -6,14 +6,14 @@ import math
 import pytest
 import torch
 
-import reference
+import bases
 import tilewave
+from accuracy import assert_accurate, assert_accurate_with_offset
+from calls import sdpa_call
+from cases import Case
+from checks import assert_counted, assert_served
 from fused_ops import backward, forward
-from inputs import DTYPES, Case
-from option_cases import every_family, every_kernel
-from option_checks import assert_counted, run_on_nan
-from option_reference import assert_accurate
-from reference import assert_served
+from inputs import DTYPES
 
 BLOCKS = (0, 130, 194, 333)
 
@@ -36,18 +36,18 @@ def in_blocks(q, k, v, causal=False, sinks=None, **options):
     return merged(blocks)
 
 
-@every_kernel
+@bases.every_kernel
 @pytest.mark.parametrize("causal", [False, True], ids=["whole", "causal"])
 def test_merged_blocks_match_in_values_and_gradients(base, causal):
     call = base.but(q_len=BLOCKS[-1], causal=causal, lse="used").call()
-    assert_accurate(run_on_nan(call, in_blocks), call)
+    assert_accurate(call.run_on_nan(in_blocks), call)
     assert_counted(base.device, 3, 3)
 
 
-@every_family
+@bases.every_family
 def test_merged_blocks_with_a_cap_and_sinks(base):
     call = base.but(q_len=BLOCKS[-1], causal=True, softcap=5.0, sinks=torch.float32).call()
-    assert_accurate(run_on_nan(call, in_blocks), call)
+    assert_accurate(call.run_on_nan(in_blocks), call)
     assert_counted(base.device, 3, 3)
 
 
@@ -79,7 +79,7 @@ def gradients_by_blocks(backend, q, k, v, grad_out):
 @every_fused_op
 def test_fused_backward_honours_the_lse_of_more_keys(backend, dtype, head_dim):
     tensors = Case(kv_len=BLOCKS[-1], head_dim=head_dim, dtype=dtype).tensors()
-    reference.assert_accurate(gradients_by_blocks(backend, *tensors), *tensors)
+    assert_accurate(gradients_by_blocks(backend, *tensors), sdpa_call(*tensors))
 
 
 @pytest.mark.gpu
@@ -90,4 +90,4 @@ def test_fused_backward_honours_a_huge_lse_of_more_keys(backend, dtype, head_dim
     q, k, v, grad_out = Case(kv_len=BLOCKS[-1], head_dim=head_dim, dtype=dtype).tensors()
     q[..., 0], k[..., 0] = 64, offset * math.sqrt(head_dim) / 64
     results = gradients_by_blocks(backend, q, k, v, grad_out)
-    reference.assert_accurate_with_offset(results, q, k, v, grad_out, offset)
+    assert_accurate_with_offset(results, sdpa_call(q, k, v, grad_out), offset)

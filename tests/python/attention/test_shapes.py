@@ -2,15 +2,16 @@
 
 import math
 import random
-from dataclasses import replace
 
 import pytest
 import torch
 
-from checks import accuracy_checks, every_dtype, every_kernel
-from inputs import Case, poison_free_memory, random_case
+from calls import sdpa_call
+from cases import Case
+from checks import accuracy_checks, assert_served, check_all, every_dtype, every_kernel
+from inputs import poison_free_memory
 from masks import random_mask
-from reference import assert_served
+from random_cases import random_case
 
 pytestmark = pytest.mark.gpu
 
@@ -24,13 +25,12 @@ def check_dims(check, rng, dtype, head_dim, value_dim):
     for q_len, is_masked in [(rng.randint(129, 280), False), (2, False), (150, True)]:
         case = random_case(rng, q_len, rng.randint(129, 280), head_dim, dtype, value_dim)
         # Narrow rows have few elements to compare errors over.
-        case = replace(case, batch=case.batch * math.ceil(16 / min(head_dim, value_dim)))
-        tensors = case.tensors()
+        call = case.but(batch=case.batch * math.ceil(16 / min(head_dim, value_dim))).call()
         if is_masked:
             kind = rng.choice(["bool", "bias"])
-            check(case, *tensors, attn_mask=random_mask(case.scores[2:], kind, dtype))
+            check(call, attn_mask=random_mask(case.scores[2:], kind, dtype))
         else:
-            check(case, *tensors, is_causal=q_len > 2 and rng.random() < 0.5)
+            check(call, is_causal=q_len > 2 and rng.random() < 0.5)
 
 
 @every_dtype
@@ -63,29 +63,22 @@ def test_value_dim_unlike_the_head_dim(dtype):
 
 @every_kernel
 def test_causal_with_unequal_lengths_is_aligned_to_the_top_left(dtype, head_dim):
-    with accuracy_checks() as check:
-        for q_len, kv_len in [(30, 300), (300, 30), (5, 700), (257, 129)]:
-            case = Case(4, q_len=q_len, kv_len=kv_len, head_dim=head_dim, dtype=dtype)
-            check(case, *case.tensors(), is_causal=True)
+    pairs = [(30, 300), (300, 30), (5, 700), (257, 129)]
+    check_all(Case(4, 4, 1, *pair, head_dim, dtype=dtype, causal=True) for pair in pairs)
 
 
 @every_dtype
 @pytest.mark.parametrize(("batch", "heads"), [(70000, 1), (1, 70000)])
 def test_more_than_65535_batches_or_heads(dtype, batch, heads):
-    case = Case(batch, heads, q_len=2, kv_len=2, dtype=dtype)
-    tensors = case.tensors()
-    bias = random_mask(case.scores, "bias", dtype).requires_grad_()
-    with accuracy_checks() as check:
-        check(case, *tensors)
-        check(case, *tensors, attn_mask=random_mask(case.scores))
-        check(case, *tensors, attn_mask=bias, dropout_p=0.5)
+    call = Case(batch, heads, q_len=2, kv_len=2, dtype=dtype).call()
+    bias = random_mask(call.scores, "bias", dtype).requires_grad_()
+    masked = call.but(attn_mask=random_mask(call.scores))
+    check_all([call, masked, call.but(attn_mask=bias, dropout_p=0.5)])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_very_many_tiny_sequences(dtype):
-    case = Case(batch=10000, kv_heads=16, q_len=1, kv_len=3, head_dim=128, dtype=dtype)
-    with accuracy_checks() as check:
-        check(case, *case.tensors())
+    check_all([Case(batch=10000, kv_heads=16, q_len=1, kv_len=3, head_dim=128, dtype=dtype)])
 
 
 @every_dtype
@@ -147,13 +140,12 @@ def test_other_ranks_and_broadcasting(attention, dtype, enable_gqa):
                 for sizes, length in zip((*leading, of_out), (150, 90, 90, 150), strict=True)
             ]
             bias = random_mask((*of_mask, 150, 90), "bias", dtype).requires_grad_()
-            check(name, *tensors, is_causal=True, enable_gqa=enable_gqa)
-            check(name, *tensors, attn_mask=bias, enable_gqa=enable_gqa)
+            check(sdpa_call(*tensors), name, is_causal=True, enable_gqa=enable_gqa)
+            check(sdpa_call(*tensors), name, attn_mask=bias, enable_gqa=enable_gqa)
 
 
 @pytest.mark.parametrize("shape", [(150, 64), (5, 150, 64), (2, 3, 2, 150, 64)], ids=str)
 def test_dense_inputs_of_other_ranks_need_no_copy(shape):
     tensors = [torch.randn(shape, dtype=torch.bfloat16, device="cuda") for _ in range(4)]
-    with accuracy_checks() as check:
-        check(shape, *tensors, enable_gqa=False)
-        check(shape, *tensors, attn_mask=random_mask((150, 150)), dropout_p=0.1, enable_gqa=False)
+    call = sdpa_call(*tensors, enable_gqa=False)
+    check_all([call, call.but(attn_mask=random_mask((150, 150)), dropout_p=0.1)])

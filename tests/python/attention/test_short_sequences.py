@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import tilewave
-from checks import accuracy_checks
-from inputs import DTYPES, Case, poison_free_memory
-from reference import assert_accurate_with_offset, assert_served, forward_and_backward
+from accuracy import assert_accurate_with_offset
+from calls import forward_and_backward, sdpa_call
+from cases import Case
+from checks import accuracy_checks, assert_served, check_all, every_half_dtype
 
 pytestmark = pytest.mark.gpu
 
-every_half_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 # Head dim and length: one tile of 256 keys, and relays of three and four tiles.
 every_path = pytest.mark.parametrize(("head_dim", "length"), [(64, 197), (64, 300), (128, 400)])
 
@@ -25,11 +25,8 @@ def many_heads(head_dim, q_len, kv_len, dtype, group=1, value_dim=None):
 @pytest.mark.parametrize(("head_dim", "value_dim"), [(64, 64), (40, 24), (128, 128), (56, 104)])
 def test_lengths_around_the_tiles(dtype, head_dim, value_dim):
     lengths = [(129, 129, 1), (70, 256, 2), (260, 193, 8), (257, 257, 1), (130, 390, 4)]
-    with accuracy_checks() as check:
-        for q_len, kv_len, group in lengths:
-            case = many_heads(head_dim, q_len, kv_len, dtype, group, value_dim)
-            for is_causal in (False, True):
-                check(case, *case.tensors(), is_causal=is_causal)
+    cases = [many_heads(head_dim, q, kv, dtype, group, value_dim) for q, kv, group in lengths]
+    check_all(case.but(causal=causal) for case in cases for causal in (False, True))
 
 
 @pytest.mark.parametrize(
@@ -44,15 +41,12 @@ def test_lengths_around_the_tiles(dtype, head_dim, value_dim):
 )
 def test_long_relays(batch, head_dim, length, group, is_causal):
     case = Case(batch, 8 // group, group, length, length, head_dim, gaps=True)
-    with accuracy_checks() as check:
-        check(case, *case.tensors(), is_causal=is_causal)
+    check_all([case], is_causal=is_causal)
 
 
 @pytest.mark.parametrize(("head_dim", "group"), [(128, 6), (128, 7), (64, 8)])
 def test_relays_that_split_their_groups(head_dim, group):
-    case = Case(8, 2, group, 1100, 1100, head_dim, gaps=True)
-    with accuracy_checks() as check:
-        check(case, *case.tensors(), is_causal=True)
+    check_all([Case(8, 2, group, 1100, 1100, head_dim, gaps=True, causal=True)])
 
 
 @every_half_dtype
@@ -65,8 +59,9 @@ def test_huge_scores(dtype, head_dim, length):
     is_huge = torch.randint(16, (*q.shape[:3], 1), device="cuda") == 0
     with accuracy_checks() as check:
         for is_causal in (False, True):
-            check("q of 1000", q, k, v, grad_out / 4, is_causal=is_causal)
-            check("some rows of 1000", q * is_huge, k, v, grad_out / 4, is_causal=is_causal)
+            call = sdpa_call(q, k, v, grad_out / 4, is_causal=is_causal)
+            check(call, "q of 1000")
+            check(call, "some rows of 1000", q=q * is_huge)
 
 
 @every_half_dtype
@@ -79,22 +74,18 @@ def test_huge_scores_that_differ_by_row(dtype, head_dim, length, is_causal):
     draw = torch.randint(32, q.shape[:3], device="cuda")
     q[..., 0] = 64 * ((draw == 0).int() - (draw == 1).int())
     k[..., 0] = offset * math.sqrt(head_dim) / 64
-    poison_free_memory()
-    attention = tilewave.scaled_dot_product_attention
-    results = forward_and_backward(attention, q, k, v, grad_out, is_causal=is_causal)
-    assert_accurate_with_offset(results, q, k, v, grad_out, offset, is_causal=is_causal)
+    call = sdpa_call(q, k, v, grad_out, is_causal=is_causal, enable_gqa=False)
+    assert_accurate_with_offset(call.run_on_nan(), call, offset)
     assert_served(forward=1, backward=1)
 
 
 @every_half_dtype
 @every_path
 def test_hard_scores_and_scales(dtype, head_dim, length):
-    q, k, v, grad_out = many_heads(head_dim, length, length, dtype).tensors()
-    with accuracy_checks() as check:
-        for is_causal in (False, True):
-            check("far below zero", q / 2 + 4, k / 2 - 4, v, grad_out, is_causal=is_causal)
-            for scale in (0.0, -0.5):
-                check("plain", q, k, v, grad_out, scale=scale, is_causal=is_causal)
+    call = many_heads(head_dim, length, length, dtype).call()
+    far_below_zero = call.but(q=call.q / 2 + 4, k=call.k / 2 - 4)
+    calls = far_below_zero, call.but(scale=0.0), call.but(scale=-0.5)
+    check_all(call.but(is_causal=is_causal) for call in calls for is_causal in (False, True))
 
 
 @every_path
@@ -111,16 +102,9 @@ def test_nan_reaches_the_results_of_its_own_head_only(head_dim, length):
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_two_relays_at_once(is_causal):
     """Each then has only some of the SMs, so its tiles wait for each other far more."""
-    calls = [
-        many_heads(head_dim, length, length, torch.bfloat16).tensors()
-        for head_dim, length in [(64, 700), (128, 400)]
-    ]
-
-    def grad_q(tensors):
-        attention = tilewave.scaled_dot_product_attention
-        return forward_and_backward(attention, *tensors, is_causal=is_causal)[1]
-
-    alone = [grad_q(tensors) for tensors in calls]
+    cases = many_heads(64, 700, 700, torch.bfloat16), many_heads(128, 400, 400, torch.bfloat16)
+    calls = [case.but(causal=is_causal, enable_gqa=False).call() for case in cases]
+    alone = [call.run()["grad_q"] for call in calls]
     streams = [torch.cuda.Stream() for _ in calls]
     torch.cuda.synchronize()
     differences = []
@@ -128,9 +112,9 @@ def test_two_relays_at_once(is_causal):
         with torch.cuda.stream(stream):
             torch.cuda._sleep(200_000_000)  # Lets the host queue up work on both.
     for _ in range(20):
-        for stream, tensors, expected in zip(streams, calls, alone, strict=True):
+        for stream, call, expected in zip(streams, calls, alone, strict=True):
             with torch.cuda.stream(stream):
-                differences.append((grad_q(tensors) != expected).any())
+                differences.append((call.run()["grad_q"] != expected).any())
     torch.cuda.synchronize()
     assert not torch.stack(differences).any()
     assert_served(forward=42, backward=42)

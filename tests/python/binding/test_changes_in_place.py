@@ -8,10 +8,12 @@ import torch
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 
 import tilewave
-from checks import either_device
-from inputs import KERNELS, Case
+from accuracy import assert_accurate
+from calls import sdpa_call
+from cases import Case
+from checks import assert_served, either_device, every_kernel
 from masks import broadcast_shapes, documents, laid_out, random_mask, scattered, tiles
-from reference import assert_accurate, assert_served, plain_attention
+from reference import plain_sdpa
 
 HOOKS = {
     "no hooks": nullcontext,
@@ -25,14 +27,14 @@ REFILLS = {
 every_hook = pytest.mark.parametrize("hooks", HOOKS)
 
 
-def check_refilled(attend, tensors, mask, refill, hooks=nullcontext, **options):
+def check_refilled(attend, tensors, mask, refill, hooks=nullcontext):
     __tracebackhide__ = True
     inputs, original = [t.detach().requires_grad_() for t in tensors[:3]], mask.clone()
     with hooks():
-        out = attend(*inputs, attn_mask=mask, enable_gqa=True, **options)
+        out = attend(*inputs, attn_mask=mask, enable_gqa=True)
     refill(mask)
     results = out, *torch.autograd.grad(out, inputs, tensors[3])
-    assert_accurate(results, *tensors, attn_mask=original, **options)
+    assert_accurate(results, sdpa_call(*tensors, attn_mask=original))
 
 
 @every_hook
@@ -55,8 +57,7 @@ def test_gradient_goes_to_the_key_that_the_forward_saw(attention, device, hooks,
     assert v.grad[0, 0, :, 0].tolist() == [1, 0]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "head_dim"), KERNELS, ids=str)
+@every_kernel
 def test_refilled_mask_in_every_kernel(attention, dtype, head_dim):
     case = Case(group=2, q_len=333, kv_len=270, head_dim=head_dim, dtype=dtype)
     for hooks in HOOKS.values():
@@ -108,13 +109,13 @@ def test_refilled_mask_of_a_compiled_call(attention, backend):
 def test_second_derivative_after_a_refill(shape):
     def penalty_gradient(attend, q, k, v, mask):
         out = attend(q.requires_grad_(), k, v, attn_mask=mask)
-        if attend is not plain_attention:
+        if attend is not plain_sdpa:
             mask.logical_not_()
         (grad,) = torch.autograd.grad(out.square().sum(), q, create_graph=True)
         return torch.autograd.grad(grad.square().sum(), q)[0]
 
     tensors, mask = Case(q_len=150, kv_len=70, dtype=torch.float32).tensors()[:3], scattered(shape)
-    exact = penalty_gradient(plain_attention, *(t.double() for t in tensors), mask)
+    exact = penalty_gradient(plain_sdpa, *(t.double() for t in tensors), mask)
     result = penalty_gradient(tilewave.scaled_dot_product_attention, *tensors, mask)
     assert (result - exact).norm() < 1e-4 * exact.norm()
 
@@ -165,5 +166,5 @@ def test_output_and_additive_mask_may_change_where_pytorch_is_unfused(attention,
     out.data.neg_()
     mask.zero_()
     results = result, *torch.autograd.grad(out, inputs, tensors[3])
-    assert_accurate(results, *tensors, attn_mask=original)
+    assert_accurate(results, sdpa_call(*tensors, attn_mask=original))
     assert_served(forward=1, backward=1, copies=None)

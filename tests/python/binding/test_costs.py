@@ -1,75 +1,76 @@
-"""Memory, and time on the host, beside PyTorch's FlashAttention-2."""
+"""Memory, waits for the device, and time on the host."""
 
 import gc
 import statistics
 import time
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
 
+import bases
 import tilewave
-from checks import deterministic
-from inputs import HEAD_DIMS, Case
-from masks import documents, padding, random_mask, written_as
-from reference import assert_served, forward_and_backward
+from calls import forward_and_backward
+from cases import MANY_OPTIONS, MIXED, Case
+from checks import assert_counted, assert_served
+from inputs import HEAD_DIMS
+from masks import padding, random_mask, written_as
+from waits import Operators, no_waits, while_the_gpu_sleeps
 
 pytestmark = pytest.mark.gpu
 
 
-def peak_bytes(function, case, is_causal=True, **options):
-    tensors = case.tensors()
+def peak_of(run):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    run()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
+def peak_bytes(call, function=None):
     # Autograd's thread may still hold the last backward's gradients, until it starts another.
     torch.ones((), device="cuda", requires_grad=True).neg().backward()
     gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    forward_and_backward(function, *tensors, is_causal=is_causal, enable_gqa=True, **options)
-    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    return peak_of(partial(call.run, function))
 
 
 @pytest.mark.parametrize("head_dim", HEAD_DIMS)
 @pytest.mark.parametrize("group", [1, 4, 8])
 @pytest.mark.parametrize("length", [197, 2200, 4096])
 def test_memory_peaks_no_higher_than_flash_attention_2(head_dim, group, length):
-    case = Case(group=group, q_len=length, kv_len=length, head_dim=head_dim)
+    call = Case(group=group, q_len=length, kv_len=length, head_dim=head_dim, causal=True).call()
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        theirs = peak_bytes(pytorch_attention, case)
-    ours = peak_bytes(tilewave.scaled_dot_product_attention, case)
-    assert ours <= theirs
+        theirs = peak_bytes(call, pytorch_attention)
+    assert peak_bytes(call) <= theirs
 
 
 def test_memory_grows_linearly_with_length():
-    short, long = (
-        peak_bytes(tilewave.scaled_dot_product_attention, Case(q_len=length, kv_len=length))
-        for length in (2048, 16384)
-    )
+    short, long = (peak_bytes(Case(q_len=n, kv_len=n, causal=True).call()) for n in (2048, 16384))
     assert long <= 8 * short * 1.01
 
 
+FEATURES = {
+    "none": {},
+    "padding": {"mask": "padding"},
+    "documents": {"mask": "documents"},
+    "dropout": {"dropout_p": 0.1},
+    "float32": {"dtype": torch.float32},
+    "deterministic": {"deterministic": True},
+}
+
+
 def with_feature(feature, length):
-    """A case, and the options of a call on it."""
-    case = Case(
-        kv_heads=2,
-        group=2,
-        q_len=length,
-        kv_len=length,
-        dtype=torch.float32 if feature == "float32" else torch.bfloat16,
-    )
-    options = {"is_causal": False}
-    if feature == "padding":
-        options["attn_mask"] = padding(case.scores)
-    elif feature == "expanded padding":
-        options["attn_mask"] = written_as("-inf", padding(case.scores)).expand(case.scores)
-    elif feature == "documents":
-        options["attn_mask"] = documents(case.scores)
+    case = Case(kv_heads=2, group=2, q_len=length, kv_len=length)
+    if feature == "expanded padding":
+        mask = written_as("-inf", padding(case.scores)).expand(case.scores)
     elif feature == "learned key bias":
-        options["attn_mask"] = random_mask((4, 1, length), "bias").requires_grad_()
-    elif feature == "dropout":
-        options["dropout_p"] = 0.1
-    return case, options
+        mask = random_mask((4, 1, length), "bias").requires_grad_()
+    else:
+        return case.but(**FEATURES[feature]).call()
+    return case.call().but(attn_mask=mask)
 
 
 @pytest.mark.parametrize(
@@ -77,11 +78,7 @@ def with_feature(feature, length):
     ["padding", "expanded padding", "learned key bias", "dropout", "float32", "deterministic"],
 )
 def test_no_feature_allocates_queries_by_keys(attention, feature):
-    peaks = []
-    for length in (4096, 16384):
-        case, options = with_feature(feature, length)
-        with deterministic() if feature == "deterministic" else nullcontext():
-            peaks.append(peak_bytes(attention, case, **options))
+    peaks = [peak_bytes(with_feature(feature, length), attention) for length in (4096, 16384)]
     # The tenth is for what is kept per tile. One bit for each score of one head would exceed it.
     assert peaks[1] <= 4 * peaks[0] * 1.1, peaks
     assert_served(forward=2, backward=2)
@@ -92,9 +89,9 @@ def test_no_feature_allocates_queries_by_keys(attention, feature):
 )
 @pytest.mark.parametrize("length", [4096, 4099])
 def test_dense_mask_is_neither_copied_nor_expanded(attention, kind, learned, length):
-    case = Case(q_len=length, kv_len=length)
     mask = random_mask((length, length), kind).requires_grad_(learned)
-    extra = peak_bytes(attention, case, False, attn_mask=mask) - peak_bytes(attention, case, False)
+    call = Case(q_len=length, kv_len=length).call()
+    extra = peak_bytes(call.but(attn_mask=mask), attention) - peak_bytes(call, attention)
     # A summary may take a few bits for each element. A gradient is summed in float32, then rounded.
     assert extra / mask.numel() <= 0.5 + learned * (4 + mask.element_size())
     assert_served(forward=2, backward=2)
@@ -102,23 +99,68 @@ def test_dense_mask_is_neither_copied_nor_expanded(attention, kind, learned, len
 
 def test_very_many_tiny_sequences_do_not_fill_the_card():
     case = Case(batch=10000, kv_heads=16, q_len=1, kv_len=3, head_dim=128)
-    assert peak_bytes(tilewave.scaled_dot_product_attention, case, is_causal=False) < 8 * 2**30
+    assert peak_bytes(case.call()) < 8 * 2**30
     assert_served(forward=1, backward=1)
+
+
+@bases.every_family_on_gpu
+@pytest.mark.parametrize("is_deterministic", [False, True], ids=["any order", "deterministic"])
+def test_memory_follows_the_real_tokens(base, is_deterministic):
+    base = base.but(causal=True, deterministic=is_deterministic)
+    whole = peak_of(base.but(batch=1, q_len=8192).call().run)
+    # Padded to the longest, these would be 32 times as many tokens. A workspace may pad to a tile.
+    assert peak_of(base.but(q_len=(4096, *[64] * 64)).call().run) <= 2 * whole
+    assert peak_of(base.but(batch=1, q_len=8192, **MANY_OPTIONS).call().run) <= 1.1 * whole
+    assert_counted("cuda", 3, 3)
 
 
 @pytest.mark.parametrize("feature", ["none", "documents", "learned key bias", "dropout", "float32"])
 def test_new_length_never_waits_for_the_device(attention, feature):
-    case, options = with_feature(feature, 999)
-    forward_and_backward(attention, *case.tensors(), enable_gqa=True, **options)
-    case, options = with_feature(feature, 777)
-    tensors = case.tensors()
-    torch.cuda.synchronize()
-    torch.cuda._sleep(500_000_000)  # Clock cycles: about a quarter of a second.
-    slept = torch.cuda.Event()
-    slept.record()
-    forward_and_backward(attention, *tensors, enable_gqa=True, **options)
-    assert not slept.query()
+    with_feature(feature, 999).run(attention)
+    call = with_feature(feature, 777)
+    with while_the_gpu_sleeps():
+        call.run(attention)
     assert_served(forward=2, backward=2)
+
+
+@bases.every_family_on_gpu
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"q_len": 200},
+        {"q_len": 1, "kv_len": 3000},
+        {},
+        {"index_dtype": torch.int64},
+        {"lengths_on_cpu": True},
+    ],
+    ids=["dense", "decoding", "packed", "int64", "lengths on the CPU"],
+)
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_host_never_waits(base, changes):
+    case = base.but(**{"q_len": MIXED} | MANY_OPTIONS | changes, dropout_p=0.1, deterministic=True)
+    call = case.call()
+    call.run()
+    # The second names the culprit, but sees only the waits that go through PyTorch.
+    with while_the_gpu_sleeps(), no_waits("cuda"):
+        call.run()
+    assert_counted("cuda", 2, 2)
+
+
+@bases.on_gpu
+@pytest.mark.parametrize("is_watched", [False, True], ids=["eager", "dispatch mode"])
+def test_host_never_waits_for_pinned_lengths_and_may_rewrite_them(base, is_watched):
+    call = base.but(q_len=MIXED, lengths_on_cpu=True).call()
+    starts, operators = call.options["cu_seqlens_q"].pin_memory(), Operators()
+    attend = partial(tilewave.attention, call.q, call.k, call.v, cu_seqlens_q=starts)
+    with Operators():  # The first use of a mode imports for seconds.
+        expected = attend()
+    with while_the_gpu_sleeps():
+        with operators if is_watched else nullcontext():
+            out = attend(cu_seqlens_k=starts)
+        starts.zero_()
+    assert torch.equal(out, expected)
+    assert operators.names.count("_upload_starts") == is_watched
+    assert_counted("cuda", 2, 0)
 
 
 def test_new_length_costs_what_a_repeated_one_does():

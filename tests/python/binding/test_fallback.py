@@ -11,9 +11,10 @@ from torch.nn.functional import scaled_dot_product_attention as pytorch_attentio
 from torch.profiler import ProfilerActivity, profile
 
 import tilewave
-from option_cases import OptionCase, random_dense_case, random_packed_case
-from option_checks import differing
-from option_reference import assert_accurate
+from accuracy import assert_accurate
+from cases import OptionCase
+from checks import differing
+from random_cases import random_dense_case, random_packed_case
 from waits import no_waits
 
 pytestmark = pytest.mark.usefixtures("lenient", "fresh_compiler")
@@ -21,8 +22,8 @@ pytestmark = pytest.mark.usefixtures("lenient", "fresh_compiler")
 either_device = pytest.mark.parametrize(
     "base",
     [
-        pytest.param(OptionCase("cpu", head_dim=16, lse=None), id="cpu"),
-        pytest.param(OptionCase("cuda", head_dim=272, lse=None), id="cuda", marks=pytest.mark.gpu),
+        pytest.param(OptionCase(device="cpu", head_dim=16, lse=None), id="cpu"),
+        pytest.param(OptionCase(head_dim=272, lse=None), id="cuda", marks=pytest.mark.gpu),
     ],
 )
 

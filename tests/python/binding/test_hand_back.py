@@ -12,14 +12,11 @@ from torch.nn.functional import scaled_dot_product_attention as pytorch_attentio
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewave
-from inputs import Case
-from reference import (
-    NO_PRODUCTS,
-    assert_accurate,
-    assert_served,
-    forward_and_backward,
-    plain_attention,
-)
+from accuracy import assert_accurate
+from calls import forward_and_backward, sdpa_call
+from cases import MIXED, Case, OptionCase
+from checks import NO_PRODUCTS, assert_served
+from reference import exact_results, plain_sdpa
 
 SHAPE = (2, 4, 48, 64)
 
@@ -124,6 +121,33 @@ def test_cuda_call_raises_if_strict_and_is_counted_once_if_not(attention, reason
     }
 
 
+UNSERVED_CASES = {
+    "dtype float64": {"dtype": torch.float64},
+    "head_dim 264": {"head_dim": 264},
+    "head_dim 136 in float32": {"head_dim": 136, "dtype": torch.float32},
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reason", UNSERVED_CASES)
+@pytest.mark.parametrize("q_len", [200, MIXED], ids=["dense", "packed"])
+def test_call_with_options_raises_if_strict_and_is_counted_once_if_not(reason, q_len, monkeypatch):
+    options = {"window": (30, 4), "softcap": 5.0, "sinks": torch.float32, "lse": "used"}
+    call = OptionCase(q_len=q_len, **options, **UNSERVED_CASES[reason]).call()
+    with pytest.raises(RuntimeError, match=f"TILEWAVE_STRICT.*Reason: {re.escape(reason)}"):
+        call.run()
+    monkeypatch.setenv("TILEWAVE_STRICT", "0")
+    results = call.run()
+    assert tilewave.stats()["reasons"] == {reason: 1}
+    assert tilewave.stats()["served"] == {"forward": 0, "backward": 0}
+    if call.q.dtype == torch.float64:
+        exact = exact_results(call)
+        for name in ("out", "lse", "grad_q", "grad_k", "grad_v"):
+            torch.testing.assert_close(call.batched(results[name]), exact[name])
+    else:
+        assert_accurate(results, call)
+
+
 @pytest.mark.gpu
 @pytest.mark.usefixtures("lenient")
 def test_fused_backward_of_a_handed_back_call_is_counted_too():
@@ -189,7 +213,7 @@ def test_create_graph_gives_second_derivatives(attention):
         return torch.autograd.grad(grad_q.square().sum(), q)[0]
 
     tensors = Case().tensors()
-    exact = penalty_gradient(plain_attention, *(t.double() for t in tensors))
+    exact = penalty_gradient(plain_sdpa, *(t.double() for t in tensors))
     assert (penalty_gradient(attention, *tensors) - exact).norm() < 0.02 * exact.norm()
     assert tilewave.stats()["reasons"] == {"second derivative": 1}
 
@@ -202,5 +226,5 @@ def test_forward_mode_gradient_is_never_dropped():
         dual = forward_ad.make_dual(q, tangent)
         out = forward_ad.unpack_dual(tilewave.scaled_dot_product_attention(dual, k, v))
     assert out.tangent is not None
-    assert_accurate([out.primal], q, k, v, tangent)
+    assert_accurate([out.primal], sdpa_call(q, k, v, tangent))
     assert tilewave.stats()["reasons"] == {"forward-mode gradient": 1}

@@ -1,122 +1,37 @@
-"""Masks, dropout, float32 and decoding in checkpoints, graphs, threads and DTensor."""
+"""Both functions with autocast, inference mode, transforms, DTensor and the meter."""
 
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 
+import bases
 import tilewave
-from checks import accuracy_checks, deterministic, every_dtype, kept_weights
-from inputs import Case
-from masks import PATTERNS, documents, padding, random_mask
-from reference import assert_accurate, assert_served, forward_and_backward
+from accuracy import assert_accurate
+from calls import forward_and_backward, sdpa_call
+from cases import MANY_OPTIONS, MIXED, Case
+from checks import assert_counted, assert_served, check_all, differing, every_half_dtype
+from flop_counts import measure
+from masks import random_mask
+from reference import plain_attention, spelt_out
 
-pytestmark = pytest.mark.gpu
-
-
-class DropoutCall:
-    """A call with dropout and a learned bias, which must be the next to use the generator."""
-
-    def __init__(self, dtype=torch.bfloat16):
-        *inputs, self.grad_out = Case(kv_len=192, dtype=dtype).tensors()
-        inputs.append(random_mask((1, 4, 200, 192), "bias", dtype))
-        self.inputs = [t.requires_grad_() for t in inputs]
-        self.kept, _ = kept_weights(*inputs[:3], 0.25)
-        self.arguments = (*self.inputs, 0.25)
-        tilewave.stats(reset=True)
-
-    def assert_accurate(self, out, grads=None):
-        __tracebackhide__ = True
-        *qkv, bias = self.inputs
-        results = (out, *(grads or [t.grad for t in self.inputs]))
-        options = {"attn_mask": bias, "dropout_p": 0.25, "kept": self.kept}
-        assert_accurate(results, *qkv, self.grad_out, **options)
+dense_and_packed = pytest.mark.parametrize("q_len", [200, MIXED], ids=["dense", "packed"])
 
 
-@every_dtype
-def test_backward_after_disable_drops_the_same_weights(dtype):
-    call = DropoutCall(dtype)
-    tilewave.enable()
-    out = pytorch_attention(*call.arguments)
-    tilewave.disable()
-    torch.manual_seed(123)
-    out.backward(call.grad_out)
-    call.assert_accurate(out)
+@every_half_dtype
+def test_autocast(attention, dtype):
+    tensors = Case(dtype=dtype).tensors()
+    inputs = [tensors[0].float(), tensors[1].float(), tensors[2]]
+    with torch.autocast("cuda", dtype):
+        out, *grads = forward_and_backward(attention, *inputs, tensors[3])
+    assert [grad.dtype for grad in grads] == [torch.float32, torch.float32, dtype]
+    assert_accurate((out, *(grad.to(dtype) for grad in grads)), sdpa_call(*tensors))
     assert_served(forward=1, backward=1)
 
 
-@pytest.mark.parametrize("use_reentrant", [False, True])
-def test_checkpoint_recomputes_the_same_dropout(attention, use_reentrant):
-    call = DropoutCall()
-    out = checkpoint(attention, *call.arguments, use_reentrant=use_reentrant)
-    torch.rand(5, device="cuda")  # The generator has moved on by the time of the backward.
-    out.backward(call.grad_out)
-    call.assert_accurate(out)
-    assert_served(forward=2, backward=1)
-
-
-@pytest.mark.parametrize("is_saved", [False, True])
-def test_selective_checkpointing_may_save_or_recompute_dropout(is_saved):
-    saved = torch.ops.tilewave.attention.default if is_saved else torch.ops.aten.mm.default
-    call = DropoutCall()
-    out = checkpoint(
-        tilewave.scaled_dot_product_attention,
-        *call.arguments,
-        use_reentrant=False,
-        context_fn=partial(create_selective_checkpoint_contexts, [saved]),
-    )
-    out.backward(call.grad_out)
-    call.assert_accurate(out)
-    assert_served(forward=1 if is_saved else 2, backward=1)
-
-
-def test_selective_checkpointing_of_a_masked_call(attention):
-    case = Case()
-    tensors, mask = case.tensors(), documents(case.scores)
-    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
-    checkpointed = partial(checkpoint, attention, use_reentrant=False, context_fn=contexts)
-    results = forward_and_backward(checkpointed, *tensors, attn_mask=mask)
-    assert_accurate(results, *tensors, attn_mask=mask)
-    assert_served(forward=2, backward=1, copies=None)
-
-
-@every_dtype
-def test_backward_twice_from_tensors_saved_on_the_cpu(attention, dtype):
-    call = DropoutCall(dtype)
-    with torch.autograd.graph.save_on_cpu():
-        out = attention(*call.arguments)
-    for _ in range(2):
-        grads = torch.autograd.grad(out, call.inputs, call.grad_out, retain_graph=True)
-        call.assert_accurate(out, grads)
-    assert_served(forward=1, backward=2)
-
-
-def test_saved_tensors_that_come_back_transposed(attention):
-    call = DropoutCall()
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda t: t.detach().mT.contiguous().mT if t.dim() > 1 else t, lambda t: t
-    ):
-        out = attention(*call.arguments)
-    out.backward(call.grad_out)
-    call.assert_accurate(out)
-    assert_served(forward=1, backward=1, copies=None)
-
-
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
-def test_batched_gradients(attention):
-    *inputs, grad_out = Case(group=2, head_dim=36).tensors()
-    out = attention(*(t.requires_grad_() for t in inputs), enable_gqa=True)
-    grad_outs = torch.stack([grad_out, torch.randn_like(grad_out)])
-    grad = partial(torch.autograd.grad, out, inputs, retain_graph=True)
-    for grads in (grad(grad_outs, is_grads_batched=True), torch.vmap(grad)(grad_outs)):
-        assert_accurate((out, *(g[1] for g in grads)), *inputs, grad_outs[1])
-    assert_served(forward=1, backward=4, copies=None)
-
-
+@pytest.mark.gpu
 def test_autocast_casts_a_bias_and_leaves_a_boolean_mask(attention):
     def under_autocast(q, k, v, attn_mask, **options):
         if attn_mask.is_floating_point():
@@ -124,107 +39,137 @@ def test_autocast_casts_a_bias_and_leaves_a_boolean_mask(attention):
         with torch.autocast("cuda", torch.bfloat16):
             return attention(q.float(), k.float(), v, attn_mask, **options)
 
-    case = Case()
-    with accuracy_checks(under_autocast) as check:
-        check(case, *case.tensors(), attn_mask=padding(case.scores))
-        check(case, *case.tensors(), attn_mask=random_mask((200, 200), "bias").requires_grad_())
+    learned = Case().call().but(attn_mask=random_mask((200, 200), "bias").requires_grad_())
+    check_all([Case(mask="padding"), learned], under_autocast)
 
 
-MASKED_CASES = {
-    "bfloat16": Case(group=2, q_len=400, kv_len=400),
-    "head dim 256": Case(q_len=300, kv_len=300, head_dim=256, dtype=torch.float16),
-    "float32": Case(group=2, q_len=300, kv_len=500, dtype=torch.float32),
-    "decoding": Case(batch=4, group=4, q_len=2, kv_len=5000, head_dim=128),
+@bases.either_device
+@dense_and_packed
+def test_autocast_casts_all_but_the_sinks(base, q_len):
+    def under_autocast(q, k, v, **options):
+        with torch.autocast(base.device, torch.bfloat16):
+            return tilewave.attention(q.float(), k.float(), v, **options)
+
+    case = base.but(q_len=q_len, deterministic=True, **MANY_OPTIONS)
+    call = case.call()
+    call.options["sinks"].detach().add_(0.003)  # Lost in 16 bits.
+    if not case.is_packed:
+        call.options["mask"] = torch.randn(200, 200, device=base.device)
+    results = call.run(under_autocast)
+    if not case.is_packed:
+        call.options["mask"] = call.options["mask"].bfloat16()
+    assert results["out"].dtype == torch.bfloat16
+    assert differing(results, call.run()) == []
+    assert_counted(base.device, 2, 2)
+
+
+@bases.every_dtype
+@dense_and_packed
+def test_checkpoint_changes_no_bit(base, q_len):
+    case = base.but(q_len=q_len, dropout_p=0.2, deterministic=True, **MANY_OPTIONS)
+    results = case.call().run(partial(checkpoint, tilewave.attention, use_reentrant=False))
+    if base.device == "cuda":
+        assert_counted("cuda", 2, 1)
+    assert differing(results, case.call().run()) == []
+
+
+@bases.either_device
+def test_lengths_made_in_inference_mode(base):
+    case = base.but(q_len=MIXED, **MANY_OPTIONS)
+    call = case.call()
+    with torch.inference_mode():
+        call.options["cu_seqlens_q"] = case.starts(MIXED)
+        out, lse = tilewave.attention(call.q, call.k, call.v, **call.options)
+    tilewave.stats(reset=True)
+    assert differing({"out": out, "lse": lse}, *check_all([call])) == []
+
+
+def test_uploaded_lengths_are_a_checked_copy():
+    upload, starts = torch.ops.tilewave._upload_starts.default, torch.tensor([0, 3, 9]).int()
+    torch.library.opcheck(upload, (starts, 9, None, starts.device))
+    assert upload(starts, 9, 9, starts.device).data_ptr() != starts.data_ptr()
+    with pytest.raises(ValueError, match=r"cu_seqlens_k\[2\] is 9"):
+        upload(starts, 9, 8, starts.device)
+
+
+@pytest.mark.parametrize("transform", ["grad", "jvp", "vmap", "vmap of grad", "functionalize"])
+@pytest.mark.parametrize("lengths", ["closed over", "made inside", "an argument"])
+def test_packed_call_under_torch_func(transform, lengths):
+    def packed(x, given):
+        made = {"closed over": starts[0], "made inside": starts[0] + 0, "an argument": given}
+        return tilewave.attention(x, x, x, causal=True, cu_seqlens_q=made[lengths]).sin().sum()
+
+    def apart(x, given):
+        pieces = [piece.transpose(0, 1)[None] for piece in x.split([3, 7])]
+        return sum(tilewave.attention(p, p, p, causal=True).sin().sum() for p in pieces)
+
+    x, starts = torch.randn(2, 10, 2, 8).double(), torch.tensor([[0, 3, 10]] * 2)
+    run = {
+        "grad": lambda f: torch.func.grad(f)(x[0], starts[0]),
+        "jvp": lambda f: torch.func.jvp(lambda y: f(y, starts[0]), (x[0],), (x[1],)),
+        "vmap": lambda f: torch.func.vmap(f)(x, starts),
+        "vmap of grad": lambda f: torch.func.vmap(torch.func.grad(f))(x, starts),
+        "functionalize": lambda f: torch.func.functionalize(f)(x[0], starts[0]),
+    }[transform]
+    torch.testing.assert_close(run(packed), run(apart))
+
+
+@bases.every_dtype
+@dense_and_packed
+@pytest.mark.usefixtures("lenient")
+def test_second_derivatives(base, q_len):
+    def penalty_gradients(function, q, sinks):
+        q, sinks = q.detach().requires_grad_(), sinks.detach().requires_grad_()
+        out, lse = function(q, sinks)
+        loss = (out * call.grad_out).sum() + (lse * call.grad_lse).sum()
+        grads = torch.autograd.grad(loss, (q, sinks), create_graph=True)
+        return torch.autograd.grad(sum(grad.double().square().sum() for grad in grads), (q, sinks))
+
+    def ours(q, sinks):
+        return tilewave.attention(q, call.k, call.v, **call.options | {"sinks": sinks})
+
+    def plain(q, sinks):
+        options = spelt.options | {"sinks": sinks[:, None, None].expand_as(spelt.options["sinks"])}
+        out, lse = plain_attention(call.batched(q), spelt.k, spelt.v, **options)
+        return (out[0].transpose(0, 1), lse[0]) if call.is_packed else (out, lse)
+
+    call = base.but(q_len=q_len, **MANY_OPTIONS).call()
+    spelt, sinks = spelt_out(call), call.options["sinks"]
+    expected = penalty_gradients(plain, call.q.double(), sinks.double())
+    for result, exact in zip(penalty_gradients(ours, call.q, sinks), expected, strict=True):
+        assert (result - exact).norm() < 0.02 * exact.norm()
+    reason = "second derivative" if base.device == "cuda" else "device cpu"
+    assert set(tilewave.stats()["reasons"]) == {reason}
+
+
+METERED = {
+    "window": {"window": (40, 7)},
+    "bottom right": {"q_len": 70, "kv_len": 200, "causal": True, "align": "bottom_right"},
+    "cap and sinks": {"causal": True, "softcap": 5.0, "sinks": torch.float32},
+    "packed": {"q_len": MIXED, "outside": (3, 50)},
+    "packed window": {
+        "q_len": (70, 0, 129),
+        "kv_len": (130, 9, 64),
+        "window": (40, 0),
+        "align": "bottom_right",
+    },
 }
 
 
-@pytest.mark.parametrize("name", MASKED_CASES)
-def test_first_cuda_call_of_a_new_thread(attention, name):
-    case = MASKED_CASES[name]
-    tensors, mask = case.tensors(), documents(case.scores)
-    run = partial(forward_and_backward, attention, *tensors, attn_mask=mask, enable_gqa=True)
-    run()  # So that the thread finds its memory in the cache.
-    with ThreadPoolExecutor(1) as pool:
-        results = pool.submit(run).result()
-    assert_accurate(results, *tensors, attn_mask=mask)
-    assert_served(forward=2, backward=2)
-
-
-@pytest.mark.parametrize("mode", [nullcontext, deterministic])
-def test_threads_on_streams_of_their_own(attention, mode):
-    def work(job):
-        tensors, mask = job
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for _ in range(10):
-                results = forward_and_backward(attention, *tensors, attn_mask=mask, enable_gqa=True)
-        return results
-
-    jobs = [(case.tensors(), documents(case.scores)) for case in MASKED_CASES.values()] * 2
-    torch.cuda.synchronize()
-    with mode(), ThreadPoolExecutor(len(jobs)) as pool:
-        all_results = list(pool.map(work, jobs))
-    torch.cuda.synchronize()
-    for results, (tensors, mask) in zip(all_results, jobs, strict=True):
-        assert_accurate(results, *tensors, attn_mask=mask)
-    assert_served(forward=80, backward=80)
-
-
-def test_threads_never_share_random_numbers():
-    inputs = Case().tensors()[:3]
-
-    def work(_):
-        return tilewave.scaled_dot_product_attention(*inputs, dropout_p=0.5).flatten()
-
-    with ThreadPoolExecutor(4) as pool:
-        outs = list(pool.map(work, range(40)))
-    assert len({tuple(out[:256].tolist()) for out in outs}) == 40
-    assert_served(forward=40, backward=0)
-
-
-def capture(run):
-    """A graph of `run`, and the tensors that each replay fills."""
-    run()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = run()
-    # PyTorch writes the graph's seed on the capturing stream, and no replay waits for that.
-    torch.cuda.synchronize()
-    return graph, results
-
-
-@pytest.mark.parametrize("name", MASKED_CASES)
-@pytest.mark.parametrize("mode", [nullcontext, deterministic])
-def test_cuda_graph_replays_on_new_masks(attention, name, mode):
-    case = MASKED_CASES[name]
-    tensors, mask = case.tensors(), random_mask(case.scores)
-    with mode():
-        graph, results = capture(
-            partial(forward_and_backward, attention, *tensors, attn_mask=mask, enable_gqa=True)
-        )
-    for pattern in ("window", "tiles of 128", "padding"):
-        print(pattern)
-        mask.copy_(PATTERNS[pattern](case.scores))
-        tensors[2].normal_().mul_(8 if pattern == "padding" else 1)
-        graph.replay()
-        assert_accurate(results, *tensors, attn_mask=mask)
-    assert_served(forward=2, backward=2)
-
-
-@every_dtype
-def test_each_replay_of_a_cuda_graph_drops_other_weights(attention, dtype):
-    tensors = Case(kv_len=64, dtype=dtype).tensors()
-    tensors[2].copy_(torch.eye(64))  # The output is then the weights.
-    graph, results = capture(partial(forward_and_backward, attention, *tensors, dropout_p=0.5))
-    patterns = []
-    for seed in (7, None, 7):
-        if seed is not None:
-            torch.manual_seed(seed)
-        graph.replay()
-        patterns.append(results[0] != 0)
-        assert_accurate(results, *tensors, dropout_p=0.5, kept=patterns[-1])
-    assert (patterns[0] == patterns[1]).float().mean().item() == pytest.approx(0.5, abs=0.01)
-    assert torch.equal(patterns[0], patterns[2])
-    assert_served(forward=2, backward=2)
+@bases.either_device
+@pytest.mark.parametrize("name", METERED)
+def test_meter_counts_the_visible_pairs(base, name):
+    case = base.but(**METERED[name])
+    call = case.call()
+    inputs = [t.requires_grad_() for t in (call.q, call.k, call.v)]
+    reading = measure(tilewave.attention, *inputs, **call.options)
+    per_pair = 4 * case.heads * case.head_dim
+    useful = per_pair * sum(int(visible.sum()) for visible in case.bands())
+    conventional = per_pair * sum(visible.numel() for visible in case.bands())
+    assert reading.forward[:2] == (useful, conventional)
+    assert reading.backward[:2] == (2 * useful, 2 * conventional)
+    assert not reading.is_upper_bound
+    assert_counted(base.device, 1, 1)
 
 
 @pytest.fixture
@@ -240,6 +185,7 @@ def mesh():
         torch.distributed.destroy_process_group()
 
 
+@pytest.mark.gpu
 def test_dtensor_with_sharded_heads(mesh):
     from torch.distributed.tensor import DTensor, Shard
 
@@ -256,5 +202,5 @@ def test_dtensor_with_sharded_heads(mesh):
                 attention, *tensors, is_causal=True, enable_gqa=case.group > 1
             )
         assert [t.placements for t in results] == [(Shard(1),)] * 4, case
-        assert_accurate([t.to_local() for t in results], *shards, is_causal=True)
+        assert_accurate([t.to_local() for t in results], sdpa_call(*shards, is_causal=True))
     assert_served(forward=len(calls), backward=len(calls), copies=None)

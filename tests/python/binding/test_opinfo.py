@@ -4,15 +4,10 @@ import pytest
 import torch
 
 import tilewave
-from checks import every_dtype, kept_weights
-from reference import (
-    NAMES,
-    allowed_ratio,
-    assert_served,
-    exact_results_and_pytorchs_errors,
-    forward_and_backward,
-    largest_error,
-)
+from accuracy import NAMES, allowed_ratio, by_name, exact_results_and_pytorchs_errors, largest
+from calls import forward_and_backward, kept_weights, sdpa_call
+from checks import assert_served, every_dtype
+from reference import differences
 
 pytestmark = pytest.mark.gpu
 
@@ -27,33 +22,29 @@ def samples(dtype):
 
 @every_dtype
 def test_values_and_gradients(attention, dtype):
-    all_samples = samples(dtype)
     ours, pytorchs = [], []
-    for index, sample in enumerate(all_samples):
+    for sample in samples(dtype):
         q, k, v = sample.input, *sample.args
         leading = torch.broadcast_shapes(q.shape[:-2], k.shape[:-2])
         tensors = (q, k, v, q.new_empty(*leading, q.size(-2), v.size(-1)).normal_())
-        options = dict(sample.kwargs)
-        if options["dropout_p"]:
-            options["kept"], _ = kept_weights(q, k, v, options["dropout_p"])
+        call = sdpa_call(*tensors, **sample.kwargs)
+        if sample.kwargs["dropout_p"]:
+            call = call.but(kept=kept_weights(call)[0])
 
         tilewave.stats(reset=True)
-        results = forward_and_backward(attention, *tensors, **sample.kwargs)
+        results = by_name(forward_and_backward(attention, *tensors, **sample.kwargs))
         assert_served(forward=1, backward=1, copies=None)
-        exact, errors = exact_results_and_pytorchs_errors(*tensors, **options)
-        assert [(t.shape, t.dtype) for t in results] == [(t.shape, dtype) for t in exact], index
-        ours.append(list(map(largest_error, results, exact)))
+        exact, errors = exact_results_and_pytorchs_errors(call)
+        for name, result in results.items():
+            assert (result.shape, result.dtype) == (exact[name].shape, dtype), sample.summary()
+            ours.append((sample, name, largest(differences(result, exact[name]))))
         pytorchs.append(errors)
 
     # A sample has as few as 12 rows, so PyTorch's error is taken over all samples, as over a batch.
-    limits = [
-        allowed_ratio(name) * max(errors[index] for errors in pytorchs if index < len(errors))
-        for index, name in enumerate(NAMES)
-    ]
+    limits = {name: allowed_ratio(name) * max(e.get(name, 0) for e in pytorchs) for name in NAMES}
     lines = [
-        f"{sample.summary()}: {name} has error {error:.3g}, limit {limit:.3g}"
-        for sample, errors in zip(all_samples, ours, strict=True)
-        for name, error, limit in zip(NAMES, errors, limits, strict=False)
-        if not error <= limit
+        f"{sample.summary()}: {name} has error {error:.3g}, limit {limits[name]:.3g}"
+        for sample, name, error in ours
+        if not error <= limits[name]
     ]
     assert not lines, "\n".join(lines)

@@ -6,8 +6,10 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
 
 import tilewave
-from inputs import Case
-from reference import assert_accurate, assert_served, forward_and_backward
+from accuracy import assert_accurate
+from calls import forward_and_backward, sdpa_call
+from cases import Case
+from checks import assert_served
 from tilewave._ops.scaled_dot_product_attention import _is_served
 
 # On the CPU, this reason shows that a call reached tilewave's operator.
@@ -71,7 +73,7 @@ def test_subclass_that_overrides_nothing_is_served(attention):
     tensors = Case().tensors()
     out = attention(*(t.as_subclass(Tagged) for t in tensors[:3]))
     assert type(out) is Tagged
-    assert_accurate([out.as_subclass(torch.Tensor)], *tensors)
+    assert_accurate([out.as_subclass(torch.Tensor)], sdpa_call(*tensors))
     assert_served(forward=1, backward=0)
 
 
@@ -83,7 +85,7 @@ def test_subclass_that_overrides_nothing_is_served(attention):
 def test_causal_bias_is_served(attention, make_bias, q_len):
     tensors, bias = Case(batch=32, q_len=q_len).tensors(), make_bias(q_len, 200)
     results = forward_and_backward(lambda *qkv: attention(*qkv, bias), *tensors)
-    assert_accurate(results, *tensors, attn_mask=bias._materialize("cuda"))
+    assert_accurate(results, sdpa_call(*tensors, attn_mask=bias._materialize("cuda")))
     assert_served(forward=1, backward=1, copies=None)
 
 
@@ -92,7 +94,7 @@ def test_lower_right_bias_in_float32_is_served_only_by_the_direct_function(monke
     tensors, bias = Case(q_len=130, dtype=torch.float32).tensors(), causal_lower_right(130, 200)
     direct = tilewave.scaled_dot_product_attention
     results = forward_and_backward(lambda *qkv: direct(*qkv, bias), *tensors)
-    assert_accurate(results, *tensors, attn_mask=bias._materialize("cuda"))
+    assert_accurate(results, sdpa_call(*tensors, attn_mask=bias._materialize("cuda")))
     assert_served(forward=1, backward=1)
 
     monkeypatch.setenv("TILEWAVE_STRICT", "0")

@@ -1,168 +1,179 @@
-"""The kernels inside PyTorch's machinery: autograd, autocast, threads, streams and graphs."""
+"""Attention under autograd: checkpoints, saved tensors, and which gradients are asked for."""
 
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tilewave
-from inputs import DTYPES, Case
-from reference import assert_accurate, assert_served, forward_and_backward
+from accuracy import assert_accurate
+from calls import kept_weights, sdpa_call
+from cases import Case
+from checks import assert_served, check_all, every_dtype
+from inputs import ALL_DTYPES
+from masks import random_mask
 
 pytestmark = pytest.mark.gpu
 
 
-def leaves():
-    *inputs, grad_out = Case().tensors()
-    return [t.requires_grad_() for t in inputs], grad_out
+class Step:
+    """A call whose arguments are given by position, and need gradients.
+
+    With `dropout` it also has a learned bias, and must be the next to use the generator.
+    """
+
+    def __init__(self, dtype=torch.bfloat16, dropout=False):
+        self.call = call = Case(kv_len=192 if dropout else 200, dtype=dtype).call()
+        self.inputs = self.arguments = [t.requires_grad_() for t in (call.q, call.k, call.v)]
+        if dropout:
+            self.inputs.append(random_mask((1, 4, 200, 192), "bias", dtype).requires_grad_())
+            self.arguments = [*self.inputs, 0.25]
+            call = call.but(attn_mask=self.inputs[3], dropout_p=0.25)
+            self.call = call.but(kept=kept_weights(call)[0])
+            tilewave.stats(reset=True)
+
+    def backward(self, out):
+        """Fails unless `out` and the gradients that it leaves are accurate."""
+        __tracebackhide__ = True
+        out.backward(self.call.grad_out)
+        assert_accurate((out, *(t.grad for t in self.inputs)), self.call)
+
+    def grad(self, out, **options):
+        __tracebackhide__ = True
+        grads = torch.autograd.grad(out, self.inputs, self.call.grad_out, **options)
+        assert_accurate((out, *grads), self.call)
+
+
+def switched(is_on):
+    return tilewave.enable() if is_on else tilewave.disable()
+
+
+def saving(operator):
+    """Selective checkpointing."""
+    contexts = partial(create_selective_checkpoint_contexts, [operator.default])
+    return partial(checkpoint, use_reentrant=False, context_fn=contexts)
 
 
 def test_backward_after_the_block_is_ours():
-    inputs, grad_out = leaves()
+    step = Step()
     with tilewave.enable():
-        out = pytorch_attention(*inputs)
-    assert_accurate((out, *torch.autograd.grad(out, inputs, grad_out)), *inputs, grad_out)
+        out = pytorch_attention(*step.arguments)
+    step.grad(out)
     assert_served(forward=1, backward=1)
+
+
+@every_dtype
+def test_backward_after_disable_drops_the_same_weights(dtype):
+    step = Step(dtype, dropout=True)
+    tilewave.enable()
+    out = pytorch_attention(*step.arguments)
+    tilewave.disable()
+    torch.manual_seed(123)
+    step.backward(out)
+    assert_served(forward=1, backward=1)
+
+
+@pytest.mark.parametrize(("use_reentrant", "depth"), [(False, 1), (True, 1), (True, 2)])
+@pytest.mark.parametrize("enabled", [False, True])
+def test_recomputation_follows_the_original_forward(use_reentrant, depth, enabled):
+    step, function = Step(), pytorch_attention
+    for _ in range(depth):
+        function = partial(checkpoint, function, use_reentrant=use_reentrant)
+    with switched(enabled):
+        out = function(*step.arguments)
+    with switched(not enabled):
+        step.backward(out)
+    assert_served(forward=(depth + 1) * enabled, backward=1 * enabled)
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
-@pytest.mark.parametrize("enabled", [False, True])
-def test_recomputation_follows_the_original_forward(use_reentrant, enabled):
-    inputs, grad_out = leaves()
-    with tilewave.enable() if enabled else tilewave.disable():
-        out = checkpoint(pytorch_attention, *inputs, use_reentrant=use_reentrant)
-    with tilewave.disable() if enabled else tilewave.enable():
-        out.backward(grad_out)
-    assert_accurate((out, *(t.grad for t in inputs)), *inputs, grad_out)
-    assert_served(forward=2 * enabled, backward=1 * enabled)
-
-
-@pytest.mark.parametrize("enabled", [False, True])
-def test_nested_recomputation_follows_the_original_forward(enabled):
-    inputs, grad_out = leaves()
-    reentrant = partial(checkpoint, use_reentrant=True)
-    with tilewave.enable() if enabled else tilewave.disable():
-        out = reentrant(partial(reentrant, pytorch_attention), *inputs)
-    with tilewave.disable() if enabled else tilewave.enable():
-        out.backward(grad_out)
-    assert_accurate((out, *(t.grad for t in inputs)), *inputs, grad_out)
-    assert_served(forward=3 * enabled, backward=1 * enabled)
-
-
-def test_selective_checkpointing():
-    inputs, grad_out = leaves()
-    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
-    with tilewave.enable():
-        out = checkpoint(pytorch_attention, *inputs, use_reentrant=False, context_fn=contexts)
-    assert_accurate((out, *torch.autograd.grad(out, inputs, grad_out)), *inputs, grad_out)
+def test_checkpoint_recomputes_the_same_dropout(attention, use_reentrant):
+    step = Step(dropout=True)
+    out = checkpoint(attention, *step.arguments, use_reentrant=use_reentrant)
+    torch.rand(5, device="cuda")  # The generator has moved on by the time of the backward.
+    step.backward(out)
     assert_served(forward=2, backward=1)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_autocast(attention, dtype):
-    tensors = Case(dtype=dtype).tensors()
-    inputs = [tensors[0].float(), tensors[1].float(), tensors[2]]
-    with torch.autocast("cuda", dtype):
-        out, *grads = forward_and_backward(attention, *inputs, tensors[3])
-    assert [grad.dtype for grad in grads] == [torch.float32, torch.float32, dtype]
-    assert_accurate((out, *(grad.to(dtype) for grad in grads)), *tensors)
-    assert_served(forward=1, backward=1)
+def test_selective_checkpointing():
+    step = Step()
+    with tilewave.enable():
+        out = saving(torch.ops.aten.mm)(pytorch_attention, *step.arguments)
+    step.grad(out)
+    assert_served(forward=2, backward=1)
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_selective_checkpointing_may_save_or_recompute_dropout(is_saved):
+    step = Step(dropout=True)
+    checkpointed = saving(torch.ops.tilewave.attention if is_saved else torch.ops.aten.mm)
+    step.backward(checkpointed(tilewave.scaled_dot_product_attention, *step.arguments))
+    assert_served(forward=1 if is_saved else 2, backward=1)
+
+
+def test_selective_checkpointing_of_a_masked_call(attention):
+    call = Case(mask="documents", enable_gqa=False).call()
+    assert_accurate(call.run(partial(saving(torch.ops.aten.mm), attention)), call)
+    assert_served(forward=2, backward=1, copies=None)
+
+
+def transposing():
+    return saved_tensors_hooks(
+        lambda t: t.detach().mT.contiguous().mT if t.dim() > 1 else t, lambda t: t
+    )
+
+
+@pytest.mark.parametrize(
+    ("hooks", "dtype", "dropout", "copies"),
+    [
+        *((each, torch.bfloat16, False, None) for each in (nullcontext, save_on_cpu, transposing)),
+        *((save_on_cpu, dtype, True, 0) for dtype in ALL_DTYPES),
+        (transposing, torch.bfloat16, True, None),
+    ],
+)
+def test_backward_twice_however_tensors_are_saved(attention, hooks, dtype, dropout, copies):
+    step = Step(dtype, dropout)
+    with hooks():
+        out = attention(*step.arguments)
+    step.grad(out, retain_graph=True)
+    step.backward(out)
+    assert_served(forward=1, backward=2, copies=copies)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_forward_alone(attention, mode):
-    inputs, grad_out = leaves()
+    step = Step()
     with mode():
-        out = attention(*inputs)
+        out = attention(*step.arguments)
     assert not out.requires_grad
-    assert_accurate([out], *inputs, grad_out)
+    assert_accurate([out], step.call)
     assert_served(forward=1, backward=0)
 
 
 def test_only_some_inputs_need_a_gradient(attention):
-    (q, k, v), grad_out = leaves()
-    out = attention(q, k.requires_grad_(False), v)
-    out.backward(grad_out)
-    assert k.grad is None
-    assert_accurate((out, q.grad, None, v.grad), q, k, v, grad_out)
+    step = Step()
+    step.call.k.requires_grad_(False)
+    step.backward(attention(*step.arguments))
+    assert [t.grad is not None for t in step.inputs] == [True, False, True]
 
 
 def test_one_key_head_is_broadcast_without_enable_gqa(attention):
-    tensors = Case(kv_heads=1, group=4).tensors()
-    assert_accurate(forward_and_backward(attention, *tensors), *tensors)
-    assert_served(forward=1, backward=1)
+    check_all([Case(kv_heads=1, group=4, enable_gqa=False)], attention)
 
 
-def test_backward_twice(attention):
-    inputs, grad_out = leaves()
-    out = attention(*inputs)
-    for _ in range(2):
-        grads = torch.autograd.grad(out, inputs, grad_out, retain_graph=True)
-        assert_accurate((out, *grads), *inputs, grad_out)
-
-
-@pytest.mark.parametrize(
-    "hooks",
-    [
-        torch.autograd.graph.save_on_cpu,
-        partial(
-            torch.autograd.graph.saved_tensors_hooks, lambda t: t.mT.contiguous().mT, lambda t: t
-        ),
-    ],
-    ids=["on the CPU", "transposed"],
-)
-def test_saved_tensors_may_come_back_in_another_layout(attention, hooks):
-    tensors = Case().tensors()
-    with hooks():
-        results = forward_and_backward(attention, *tensors)
-    assert_accurate(results, *tensors)
-
-
-def test_first_cuda_call_of_a_new_thread(attention):
-    tensors = Case().tensors()
-    forward_and_backward(attention, *tensors)  # So that the thread finds its memory in the cache.
-    with ThreadPoolExecutor(1) as pool:
-        results = pool.submit(forward_and_backward, attention, *tensors).result()
-    assert_accurate(results, *tensors)
-    assert_served(forward=2, backward=2)
-
-
-def test_threads_on_streams_of_their_own(attention):
-    def work(tensors):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            return [forward_and_backward(attention, *tensors) for _ in range(10)][-1]
-
-    jobs = [Case(q_len=length, kv_len=length).tensors() for length in (300, 700, 1100, 1500)]
-    torch.cuda.synchronize()
-    with ThreadPoolExecutor(len(jobs)) as pool:
-        all_results = list(pool.map(work, jobs))
-    torch.cuda.synchronize()
-    for results, tensors in zip(all_results, jobs, strict=True):
-        assert_accurate(results, *tensors)
-    assert_served(forward=40, backward=40)
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_tensors_on_another_device_than_the_current_one(attention):
-    tensors = [t.to("cuda:1") for t in Case().tensors()]
-    assert_accurate(forward_and_backward(attention, *tensors), *tensors)
-    assert torch.cuda.current_device() == 0
-
-
-def test_cuda_graph_replays_on_new_values(attention):
-    tensors = Case().tensors()
-    forward_and_backward(attention, *tensors, is_causal=True)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = forward_and_backward(attention, *tensors, is_causal=True)
-    for _ in range(3):
-        for tensor in tensors:
-            tensor.normal_()
-        graph.replay()
-        assert_accurate(results, *tensors, is_causal=True)
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_batched_gradients(attention):
+    *inputs, grad_out = Case(group=2, head_dim=36).tensors()
+    out = attention(*(t.requires_grad_() for t in inputs), enable_gqa=True)
+    grad_outs = torch.stack([grad_out, torch.randn_like(grad_out)])
+    grad = partial(torch.autograd.grad, out, inputs, retain_graph=True)
+    for grads in (grad(grad_outs, is_grads_batched=True), torch.vmap(grad)(grad_outs)):
+        assert_accurate((out, *(g[1] for g in grads)), sdpa_call(*inputs, grad_outs[1]))
+    assert_served(forward=1, backward=4, copies=None)
 
 
 def test_unchanged_llama_gets_the_loss_and_gradients_of_float32():

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import tilewave
-from checks import either_device
-from reference import assert_served, plain_attention
+from checks import assert_served, either_device
+from reference import plain_sdpa
 
 # For three samples of (2, 2, 40, 48): a mask's shape, and whether each sample has its own.
 MASKS = {
@@ -32,7 +32,7 @@ def make_inputs(device, mask_kind="no mask", head_dim=64):
 
 
 def definition(q, k, v, mask):
-    return plain_attention(q.double(), k.double(), v.double(), attn_mask=mask)
+    return plain_sdpa(q.double(), k.double(), v.double(), attn_mask=mask)
 
 
 def gradients(order, attend, inputs, in_dims):

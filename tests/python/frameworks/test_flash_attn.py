@@ -7,12 +7,8 @@ import pytest
 import torch
 
 import tilewave
-from option_checks import assert_counted
+from checks import assert_counted, either_device
 from tilewave import flash_attn
-
-every_device = pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-)
 
 LENGTHS = ["cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"]
 REQUIRED = {
@@ -95,7 +91,7 @@ def test_signature_is_flash_attentions(name):
     assert name in flash_attn.__all__
 
 
-@every_device
+@either_device
 @every_function
 def test_each_option_reaches_attention(name, device):
     cases = [
@@ -117,7 +113,7 @@ def test_each_option_reaches_attention(name, device):
     assert_counted(device, 2 * len(cases), 2 * len(cases))
 
 
-@every_device
+@either_device
 @pytest.mark.parametrize("is_varlen", [False, True], ids=["dense", "varlen"])
 @pytest.mark.parametrize(
     ("options", "rows"),
@@ -195,7 +191,7 @@ def test_any_negative_number_is_no_limit(options):
     assert torch.equal(function(**given, **options), function(**given))
 
 
-@every_device
+@either_device
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
 def test_autocast_leaves_16_bit_inputs_alone(is_compiled, device):
@@ -223,7 +219,7 @@ def test_max_seqlen_on_the_device_is_not_waited_for():
     assert torch.equal(out, expected)
 
 
-@every_device
+@either_device
 @pytest.mark.parametrize("name", ["flash_attn_kvpacked_func", "flash_attn_varlen_qkvpacked_func"])
 def test_compiles_into_one_graph_for_all_lengths(name, device):
     def call(given):

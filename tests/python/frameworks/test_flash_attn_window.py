@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tilewave
-from decoders import every_device
+from checks import either_device
 from tilewave import flash_attn
 from waits import no_waits
 
@@ -31,7 +31,7 @@ def starts_of(lengths, device):
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
 
 
-@every_device
+@either_device
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("window", WINDOWS, ids=str)
 def test_dense(window, causal, device):
@@ -55,7 +55,7 @@ def packed_visible_keys(window, most_keys):
     return torch.block_diag(*(visible_keys(*pair, window, most_keys) for pair in pairs))
 
 
-@every_device
+@either_device
 @pytest.mark.parametrize("lengths_on_cpu", [False, True])
 @pytest.mark.parametrize("form", ["int", "larger int", "tensor", "larger tensor", "None"])
 def test_packed(form, lengths_on_cpu, device):
@@ -72,7 +72,7 @@ def test_packed(form, lengths_on_cpu, device):
         assert torch.equal(seen, packed_visible_keys(window, most_keys)), window
 
 
-@every_device
+@either_device
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize("is_given", [False, True], ids=["None", "tensor"])
 def test_one_graph_decides_on_the_device(is_given, device):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from checks import either_device
 from decoders import (
     BATCHES,
     WINDOW,
@@ -10,7 +11,6 @@ from decoders import (
     decoder,
     every_call_counted,
     every_decoder,
-    every_device,
     gradients,
     loss_by_documents,
     new_model,
@@ -37,7 +37,7 @@ def test_the_models_depend_on_their_options(name, change):
     assert (logits - others).norm() > 0.01 * logits.norm()
 
 
-@every_device
+@either_device
 @every_decoder
 @pytest.mark.parametrize("kind", BATCHES)
 def test_loss_and_gradients_in_float32(kind, name, device):
@@ -123,7 +123,7 @@ GENERATIONS = {
 }
 
 
-@every_device
+@either_device
 @every_decoder
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("kind", GENERATIONS)

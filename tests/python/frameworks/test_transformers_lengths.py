@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import models
-from decoders import assert_close_in_float32, decoder, every_device, new_model
+from checks import either_device
+from decoders import assert_close_in_float32, decoder, new_model
 from tilewave._transformers import lengths as checks
 from waits import Operators, no_waits
 
@@ -90,7 +91,7 @@ def test_the_kernels_give_nan_and_the_next_call_says_why(kind, dtype):
     assert torch.equal(attend(x, cu_seq_lens_q=right), expected)
 
 
-@every_device
+@either_device
 @pytest.mark.usefixtures("unread")
 @pytest.mark.parametrize("reason", DENSE)
 @pytest.mark.parametrize("kind", WRONG)
@@ -108,7 +109,7 @@ def test_a_call_with_a_mask_gives_nan_and_the_next_says_why(kind, reason, device
     assert torch.equal(attend(x, cu_seq_lens_q=right, **options), expected)
 
 
-@every_device
+@either_device
 @pytest.mark.usefixtures("unread")
 def test_a_padded_row_whose_lengths_skip_the_pads(device):
     model, tokens = decoder("mistral", device), torch.ones(1, TOKENS, dtype=int, device=device)
@@ -119,7 +120,7 @@ def test_a_padded_row_whose_lengths_skip_the_pads(device):
     assert "runs from 0 to 64" in error_of(lambda: model(tokens, **batch).logits, device)
 
 
-@every_device
+@either_device
 @pytest.mark.usefixtures("unread")
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")
 def test_prompt_tuning_after_flattening(device):
@@ -132,7 +133,7 @@ def test_prompt_tuning_after_flattening(device):
     assert "runs from 0 to 64" in error_of(lambda: model(**batch).loss, device)
 
 
-@every_device
+@either_device
 @pytest.mark.usefixtures("unread", "lenient")
 def test_the_fallback_names_the_lengths_as_given(device):
     with pytest.raises(ValueError, match="`cu_seq_lens_q` runs from 0 to 64") as raised:

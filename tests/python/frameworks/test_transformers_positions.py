@@ -8,12 +8,12 @@ import torch
 
 import models
 import tilewave
+from checks import either_device
 from decoders import (
     DOCUMENTS,
     assert_close_in_float32,
     decoder,
     every_decoder,
-    every_device,
     gradients,
     loss_by_documents,
     new_model,
@@ -62,7 +62,7 @@ def with_eager_attention(model):
     return eager
 
 
-@every_device
+@either_device
 @every_decoder
 @pytest.mark.parametrize(("rows", "use_cache"), [(1, True), (2, False)])
 def test_a_mask_of_ones_changes_nothing(rows, use_cache, name, device):
@@ -78,7 +78,7 @@ def test_a_mask_of_ones_changes_nothing(rows, use_cache, name, device):
     assert_close_in_float32(*results)
 
 
-@every_device
+@either_device
 @pytest.mark.parametrize("is_reentrant", [False, True])
 def test_checkpointing_with_a_mask_of_ones(is_reentrant, device):
     batch, model = on(device, with_ones(packed_text())), decoder("gemma2", device).train()
@@ -88,7 +88,7 @@ def test_checkpointing_with_a_mask_of_ones(is_reentrant, device):
     assert_close_in_float32(gradients(model, model(**batch).loss), expected)
 
 
-@every_device
+@either_device
 @pytest.mark.parametrize("where", ["left", "middle", "right"])
 @pytest.mark.parametrize("positions", [{}, {"pad_position": 1}, {"restarts": True}], ids=str)
 def test_with_pads_no_row_is_split(positions, where, device):
@@ -97,7 +97,7 @@ def test_with_pads_no_row_is_split(positions, where, device):
     assert_close_in_float32(outputs(decoder("gemma2", device), batch), expected)
 
 
-@every_device
+@either_device
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize("part", ["model", "layers"])
 def test_one_graph_serves_packed_and_padded_batches(part, device):
@@ -147,7 +147,7 @@ OTHERS = {
 }
 
 
-@every_device
+@either_device
 @pytest.mark.parametrize("has_mask", [False, True], ids=["no mask", "ones"])
 @pytest.mark.parametrize("name", OTHERS)
 def test_encoders_and_other_models(name, has_mask, device):
@@ -201,7 +201,7 @@ WAITS = {
 }
 
 
-@every_device
+@either_device
 @pytest.mark.parametrize("kind", WAITS)
 def test_waits(kind, device, monkeypatch):
     name, make_batch, expected = WAITS[kind]

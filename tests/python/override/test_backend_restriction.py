@@ -10,10 +10,11 @@ from torch.nn.functional import scaled_dot_product_attention as pytorch_attentio
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewave
-from checks import accuracy_checks
-from inputs import Case
+from accuracy import assert_accurate
+from calls import forward_and_backward, sdpa_call
+from cases import Case
+from checks import accuracy_checks, assert_served, check_all
 from masks import padding, random_mask
-from reference import assert_accurate, assert_served, forward_and_backward
 
 pytestmark = pytest.mark.gpu
 
@@ -38,13 +39,13 @@ def pinned(attention, backends):
 def test_calls_that_the_pinned_backend_refuses_are_served(attention, pin):
     bias = random_mask((4, 200, 200), "bias").requires_grad_()
     with accuracy_checks(pinned(attention, PINS[pin]), copies=None) as check:
-        check("float32", *Case(dtype=torch.float32).tensors())
-        check("float32, grouped", *Case(group=4, dtype=torch.float32).tensors(), is_causal=True)
-        check("mask", *Case(group=2).tensors(), attn_mask=padding(Case().scores), dropout_p=0.1)
-        check("learned bias", *Case().tensors(), attn_mask=bias)
-        check("causal, not square", *Case(q_len=50).tensors(), is_causal=True)
-        check("odd dims", *Case(head_dim=36, value_dim=100).tensors())
-        check("3-D", *(t[0] for t in Case().tensors()))
+        check(Case(dtype=torch.float32), "float32")
+        check(Case(group=4, dtype=torch.float32), "float32, grouped", is_causal=True)
+        check(Case(group=2).call(), attn_mask=padding(Case().scores), dropout_p=0.1)
+        check(Case(), "learned bias", attn_mask=bias)
+        check(Case(q_len=50), "causal, not square", is_causal=True)
+        check(Case(head_dim=36, value_dim=100), "odd dims")
+        check(sdpa_call(*(t[0] for t in Case().tensors())), "3-D")
 
 
 def test_float32_is_served_in_a_graph_traced_under_a_pin_that_refuses_it():
@@ -55,7 +56,7 @@ def test_float32_is_served_in_a_graph_traced_under_a_pin_that_refuses_it():
     tensors = Case(q_len=192, dtype=torch.float32).tensors()
     with tilewave.enable(), sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         results = forward_and_backward(compiled, *tensors)
-    assert_accurate(results, *tensors)
+    assert_accurate(results, sdpa_call(*tensors))
     assert_served(forward=1, backward=1)
 
 
@@ -109,7 +110,5 @@ def test_math_alone_is_pytorchs():
 
 
 def test_direct_function_ignores_a_pin_to_math():
-    case = Case()
     attention = pinned(tilewave.scaled_dot_product_attention, [SDPBackend.MATH])
-    with accuracy_checks(attention) as check:
-        check(case, *case.tensors(), attn_mask=padding(case.scores))
+    check_all([Case(mask="padding")], attention)

@@ -10,8 +10,10 @@ from torch.distributed.tensor.experimental._attention import context_parallel_un
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewave
+from accuracy import assert_accurate
+from calls import forward_and_backward, sdpa_call
+from checks import assert_served
 from ranks import NCCL_2, device, on
-from reference import assert_accurate, assert_served, forward_and_backward
 
 
 def attend_in_a_ring(backend, dtype):
@@ -30,7 +32,7 @@ def attend_in_a_ring(backend, dtype):
         results = forward_and_backward(F.scaled_dot_product_attention, *shards, is_causal=True)
     results = context_parallel_unshard(mesh, list(results), [2] * 4)
     assert_served(forward=mesh.size(), backward=mesh.size(), copies=None)
-    assert_accurate(results, *tensors, is_causal=True)
+    assert_accurate(results, sdpa_call(*tensors, is_causal=True))
 
 
 @on(NCCL_2)

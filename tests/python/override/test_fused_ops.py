@@ -5,10 +5,13 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import tilewave
+from accuracy import assert_accurate
+from calls import sdpa_call
+from cases import Case
+from checks import assert_served
 from fused_ops import backward, forward
-from inputs import HEADS_FIRST, TOKENS_FIRST, Case, packed_qkv
+from inputs import HEADS_FIRST, TOKENS_FIRST, packed_qkv
 from masks import causal, random_mask
-from reference import assert_accurate, assert_served
 
 pytestmark = pytest.mark.gpu
 
@@ -52,33 +55,43 @@ def test_results_with_a_bias_and_a_value_dim_match_the_meta_functions(backend, l
     assert_matches_the_meta_functions(backend, *case.tensors(), bias)
 
 
+either_half = pytest.mark.parametrize("ours", [(1, 1), (1, 0), (0, 1)], ids=str)
+
+
+def in_halves(backend, ours, call, bias=None):
+    """`ours` says whether each of the two passes runs under enable()."""
+    with tilewave.enable() if ours[0] else tilewave.disable():
+        saved = forward(backend, call.q, call.k, call.v, bias)
+    with tilewave.enable() if ours[1] else tilewave.disable():
+        return saved[0], *backward(backend, call.grad_out, call.q, call.k, call.v, saved, bias)
+
+
 @every_backend
-@pytest.mark.parametrize(("our_forward", "our_backward"), [(1, 1), (1, 0), (0, 1)])
-def test_either_half_may_be_pytorchs(backend, our_forward, our_backward):
-    q, k, v, grad_out = Case().tensors()
-    with tilewave.enable() if our_forward else tilewave.disable():
-        saved = forward(backend, q, k, v)
-    with tilewave.enable() if our_backward else tilewave.disable():
-        grads = backward(backend, grad_out, q, k, v, saved)
-    assert_accurate((saved[0], *grads), q, k, v, grad_out, is_causal=True)
-    lse_copies = our_forward + our_backward if backend == "efficient" else 0
-    assert_served(forward=our_forward, backward=our_backward, copies=lse_copies)
+@either_half
+def test_either_half_may_be_pytorchs(backend, ours):
+    call = Case(causal=True).call()
+    assert_accurate(in_halves(backend, ours, call), call)
+    lse_copies = sum(ours) if backend == "efficient" else 0
+    assert_served(*ours, copies=lse_copies)
 
 
 @pytest.mark.parametrize("backend", ["cudnn", "efficient"])
-@pytest.mark.parametrize(("our_forward", "our_backward"), [(1, 1), (1, 0), (0, 1)])
-def test_either_half_may_be_pytorchs_with_a_bias(backend, our_forward, our_backward):
-    case = Case(q_len=256, kv_len=256)
-    q, k, v, grad_out = case.tensors()
-    bias = random_mask(case.scores, "bias")
+@either_half
+def test_either_half_may_be_pytorchs_with_a_bias(backend, ours):
+    call = Case(q_len=256, kv_len=256).call()
+    bias = random_mask(call.scores, "bias")
     if backend == "efficient":
         bias[:, :, 100] = -torch.inf  # cuDNN has no defined result for a row with no key.
-    with tilewave.enable() if our_forward else tilewave.disable():
-        saved = forward(backend, q, k, v, bias)
-    with tilewave.enable() if our_backward else tilewave.disable():
-        grads = backward(backend, grad_out, q, k, v, saved, bias)
-    assert_accurate((saved[0], *grads), q, k, v, grad_out, attn_mask=bias.requires_grad_())
-    assert_served(forward=our_forward, backward=our_backward)
+    results = in_halves(backend, ours, call, bias)
+    assert_accurate(results, call.but(attn_mask=bias.requires_grad_()))
+    assert_served(*ours)
+
+
+@either_half
+def test_causal_mask_of_the_flash_operator_ends_at_the_bottom_right(ours):
+    call = Case(q_len=130, kv_len=300).call()
+    assert_accurate(in_halves("flash", ours, call), call.but(attn_mask=causal(call.scores)))
+    assert_served(*ours)
 
 
 @every_backend
@@ -87,7 +100,7 @@ def test_backward_after_the_block_is_ours(backend):
     with tilewave.enable():
         out = forward(backend, *(t.requires_grad_() for t in inputs))[0]
     grads = torch.autograd.grad(out, inputs, grad_out)
-    assert_accurate((out, *grads), *inputs, grad_out, is_causal=True)
+    assert_accurate((out, *grads), sdpa_call(*inputs, grad_out, is_causal=True))
     assert_served(forward=1, backward=1)
 
 
@@ -98,17 +111,5 @@ def test_backward_of_a_recomputed_forward_is_ours_after_the_block(backend):
     with tilewave.enable():
         out = checkpoint(lambda *qkv: forward(backend, *qkv)[0], *inputs, use_reentrant=True)
     out.backward(grad_out)
-    assert_accurate((out, *(t.grad for t in inputs)), *inputs, grad_out, is_causal=True)
+    assert_accurate((out, *(t.grad for t in inputs)), sdpa_call(*inputs, grad_out, is_causal=True))
     assert_served(forward=2, backward=1)
-
-
-@pytest.mark.parametrize(("our_forward", "our_backward"), [(1, 1), (1, 0), (0, 1)])
-def test_causal_mask_of_the_flash_operator_ends_at_the_bottom_right(our_forward, our_backward):
-    case = Case(q_len=130, kv_len=300)
-    q, k, v, grad_out = case.tensors()
-    with tilewave.enable() if our_forward else tilewave.disable():
-        saved = forward("flash", q, k, v)
-    with tilewave.enable() if our_backward else tilewave.disable():
-        grads = backward("flash", grad_out, q, k, v, saved)
-    assert_accurate((saved[0], *grads), q, k, v, grad_out, attn_mask=causal(case.scores))
-    assert_served(forward=our_forward, backward=our_backward)

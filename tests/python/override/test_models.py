@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import models
 import tilewave
-from reference import assert_served
+from checks import assert_served
 
 pytestmark = pytest.mark.gpu
 

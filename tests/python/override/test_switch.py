@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as pytorch_attentio
 from torch.utils.checkpoint import checkpoint
 
 import tilewave
-from reference import NO_PRODUCTS
+from checks import NO_PRODUCTS
 
 
 def attend(x):

@@ -13,8 +13,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewave
-from checks import either_device
-from reference import assert_served
+from checks import assert_served, either_device
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 

@@ -1,7 +1,5 @@
 """PyTorch's varlen_attn, jagged tensors and inner flash operators, under enable()."""
 
-import dataclasses
-
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -9,11 +7,10 @@ from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
 
 import tilewave
+from accuracy import assert_accurate
+from cases import MIXED, OptionCase
+from checks import accuracy_checks, assert_served, check_all
 from inputs import DTYPES, HEAD_DIMS
-from option_cases import MIXED, OptionCase
-from option_checks import option_checks
-from option_reference import assert_accurate
-from reference import assert_served
 
 pytestmark = pytest.mark.gpu
 
@@ -38,7 +35,7 @@ def through_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k=None, window=None, scale=
 @pytest.mark.parametrize("head_dim", HEAD_DIMS)
 def test_varlen_attn_is_served(dtype, head_dim):
     base = BASE.but(dtype=dtype, head_dim=head_dim)
-    with tilewave.enable(), option_checks(base, through_varlen) as check:
+    with tilewave.enable(), accuracy_checks(through_varlen, copies=None) as check:
         check(base.but(group=1, scale=0.05))
         check(base.but(window=(None, 0)))
         check(base.but(window=(40, 0), kv_len=MORE_KEYS))
@@ -54,8 +51,8 @@ def test_varlen_attn_is_pytorchs_without_enable():
 def test_compiled_varlen_attn_is_served():
     torch.compiler.reset()
     compiled = torch.compile(through_varlen, backend="aot_eager", fullgraph=True)
-    with tilewave.enable(), option_checks(BASE, compiled) as check:
-        check(BASE.but(window=(40, 0)))
+    with tilewave.enable():
+        check_all([BASE.but(window=(40, 0))], compiled)
 
 
 def tokens_first(call, *tensors):
@@ -104,8 +101,7 @@ def test_either_half_may_be_pytorchs(name, our_forward, our_backward):
         saved = forward(call)
     with tilewave.enable() if our_backward else tilewave.disable():
         grads = backward(call, *saved)
-    names = ("out", "grad_q", "grad_k", "grad_v")
-    assert_accurate(dict(zip(names, tokens_first(call, saved[0], *grads), strict=True)), call)
+    assert_accurate(tokens_first(call, saved[0], *grads), call)
     assert_served(our_forward, our_backward)
 
 
@@ -122,7 +118,7 @@ def test_results_match_the_meta_functions(name):
     tensors = {n: on_meta(getattr(call, n)) for n in ("q", "k", "v", "grad_out")}
     options = {n: on_meta(x) for n, x in call.options.items()}
     with tilewave.enable():
-        assert described(call) == described(dataclasses.replace(call, **tensors, options=options))
+        assert described(call) == described(call.but(**tensors, **options))
     assert_served(forward=1, backward=1)
 
 
@@ -161,9 +157,5 @@ def test_jagged_tensors_are_served(causal):
         return out.transpose(1, 2).values()
 
     case = BASE.but(q_len=(70, 129, 33, 200), kv_heads=4, group=1, causal=causal, lse=None)
-    with (
-        tilewave.enable(),
-        sdpa_kernel(SDPBackend.FLASH_ATTENTION),
-        option_checks(case, through_jagged) as check,
-    ):
-        check(case)
+    with tilewave.enable(), sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        check_all([case], through_jagged)

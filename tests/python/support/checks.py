@@ -1,103 +1,120 @@
-"""Checks many calls of `scaled_dot_product_attention` in one test."""
+"""Checks many calls in one test, and that tilewave counted them."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import pytest
 import torch
 
 import tilewave
-from inputs import ALL_DTYPES, KERNELS, poison_free_memory
-from reference import assert_served, inaccuracies, is_learned
-from tally import Tally
+from accuracy import inaccuracies
+from calls import kept_weights
+from cases import Case
+from inputs import ALL_DTYPES, DTYPES, KERNELS
 
-every_dtype = pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
-every_kernel = pytest.mark.parametrize(("dtype", "head_dim"), KERNELS, ids=str)
+
+def _on_gpu(names, rows):
+    params = [pytest.param(*row, marks=pytest.mark.gpu) for row in rows]
+    return pytest.mark.parametrize(names, params, ids=str)
+
+
+every_dtype = _on_gpu(["dtype"], zip(ALL_DTYPES))
+every_half_dtype = _on_gpu(["dtype"], zip(DTYPES))
+every_kernel = _on_gpu(["dtype", "head_dim"], KERNELS)
+three_kernels = _on_gpu(["dtype", "head_dim"], zip(ALL_DTYPES, (64, 256, 128), strict=True))
 either_device = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 )
 
-
-@contextmanager
-def deterministic(warn_only=False):
-    torch.use_deterministic_algorithms(True, warn_only=warn_only)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
+NO_PRODUCTS = {
+    "gemm": {"served": 0, "handed_back": 0},
+    "overlap": {"signalled": 0, "baseline": 0, "plain": 0},
+}
 
 
-def kept_weights(q, k, v, dropout_p):
-    """Which weights the next call of these sizes will keep, and the calls made to find that out.
-
-    With equal scores and columns of the identity as values, the output is the weights themselves.
-    The generator is left as it was.
-    """
-    q, k = q.new_zeros(q.shape), k.new_zeros(k.shape)
-    kv_len, value_dim = v.shape[-2:]
-    keys = torch.arange(kv_len, device=v.device)[:, None]
-    state = torch.cuda.get_rng_state()
-    parts = []
-    for first in range(0, kv_len, value_dim):
-        columns = torch.arange(first, first + value_dim, device=v.device)
-        values = v.new_empty(v.shape).copy_(keys == columns)
-        out = tilewave.scaled_dot_product_attention(
-            q, k, values, dropout_p=dropout_p, enable_gqa=min(q.dim(), k.dim()) > 2
-        )
-        parts.append(out != 0)
-        torch.cuda.set_rng_state(state)
-    return torch.cat(parts, dim=-1)[..., :kv_len], len(parts)
+def assert_served(forward, backward, copies=0):
+    """Exactly these calls have been served, and none handed back. None allows any copies."""
+    __tracebackhide__ = True
+    expected = {
+        "served": {"forward": forward, "backward": backward},
+        "handed_back": {"forward": 0, "backward": 0},
+        "reasons": {},
+        "copies": tilewave.stats()["copies"] if copies is None else copies,
+        **NO_PRODUCTS,
+    }
+    assert tilewave.stats() == expected, f"{tilewave.stats()} != {expected}"
 
 
-def describe(value):
-    if not torch.is_tensor(value):
-        return repr(value)
-    learned = ", learned" if value.requires_grad else ""
-    return f"<{value.dtype} {list(value.shape)}, strides {list(value.stride())}{learned}>"
+def assert_counted(device, forward, backward, copies=None):
+    """On a GPU these calls have been served, and on the CPU handed back."""
+    __tracebackhide__ = True
+    if device == "cuda":
+        assert_served(forward, backward, copies)
+        return
+    stats = tilewave.stats()
+    assert stats["served"] == {"forward": 0, "backward": 0}
+    assert stats["reasons"] == {"device cpu": forward}
 
 
-class _Checks(Tally):
-    def __init__(self, attention):
-        super().__init__()
-        self.attention = attention
+def differing(results, others):
+    """The names of the results that are not identical. NaN is identical to nothing."""
+    return [name for name in results if not torch.equal(results[name], others[name])]
 
-    def __call__(self, label, q, k, v, grad_out, **options):
-        """Runs a call forward and backward, on memory full of NaN, and returns the results."""
-        title = ", ".join([str(label), *(f"{name}={describe(x)}" for name, x in options.items())])
-        return self.run(title, lambda: self._run(q, k, v, grad_out, **options))
 
-    def _run(self, q, k, v, grad_out, enable_gqa=True, is_deterministic=False, **options):
-        mask = options.get("attn_mask")
-        tensors = [q, k, v, grad_out, *([] if mask is None else [mask])]
-        before = [t.detach().clone() for t in tensors]
-        dropout = {}
-        if options.get("dropout_p"):
-            dropout["kept"], calls = kept_weights(q, k, v, options["dropout_p"])
+class _Checks:
+    def __init__(self, function):
+        self.function, self.device = function, None
+        self.calls, self.forward_only_calls, self.failures = 0, 0, []
+
+    def __call__(self, call, note="", **changes):
+        """Runs a case or a call, with any changes to its arguments, and gives the results."""
+        call = (call.call() if isinstance(call, Case) else call).but(**changes)
+        title = f"call {self.calls + 1}{f' ({note})' if note else ''}: {call}"
+        try:
+            results, lines = self._run(call)
+        except (RuntimeError, ValueError, AssertionError) as error:
+            raise RuntimeError(f"in {title}") from error
+        self.calls += 1
+        self.device = "cuda" if call.q.is_cuda else "cpu"
+        if lines:
+            self.failures.append("\n  ".join([title, *lines]))
+        return results
+
+    def _run(self, call):
+        if call.options.get("dropout_p"):
+            kept, calls = kept_weights(call)
+            call = call.but(kept=kept)
             self.forward_only_calls += calls
-
-        inputs = [t.detach().requires_grad_() for t in (q, k, v)]
-        leaves = [*inputs, mask] if is_learned(mask) else inputs
-        with deterministic() if is_deterministic else nullcontext():
-            poison_free_memory()
-            out = self.attention(*inputs, enable_gqa=enable_gqa, **options)
-            poison_free_memory()
-            grads = torch.autograd.grad(out, leaves, grad_out)
-
-        results = (out.detach(), *grads)
-        lines = inaccuracies(results, *before[:4], **options, **dropout)
-        if not all(map(torch.equal, tensors, before)):
-            lines.append("an input was written to")
-        return results, lines
+        arguments = (call.q, call.k, call.v, call.grad_out, call.grad_lse, *call.options.values())
+        pairs = [(t.detach(), t.detach().clone()) for t in arguments if torch.is_tensor(t)]
+        results = call.run_on_nan(self.function)
+        if not all(((t == old) | (t.isnan() & old.isnan())).all() for t, old in pairs):
+            return results, ["an input was written to"]
+        return results, inaccuracies(results, call)
 
 
 @contextmanager
-def accuracy_checks(attention=tilewave.scaled_dot_product_attention, copies=0):
-    """Gives `check(label, q, k, v, grad_out, **options)`, where `enable_gqa` is on by default.
-
-    The block fails at its end unless every call was accurate and was served.
-    """
+def accuracy_checks(function=None, copies=0):
+    """Gives `check(call)`. The block fails at its end unless all were accurate and counted."""
     __tracebackhide__ = True
     torch.cuda.empty_cache()  # Less to fill with NaN for each call.
-    checks = _Checks(attention)
-    yield checks
-    checks.assert_passed()
-    assert_served(checks.calls + checks.forward_only_calls, checks.calls, copies)
+    check = _Checks(function)
+    yield check
+    if check.failures:
+        summary = f"{len(check.failures)} of {check.calls} calls failed"
+        titles = [failure.partition("\n")[0] for failure in check.failures[4:12]]
+        pytest.fail("\n".join([summary, *check.failures[:4], *titles]), pytrace=False)
+    assert check.calls > 0
+    assert_counted(check.device, check.calls + check.forward_only_calls, check.calls, copies)
+
+
+def check_all(cases, function=None, **changes):
+    """Calls of `scaled_dot_product_attention` must also need no copy."""
+    __tracebackhide__ = True
+    cases = list(cases)
+    with accuracy_checks(function, copies=0 if cases[0].is_sdpa else None) as check:
+        return [check(case, **changes) for case in cases]
+
+
+def check_masks(call, masks, function=None, **changes):
+    __tracebackhide__ = True
+    return check_all([call.but(attn_mask=mask) for mask in masks], function, **changes)

@@ -7,12 +7,8 @@ from functools import cache
 import pytest
 import torch
 
+from checks import assert_counted
 from models import IGNORED, TOKEN_IDS, VOCABULARY, padded_text
-from option_checks import assert_counted
-
-every_device = pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-)
 
 WINDOW = 24
 SIZES = {

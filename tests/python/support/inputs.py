@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from dataclasses import dataclass
 
 import torch
 
@@ -26,57 +25,6 @@ def random_view(shape, order, dtype, gaps=False, device="cuda"):
     for dim, margin in enumerate(margins):
         view = view.narrow(dim, margin, shape[dim])
     return view.normal_()
-
-
-@dataclass(frozen=True)
-class Case:
-    batch: int = 2
-    kv_heads: int = 4
-    group: int = 1
-    q_len: int = 200
-    kv_len: int = 200
-    head_dim: int = 64
-    value_dim: int | None = None
-    dtype: torch.dtype = torch.bfloat16
-    orders: tuple = (TOKENS_FIRST,) * 4
-    gaps: bool = False
-    seed: int = 0
-
-    @property
-    def scores(self):
-        """The shape of the scores, and so of a mask that is not broadcast."""
-        return (self.batch, self.kv_heads * self.group, self.q_len, self.kv_len)
-
-    def tensors(self):
-        """q, k, v and the gradient of the output."""
-        torch.manual_seed(self.seed)
-        queries, keys = self.scores[:3], (self.batch, self.kv_heads, self.kv_len)
-        dim, value_dim = self.head_dim, self.value_dim or self.head_dim
-        shapes = ((*queries, dim), (*keys, dim), (*keys, value_dim), (*queries, value_dim))
-        return [
-            random_view(shape, order, self.dtype, self.gaps)
-            for shape, order in zip(shapes, self.orders, strict=True)
-        ]
-
-
-def random_case(rng, q_len, kv_len, head_dim, dtype, value_dim=None):
-    # The ratio of two maxima is noise over few rows, so short inputs get a larger batch.
-    kv_heads, group = rng.randint(1, 3), rng.choice((1, 2, 3, 4, 8))
-    enough_queries = math.ceil(128 / (kv_heads * group * q_len))
-    enough_keys = math.ceil(16 / (kv_heads * kv_len))
-    return Case(
-        batch=max(rng.randint(1, 3), enough_queries, enough_keys),
-        kv_heads=kv_heads,
-        group=group,
-        q_len=q_len,
-        kv_len=kv_len,
-        head_dim=head_dim,
-        value_dim=value_dim,
-        dtype=dtype,
-        orders=tuple(rng.choices(ORDERS, k=4)),
-        gaps=rng.random() < 0.75,
-        seed=rng.randrange(2**31),
-    )
 
 
 def packed_qkv(batch, heads, length, head_dim, device="cuda", dtype=torch.bfloat16):

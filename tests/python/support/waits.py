@@ -33,3 +33,14 @@ def no_waits(device):
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@contextmanager
+def while_the_gpu_sleeps():
+    """Fails if the block waited for the GPU, by whatever means."""
+    torch.cuda.synchronize()
+    torch.cuda._sleep(500_000_000)  # Clock cycles: about a quarter of a second.
+    slept = torch.cuda.Event()
+    slept.record()
+    yield
+    assert not slept.query()
