@@ -168,7 +168,11 @@ def test_new_lengths_need_no_recompilation(attention, cases):
 
 
 def test_new_packed_lengths_need_no_recompilation_on_the_cpu():
-    check_compiled(None, with_lengths(OPTIONS.but(device="cpu"), *RAGGED), dynamic=True)
+    compiled = compile_whole(tilewave.attention, dynamic=True)
+    for index, case in enumerate(NEW_LENGTHS["packed"]):
+        call = case.but(device="cpu").call()
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            assert_accurate(call.run(compiled), call)
 
 
 @pytest.mark.gpu
