@@ -10,10 +10,10 @@ from torch import Tensor
 
 import tilewave
 from tilewave._transformers import lengths
-from tilewave._transformers.band import Band
 from tilewave._transformers.lengths import PREFIX
 from tilewave._transformers.mask import Mask
 from tilewave._transformers.packing import ids_from_lengths, sequences_of
+from tilewave._transformers.window_mask import WindowMask
 
 # Models pass on all the keyword arguments that they were given, so unknown ones must be ignored.
 # These would change the result.
@@ -184,8 +184,8 @@ def _as_mask(given: Mask | Tensor | None, query: Tensor, key: Tensor, is_causal:
             )
         given = given.visible()
     # Without a mask, causality is that of "sdpa": top left, and none for a step of decoding.
-    band = Band(right=0) if is_causal and q_len > 1 else Band()
-    pattern = band if given is None else given
+    window = WindowMask(right=0) if is_causal and q_len > 1 else WindowMask()
+    pattern = window if given is None else given
     # No other layer shares this mask, so a wait would be one for each layer.
     shape, is_plain = (batch, 1, q_len, kv_len), given is None
     return Mask(shape, query.dtype, query.device, pattern, may_be_packed=is_plain, may_wait=False)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from tilewave._transformers.band import Band, band_of
+from tilewave._transformers.window_mask import WindowMask, window_of
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def _is_same(source: object, known: object, version: int) -> bool:
 
 
 class Mask:
-    """Which keys each query sees: a `band` that needs no memory, or else a boolean tensor.
+    """Which keys each query sees: a `window` that needs no memory, or else a boolean tensor.
 
     It is never None or a bare boolean tensor, since `transformers` does not check that a model
     supports a registered implementation. One with attention code of its own would take None for no
@@ -45,11 +45,11 @@ class Mask:
     attention, which every model supports, and which is built on first use.
 
     Attributes:
-        diagonal: the key at which the band of the first query is centred.
+        diagonal: the key at which the window of the first query is centred.
         may_be_packed: position ids that restart separate sequences. They do only in a batch with
             no pads, so where there is an `attention_mask`, this is a tensor of one boolean.
         may_wait: the host may wait once to read the position ids, and with them `is_token`.
-        is_token: [batch, keys], false at pads, which a band leaves out. It is given only where the
+        is_token: [batch, keys], false at pads, which a window leaves out. It is given only where the
             host puts off looking for pads until it has the position ids too.
         memo: what the layers of one forward work out once and share.
     """
@@ -61,7 +61,7 @@ class Mask:
         shape: tuple[int, int, int, int],
         dtype: torch.dtype,
         device: torch.device,
-        pattern: Band | Tensor,
+        pattern: WindowMask | Tensor,
         diagonal: int = 0,
         has_padding: bool | None = False,
         may_be_packed: bool | Tensor = False,
@@ -83,7 +83,7 @@ class Mask:
         has_padding: bool | None = self.memo["has_padding"]
         return has_padding
 
-    def padded_pattern(self) -> Band | Tensor:
+    def padded_pattern(self) -> WindowMask | Tensor:
         """`pattern`, with any pads hidden."""
         if self.is_token is None or self.has_padding() is False:
             return self.pattern
@@ -102,18 +102,18 @@ class Mask:
 
     def visible(self) -> Tensor:
         """A boolean tensor that broadcasts to `shape`."""
-        band = self.pattern
-        if isinstance(band, Tensor):
-            return band.to(self.device)
+        window = self.pattern
+        if isinstance(window, Tensor):
+            return window.to(self.device)
         centres = torch.arange(self.shape[2], device=self.device)[:, None] + self.diagonal
         keys = torch.arange(self.shape[3], device=self.device)
         visible = torch.ones(1, 1, *self.shape[2:], dtype=torch.bool, device=self.device)
-        if band.left is not None:
-            visible = visible & (keys >= centres - band.left)
-        if band.right is not None:
-            visible = visible & (keys <= centres + band.right)
-        if band.sequence_ids is not None:
-            ids = band.sequence_ids.to(self.device)
+        if window.left is not None:
+            visible = visible & (keys >= centres - window.left)
+        if window.right is not None:
+            visible = visible & (keys <= centres + window.right)
+        if window.sequence_ids is not None:
+            ids = window.sequence_ids.to(self.device)
             visible = visible & (ids[:, None, :, None] == ids[:, None, None, :])
         if self.is_token is not None:
             visible = visible & self.is_token.to(self.device)[:, None, None, :]
@@ -186,24 +186,24 @@ def make_mask(
         return attention_mask
 
     # Only a function that is not transformers' own needs vmap.
-    band = None if kwargs.get("use_vmap") else band_of(mask_function)
+    window = None if kwargs.get("use_vmap") else window_of(mask_function)
     # The skip is forbidden for packed sequences, and where a compiled step of decoding must get the
     # same kind of mask each time.
     may_skip = kwargs.get("allow_is_causal_skip", True) or kwargs.get("allow_is_bidirectional_skip")
-    if band is not None and band.sequence_ids is None and not may_skip:
-        band = None
-    if band is not None and isinstance(q_offset, Tensor) and can_read(q_offset):
+    if window is not None and window.sequence_ids is None and not may_skip:
+        window = None
+    if window is not None and isinstance(q_offset, Tensor) and can_read(q_offset):
         q_offset = int(q_offset)
 
     diagonal, keys = 0, kv_length
     if isinstance(q_offset, Tensor):
-        band = None
-    elif band is not None and (band.left is not None or band.right is not None):
+        window = None
+    elif window is not None and (window.left is not None or window.right is not None):
         diagonal = q_offset - kv_offset
-        if band.right == 0 and 0 <= diagonal <= kv_length - q_length:
+        if window.right == 0 and 0 <= diagonal <= kv_length - q_length:
             keys = diagonal + q_length  # The rest of a static cache is still empty.
         elif diagonal != 0 and diagonal != kv_length - q_length:
-            band = None
+            window = None
 
     may_be_packed: bool | Tensor = bool(1 < q_length == kv_length)
     has_padding: bool | None = attention_mask is not None
@@ -215,11 +215,11 @@ def make_mask(
             may_be_packed = tokens.all()
             if is_readable:  # The position ids come with the first layer: one wait can read both.
                 has_padding, may_wait, is_token = None, True, tokens.bool()
-        elif is_readable and (band is not None or q_length == kv_length):
+        elif is_readable and (window is not None or q_length == kv_length):
             has_padding = not tokens.all()
 
-    pattern: Any = band
-    if band is None or has_padding:
+    pattern: Any = window
+    if window is None or has_padding:
         diagonal = 0
         pattern = sdpa_mask(
             batch_size=batch_size,

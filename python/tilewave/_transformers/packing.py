@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from tilewave._transformers.band import Band
 from tilewave._transformers.mask import Mask, can_read
+from tilewave._transformers.window_mask import WindowMask
 
 
 def sequences_of(
@@ -15,7 +15,7 @@ def sequences_of(
     Both are None if the host finds each row to be one sequence. The layers that share `mask` share
     one host wait, which also tells whether it has pads.
     """
-    if isinstance(mask.pattern, Band) and (ids := mask.pattern.sequence_ids) is not None:
+    if isinstance(mask.pattern, WindowMask) and (ids := mask.pattern.sequence_ids) is not None:
         return mask.once("sequences", lambda: _with_lengths(mask, ids), ids)
     if not _may_restart(mask, position_ids):
         return None, None

@@ -12,7 +12,7 @@ from accuracy import largest
 from cases import ALIGNMENTS, MIXED, OptionCase, thinned
 from checks import accuracy_checks, assert_counted, check_all, differing
 from inputs import HEADS_FIRST, ORDERS, TOKENS_FIRST, packed_qkv
-from reference import band, differences, exact_results, visibility
+from reference import differences, exact_results, visibility, window_mask
 
 LENGTHS = ((200, 200), (130, 333), (333, 130))
 
@@ -31,7 +31,7 @@ LENGTHS = ((200, 200), (130, 333), (333, 130))
 )
 def test_visible_keys_written_out(options, rows):
     visible = torch.tensor([[digit == "1" for digit in row] for row in rows])
-    assert torch.equal(band(*visible.shape, **options), visible)
+    assert torch.equal(window_mask(*visible.shape, **options), visible)
     v = torch.eye(visible.size(1))[None, None]
     out = tilewave.attention(torch.zeros(1, 1, *visible.shape), v, v, **options)
     assert torch.equal(out[0, 0] != 0, visible)

@@ -164,8 +164,8 @@ def test_meter_counts_the_visible_pairs(base, name):
     inputs = [t.requires_grad_() for t in (call.q, call.k, call.v)]
     reading = measure(tilewave.attention, *inputs, **call.options)
     per_pair = 4 * case.heads * case.head_dim
-    useful = per_pair * sum(int(visible.sum()) for visible in case.bands())
-    conventional = per_pair * sum(visible.numel() for visible in case.bands())
+    useful = per_pair * sum(int(visible.sum()) for visible in case.window_masks())
+    conventional = per_pair * sum(visible.numel() for visible in case.window_masks())
     assert reading.forward[:2] == (useful, conventional)
     assert reading.backward[:2] == (2 * useful, 2 * conventional)
     assert not reading.is_upper_bound

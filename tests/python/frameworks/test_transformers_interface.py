@@ -22,9 +22,9 @@ from decoders import (
     packed_text,
     plain_text,
 )
-from tilewave._transformers.band import Band, band_of
 from tilewave._transformers.mask import Mask
 from tilewave._transformers.packing import sequences_of
+from tilewave._transformers.window_mask import WindowMask, window_of
 from waits import Operators
 
 transformers = pytest.importorskip("transformers")
@@ -64,19 +64,19 @@ def test_another_transformers_still_imports(tmp_path, monkeypatch):
         __import__("transformers.masking_utils")
 
 
-def test_bands_are_told_from_other_mask_functions():
+def test_windows_are_told_from_other_mask_functions():
     ids = torch.tensor([[0, 0, 1]])
     packed, causal = masking.packed_sequence_mask_function(ids), masking.causal_mask_function
-    bands = [
+    windows = [
         (causal, (None, 0, None)),
         (masking.bidirectional_mask_function, (None, None, None)),
         (masking.sliding_window_bidirectional_mask_function(5), (5, 5, None)),
         (masking.and_masks(masking.sliding_window_causal_mask_function(5), packed), (4, 0, ids)),
     ]
-    for function, (left, right, sequence_ids) in bands:
-        band = band_of(function)
-        assert (band.left, band.right) == (left, right)
-        assert band.sequence_ids is sequence_ids
+    for function, (left, right, sequence_ids) in windows:
+        window = window_of(function)
+        assert (window.left, window.right) == (left, right)
+        assert window.sequence_ids is sequence_ids
     others = [
         masking.chunked_causal_mask_function(4, torch.zeros(1)),
         masking.and_masks(masking.or_masks(causal, masking.blockwise_overlay(ids)), packed),
@@ -85,7 +85,7 @@ def test_bands_are_told_from_other_mask_functions():
         lambda batch, head, query, key: key <= query - 1,
         lambda batch, head, query, key: ids[batch, key] <= ids[batch, query],
     ]
-    assert [band_of(function) for function in others] == [None] * len(others)
+    assert [window_of(function) for function in others] == [None] * len(others)
 
 
 def without_attention(monkeypatch):
@@ -178,7 +178,7 @@ def test_a_jump_in_the_positions_is_no_restart():
 )
 def test_where_repeated_positions_start_a_sequence(positions, starts):
     shape = (1, 1, len(positions), len(positions))
-    mask = Mask(shape, torch.float32, torch.device("cpu"), Band(right=0), may_be_packed=True)
+    mask = Mask(shape, torch.float32, torch.device("cpu"), WindowMask(right=0), may_be_packed=True)
     _, found = sequences_of(mask, torch.tensor([positions]))
     assert (None if found is None else found.tolist()) == starts
 
@@ -206,7 +206,7 @@ def test_a_model_with_its_own_attention_gets_an_eager_mask(kind):
     assert_matches_eager(model.eval(), BATCHES[kind]())
 
 
-def test_a_move_between_devices_keeps_the_band():
+def test_a_move_between_devices_keeps_the_window():
     config = decoder("mistral").config
     mask = masking.create_sliding_window_causal_mask(config, torch.ones(1, 50, 8), None, None)
     assert mask.to("cpu") is mask

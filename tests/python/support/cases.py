@@ -10,7 +10,7 @@ import torch
 from calls import Call
 from inputs import TOKENS_FIRST, random_view
 from masks import PATTERNS, written_as
-from reference import band
+from reference import window_mask
 
 ALIGNMENTS = ("top_left", "bottom_right")
 # Around the sides of every kernel's tiles.
@@ -90,15 +90,15 @@ class Case(Options):
         """The shape of the scores, and so of a mask that is not broadcast."""
         return (self.batch, self.heads, *self.lengths)
 
-    def bands(self):
+    def window_masks(self):
         """Which keys each query sees, for each sequence."""
         pairs = zip(*self.lengths, strict=True) if self.is_packed else [self.lengths] * self.batch
-        return [band(*lengths, self.causal, self.window, self.align) for lengths in pairs]
+        return [window_mask(*lengths, self.causal, self.window, self.align) for lengths in pairs]
 
     def with_enough_rows(self):
         """The ratio of two maxima is noise over few rows, so few rows get a larger batch."""
-        rows = sum(int(visible.any(dim=1).sum()) for visible in self.bands()) * self.heads
-        keys = sum(int(visible.any(dim=0).sum()) for visible in self.bands()) * self.kv_heads
+        rows = sum(int(visible.any(dim=1).sum()) for visible in self.window_masks()) * self.heads
+        keys = sum(int(visible.any(dim=0).sum()) for visible in self.window_masks()) * self.kv_heads
         times = math.ceil(max(256 / rows, 32 / keys)) if rows else 1
         if self.is_packed:
             return self.but(q_len=self.q_len * times, kv_len=self.kv_len and self.kv_len * times)

@@ -56,7 +56,13 @@ def with_random_options(rng, case):
         seed=rng.randrange(2**31),
     )
     # Where a row has one key, PyTorch's error is 0 in ways that no fused kernel can match.
-    if max(int(visible.sum(dim=1).max()) if visible.numel() else 0 for visible in case.bands()) > 8:
+    if (
+        max(
+            int(visible.sum(dim=1).max()) if visible.numel() else 0
+            for visible in case.window_masks()
+        )
+        > 8
+    ):
         kinds = ("bool", "-inf", "bias", "float32 bias", *(() if softcap else ("learned",) * 2))
         case = case.but(
             dropout_p=rng.choice((0, 0, 0, 0, 0.1, 0.5)),

@@ -1,4 +1,4 @@
-"""Attention by its definition: `band`, `logits_of` and `plain_attention`.
+"""Attention by its definition: `window_mask`, `logits_of` and `plain_attention`.
 
 A packed call is taken as a batch of one, in which no query sees the keys of another sequence.
 """
@@ -10,7 +10,7 @@ import torch
 from calls import Call, is_learned
 
 
-def band(q_len, kv_len, causal=False, window=None, align="top_left", device="cpu", **_):
+def window_mask(q_len, kv_len, causal=False, window=None, align="top_left", device="cpu", **_):
     """Which keys each query of one sequence sees."""
     left, right = window or (None, None)
     diagonal = torch.arange(q_len, device=device)[:, None]
@@ -78,7 +78,7 @@ def visibility(call):
     options = {"causal": call.options.get("is_causal"), "device": device} | call.options
     is_inside = torch.full((q_len, 1), not call.is_packed, device=device)
     if not call.is_packed:
-        visible = band(q_len, kv_len, **options)
+        visible = window_mask(q_len, kv_len, **options)
         is_boolean = mask is not None and mask.dtype == torch.bool
         return visible & mask if is_boolean else visible, is_inside
 
@@ -86,7 +86,7 @@ def visibility(call):
     keys = options.get("cu_seqlens_k", options["cu_seqlens_q"]).tolist()
     visible = torch.zeros(q_len, kv_len, dtype=torch.bool, device=device)
     for top, bottom, first, end in zip(queries, queries[1:], keys, keys[1:], strict=False):
-        visible[top:bottom, first:end] = band(bottom - top, end - first, **options)
+        visible[top:bottom, first:end] = window_mask(bottom - top, end - first, **options)
     is_inside[queries[0] : queries[-1]] = True
     return visible, is_inside
 

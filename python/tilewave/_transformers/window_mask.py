@@ -12,10 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 
 class _IrregularError(Exception):
-    """The function did something with a symbol that a `Band` cannot express."""
+    """The function did something with a symbol that a `WindowMask` cannot express."""
 
 
-class Band:
+class WindowMask:
     """Query i sees the keys from i - left to i + right that have its own sequence id.
 
     None is no limit. A mask function takes this for a boolean tensor.
@@ -38,15 +38,15 @@ class Band:
         self.sequence_ids = sequence_ids
         self.is_by_position = is_by_position
 
-    def to(self, device: object) -> "Band":
+    def to(self, device: object) -> "WindowMask":
         return self
 
-    def __and__(self, other: object) -> "Band":
-        if not isinstance(other, Band):
+    def __and__(self, other: object) -> "WindowMask":
+        if not isinstance(other, WindowMask):
             raise _IrregularError
         if self.sequence_ids is not None and other.sequence_ids is not None:
             raise _IrregularError
-        return Band(
+        return WindowMask(
             _tighter(self.left, other.left),
             _tighter(self.right, other.right),
             other.sequence_ids if self.sequence_ids is None else self.sequence_ids,
@@ -64,8 +64,8 @@ class _Index:
     def __init__(self, role: str, table: Tensor | None = None, minus: int = 0) -> None:
         self.role, self.table, self.minus = role, table, minus
 
-    def new_ones(self, *args: Any, **kwargs: Any) -> Band:
-        return Band()
+    def new_ones(self, *args: Any, **kwargs: Any) -> WindowMask:
+        return WindowMask()
 
     def _against(self, other: object, roles: tuple[str, str]) -> tuple[int, bool]:
         """How much more `other` has had subtracted, and whether the two come from a table."""
@@ -83,24 +83,24 @@ class _Index:
             raise _IrregularError
         return _Difference(is_by_position)
 
-    def __le__(self, other: object) -> Band:
+    def __le__(self, other: object) -> WindowMask:
         gap, is_by_position = self._against(other, ("key", "query"))
-        return Band(right=-gap, is_by_position=is_by_position)
+        return WindowMask(right=-gap, is_by_position=is_by_position)
 
-    def __gt__(self, other: object) -> Band:
+    def __gt__(self, other: object) -> WindowMask:
         gap, is_by_position = self._against(other, ("key", "query"))
-        return Band(left=gap - 1, is_by_position=is_by_position)
+        return WindowMask(left=gap - 1, is_by_position=is_by_position)
 
-    def __ge__(self, other: object) -> Band:
+    def __ge__(self, other: object) -> WindowMask:
         if not isinstance(other, int) or other + self.minus > 0:
             raise _IrregularError
-        return Band(is_by_position=self.table is not None)
+        return WindowMask(is_by_position=self.table is not None)
 
-    def __eq__(self, other: object) -> Band:  # type: ignore[override]
+    def __eq__(self, other: object) -> WindowMask:  # type: ignore[override]
         gap, has_table = self._against(other, ("query", "key"))
         if gap != 0 or not has_table:
             raise _IrregularError
-        return Band(sequence_ids=self.table)
+        return WindowMask(sequence_ids=self.table)
 
 
 class _Lookups(TorchFunctionMode):
@@ -129,19 +129,21 @@ class _Difference:
     def __abs__(self) -> "_Difference":
         return _Difference(self.is_by_position, is_absolute=True)
 
-    def __le__(self, limit: object) -> Band:
+    def __le__(self, limit: object) -> WindowMask:
         if not isinstance(limit, int):
             raise _IrregularError
-        return Band(limit, limit if self.is_absolute else None, None, self.is_by_position)
+        return WindowMask(limit, limit if self.is_absolute else None, None, self.is_by_position)
 
 
-def band_of(mask_function: Callable[..., object]) -> Band | None:
-    """What one of the library's own mask functions computes, or None if that is no band."""
+def window_of(mask_function: Callable[..., object]) -> WindowMask | None:
+    """What one of the library's own mask functions computes, or None if that is no window."""
     try:
         with _Lookups():
-            band = mask_function(_Index("batch"), _Index("head"), _Index("query"), _Index("key"))
+            window = mask_function(_Index("batch"), _Index("head"), _Index("query"), _Index("key"))
     except (_IrregularError, AttributeError, TypeError):
         return None
-    if not isinstance(band, Band) or (band.is_by_position and band.sequence_ids is None):
+    if not isinstance(window, WindowMask) or (
+        window.is_by_position and window.sequence_ids is None
+    ):
         return None
-    return band if (band.left or 0) >= 0 and (band.right or 0) >= 0 else None
+    return window if (window.left or 0) >= 0 and (window.right or 0) >= 0 else None
