@@ -137,7 +137,7 @@ void expand_mask(const MaskSummary& summary, const TensorView& mask, cudaStream_
 
 // The workspace that a call needs. It depends on the options and on sizes, strides and dtypes,
 // never on addresses, and asks nothing of the device. Only the inputs and `grad_mask` need to be
-// set.
+// set. With a mask, a call whose `grad_q` is set too, and dense, may need less.
 std::size_t workspace_bytes(const AttentionForward& call);
 std::size_t workspace_bytes(const AttentionBackward& call);
 

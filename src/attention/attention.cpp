@@ -110,8 +110,8 @@ void attention_backward(const AttentionBackward& call, Workspace workspace, cuda
   }
   std::visit(
       [&](const auto& plan) {
-        const Launch job =
-            checked_launch(call.options, request, workspace, plan.workspace_bytes, stream);
+        Launch job = checked_launch(call.options, request, workspace, plan.workspace_bytes, stream);
+        job.grad_q = static_cast<std::byte*>(call.grad_q.data);
         launch_mask_gradient_start(job, call, plan.mask_gradient);
         launch_mask_summary(job, plan.mask);
         launch_packing(job, plan.packing);

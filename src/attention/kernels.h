@@ -19,11 +19,13 @@ struct Launch {
   std::byte* workspace;
   int sm_count;
   cudaStream_t stream;
+  std::byte* grad_q = nullptr;
 
   // Null for a region that the call does without.
   template <class T>
   T* at(Region region) const {
-    return region.bytes > 0 ? reinterpret_cast<T*>(workspace + region.offset) : nullptr;
+    std::byte* const start = region.is_in_grad_q ? grad_q : workspace;
+    return region.bytes > 0 ? reinterpret_cast<T*>(start + region.offset) : nullptr;
   }
 
   // The factor from a score to its logit. With a soft cap, it multiplies the score's tanh.

@@ -1,6 +1,7 @@
 #include "attention/check/arguments.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <optional>
@@ -222,6 +223,18 @@ std::int64_t checked_entries(const TensorView& grad_mask, const Request& request
   return entries;
 }
 
+// 0 unless the view's elements fill a range of memory, in any order of its dimensions.
+std::size_t bytes_if_dense(const TensorView& view) {
+  std::array order{0, 1, 2, 3};
+  std::ranges::sort(order, {}, [&](int dim) { return view.strides.at(dim); });
+  std::int64_t elements = 1;
+  for (const int dim : order) {
+    if (view.sizes.at(dim) != 1 && view.strides.at(dim) != elements) return 0;
+    elements *= view.sizes.at(dim);
+  }
+  return elements * element_bytes(view.dtype);
+}
+
 }  // namespace
 
 Request checked_request(const AttentionForward& call) { return checked_inputs(call); }
@@ -229,6 +242,8 @@ Request checked_request(const AttentionForward& call) { return checked_inputs(ca
 Request checked_request(const AttentionBackward& call) {
   Request request = checked_inputs(call);
   request.grad_lse = call.grad_lse != nullptr;
+  if (call.grad_q.sizes == call.q.sizes && call.grad_q.dtype == call.q.dtype)
+    request.grad_q_bytes = bytes_if_dense(call.grad_q);
   if (call.grad_mask) {
     request.grad_mask_entries = checked_entries(*call.grad_mask, request);
     request.grad_mask_keys = static_cast<int>(call.grad_mask->sizes[3]);

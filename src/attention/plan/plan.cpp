@@ -96,6 +96,15 @@ BackwardPlan plan_tiled_backward(const Request& request) {
   const Schedule schedule = ordered ? ordered_schedule(request, tuning, walked)
                                     : schedule_by_key(request, tuning.tile_keys, walked);
 
+  // With a mask only postprocess writes grad_q. So its memory can hold the mask's summary and the
+  // shifts, unless the repair kernel or a second run of the pass needs them afterwards.
+  const Orientations orientations{.by_query = wide, .by_key = !wide};
+  Divider grad_q(/*is_of_grad_q=*/true);
+  const Region borrowed_shifts = grad_q.take<std::array<float, 2>>(queries);
+  const MaskPlan borrowed_mask = plan_mask(request, orientations, grad_q);
+  const bool borrows = borrowed_mask.blocks.bytes > 0 && grad_q.bytes() <= request.grad_q_bytes &&
+                       !may_overflow && request.grad_mask_entries == 0;
+
   Divider workspace;
   const auto sums = [&](int heads, int length, int columns) {
     return workspace.take<float>(
@@ -117,8 +126,9 @@ BackwardPlan plan_tiled_backward(const Request& request) {
           .zeroed_bytes = workspace.bytes(),
           .relayed_sums = sums(relays && ordered ? shape.heads : 0, shape.q_len, shape.head_dim),
           .delta = workspace.take<float>(queries),
-          .shifts = workspace.take<std::array<float, 2>>(may_overflow ? queries : 0),
-          .mask = plan_mask(request, {.by_query = wide, .by_key = !wide}, workspace),
+          .shifts = borrows ? borrowed_shifts
+                            : workspace.take<std::array<float, 2>>(may_overflow ? queries : 0),
+          .mask = borrows ? borrowed_mask : plan_mask(request, orientations, workspace),
           .mask_gradient = plan_mask_gradient(request, workspace),
           .packing = plan_packing(request, workspace, {}, 0, schedule, tuning.tile_keys,
                                   ordered ? schedule.cohort : 1),

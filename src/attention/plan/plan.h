@@ -72,7 +72,7 @@ struct BackwardPlan {
 
   Region relayed_sums;  // In place of `q_sums`.
   Region delta;
-  Region shifts;  // In float16: see backward/row_shifts.cuh.
+  Region shifts;  // Unless they are in the rows of grad_q: see backward/row_shifts.cuh.
   MaskPlan mask;
   MaskGradientPlan mask_gradient;
   PackingPlan packing;

@@ -24,7 +24,8 @@ struct Request {
   bool softcap = false;
   bool sinks = false;
   bool grad_lse = false;
-  bool has_summary = false;  // The caller brings the mask as its summary.
+  bool has_summary = false;      // The caller brings the mask as its summary.
+  std::size_t grad_q_bytes = 0;  // 0 unless it is dense.
 
   constexpr bool is_packed() const { return segments > 0; }
   constexpr bool needs_spans() const { return is_packed() || !window.is_unbounded(); }

@@ -10,7 +10,8 @@ namespace tilewave::attention {
 
 struct Region {
   std::size_t offset = 0;
-  std::size_t bytes = 0;  // 0 if the call does without it.
+  std::size_t bytes = 0;      // 0 if the call does without it.
+  bool is_in_grad_q = false;  // And not in the workspace: see plan_tiled_backward().
 };
 
 inline constexpr int kCacheLineBytes = 128;
@@ -18,11 +19,14 @@ inline constexpr int kCacheLineBytes = 128;
 // Hands out regions, one after the other.
 class Divider {
  public:
+  explicit Divider(bool is_of_grad_q = false) : is_of_grad_q_(is_of_grad_q) {}
+
   template <class T>
   Region take(std::int64_t count, int alignment = 16) {
     if (count == 0) return {};
     const Region region{.offset = ceil_div(bytes_, alignment) * alignment,
-                        .bytes = sizeof(T) * count};
+                        .bytes = sizeof(T) * count,
+                        .is_in_grad_q = is_of_grad_q_};
     bytes_ = region.offset + (ceil_div(region.bytes, 16) * 16);
     return region;
   }
@@ -30,6 +34,7 @@ class Divider {
   std::size_t bytes() const { return bytes_; }
 
  private:
+  bool is_of_grad_q_;
   std::size_t bytes_ = 0;
 };
 

@@ -135,6 +135,25 @@ TEST(Workspace, BackwardHoldsItsPartsWithTheZeroedOnesFirst) {
   });
 }
 
+TEST(Workspace, ASummaryBorrowsGradQOnlyWhereNothingNeedsItAfterPostprocess) {
+  int borrowers = 0;
+  for_each_plan<BackwardPlan>(plan_backward, [&](Request request, const BackwardPlan& own) {
+    const Shape& shape = request.shape;
+    request.grad_q_bytes = heads_of(shape) * shape.q_len * shape.head_dim * 2;
+    const auto plan = std::get<BackwardPlan>(plan_backward(request));
+    ASSERT_EQ(plan.shifts.is_in_grad_q, plan.mask.blocks.is_in_grad_q);
+    if (!plan.shifts.is_in_grad_q) return;
+    ++borrowers;
+    EXPECT_EQ(kBackwardTunings.at(plan.tuning).dq_mode, DqMode::kSummed);
+    EXPECT_EQ(plan.overflows.bytes + request.grad_mask_entries, 0U);
+    for (const Region& last : {plan.mask.words_by_query, plan.mask.words_by_key}) {
+      EXPECT_LE(last.offset + last.bytes, request.grad_q_bytes);
+    }
+    EXPECT_LT(plan.workspace_bytes, own.workspace_bytes);
+  });
+  EXPECT_GT(borrowers, 0);
+}
+
 template <bool kBackward>
 void expect_float32_parts(const Request& request, const Float32Plan& plan) {
   const Shape& shape = request.shape;
