@@ -49,8 +49,8 @@ class Mask:
         may_be_packed: position ids that restart separate sequences. They do only in a batch with
             no pads, so where there is an `attention_mask`, this is a tensor of one boolean.
         may_wait: the host may wait once to read the position ids, and with them `is_token`.
-        is_token: [batch, keys], false at pads, which a window leaves out. It is given only where the
-            host puts off looking for pads until it has the position ids too.
+        is_token: [batch, keys], false at pads, which a window leaves out. It is given only where
+            the host puts off looking for pads until it has the position ids too.
         memo: what the layers of one forward work out once and share.
     """
 

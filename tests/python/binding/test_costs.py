@@ -1,6 +1,5 @@
 """Memory, waits for the device, and time on the host."""
 
-import gc
 import statistics
 import time
 from contextlib import nullcontext
@@ -18,23 +17,14 @@ from cases import MANY_OPTIONS, MIXED, Case
 from checks import assert_counted, assert_served
 from inputs import HEAD_DIMS
 from masks import padding, random_mask, written_as
+from memory import peak_bytes
 from waits import Operators, no_waits, while_the_gpu_sleeps
 
 pytestmark = pytest.mark.gpu
 
 
-def peak_of(run):
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    run()
-    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
-
-
-def peak_bytes(call, function=None):
-    # Autograd's thread may still hold the last backward's gradients, until it starts another.
-    torch.ones((), device="cuda", requires_grad=True).neg().backward()
-    gc.collect()
-    return peak_of(partial(call.run, function))
+def peak_of(call, function=None):
+    return peak_bytes(partial(call.run, function))
 
 
 @pytest.mark.parametrize("head_dim", HEAD_DIMS)
@@ -43,12 +33,12 @@ def peak_bytes(call, function=None):
 def test_memory_peaks_no_higher_than_flash_attention_2(head_dim, group, length):
     call = Case(group=group, q_len=length, kv_len=length, head_dim=head_dim, causal=True).call()
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        theirs = peak_bytes(call, pytorch_attention)
-    assert peak_bytes(call) <= theirs
+        theirs = peak_of(call, pytorch_attention)
+    assert peak_of(call) <= theirs
 
 
 def test_memory_grows_linearly_with_length():
-    short, long = (peak_bytes(Case(q_len=n, kv_len=n, causal=True).call()) for n in (2048, 16384))
+    short, long = (peak_of(Case(q_len=n, kv_len=n, causal=True).call()) for n in (2048, 16384))
     assert long <= 8 * short * 1.01
 
 
@@ -78,7 +68,7 @@ def with_feature(feature, length):
     ["padding", "expanded padding", "learned key bias", "dropout", "float32", "deterministic"],
 )
 def test_no_feature_allocates_queries_by_keys(attention, feature):
-    peaks = [peak_bytes(with_feature(feature, length), attention) for length in (4096, 16384)]
+    peaks = [peak_of(with_feature(feature, length), attention) for length in (4096, 16384)]
     # The tenth is for what is kept per tile. One bit for each score of one head would exceed it.
     assert peaks[1] <= 4 * peaks[0] * 1.1, peaks
     assert_served(forward=2, backward=2)
@@ -91,15 +81,23 @@ def test_no_feature_allocates_queries_by_keys(attention, feature):
 def test_dense_mask_is_neither_copied_nor_expanded(attention, kind, learned, length):
     mask = random_mask((length, length), kind).requires_grad_(learned)
     call = Case(q_len=length, kv_len=length).call()
-    extra = peak_bytes(call.but(attn_mask=mask), attention) - peak_bytes(call, attention)
+    extra = peak_of(call.but(attn_mask=mask), attention) - peak_of(call, attention)
     # A summary may take a few bits for each element. A gradient is summed in float32, then rounded.
     assert extra / mask.numel() <= 0.5 + learned * (4 + mask.element_size())
     assert_served(forward=2, backward=2)
 
 
+@pytest.mark.parametrize("kind", ["bool", "lowest", "bias"])
+@pytest.mark.parametrize("head_dim", [64, 80, 128])
+def test_with_a_mask_memory_peaks_no_higher_than_pytorchs(kind, head_dim):
+    case = Case(kv_heads=8, q_len=4096, kv_len=4096, head_dim=head_dim, gaps=False)
+    call = case.call().but(attn_mask=random_mask((2, 1, 4096, 4096), kind))
+    assert peak_of(call) <= peak_of(call, pytorch_attention)
+
+
 def test_very_many_tiny_sequences_do_not_fill_the_card():
     case = Case(batch=10000, kv_heads=16, q_len=1, kv_len=3, head_dim=128)
-    assert peak_bytes(case.call()) < 8 * 2**30
+    assert peak_of(case.call()) < 8 * 2**30
     assert_served(forward=1, backward=1)
 
 
@@ -107,10 +105,10 @@ def test_very_many_tiny_sequences_do_not_fill_the_card():
 @pytest.mark.parametrize("is_deterministic", [False, True], ids=["any order", "deterministic"])
 def test_memory_follows_the_real_tokens(base, is_deterministic):
     base = base.but(causal=True, deterministic=is_deterministic)
-    whole = peak_of(base.but(batch=1, q_len=8192).call().run)
+    whole = peak_bytes(base.but(batch=1, q_len=8192).call().run)
     # Padded to the longest, these would be 32 times as many tokens. A workspace may pad to a tile.
-    assert peak_of(base.but(q_len=(4096, *[64] * 64)).call().run) <= 2 * whole
-    assert peak_of(base.but(batch=1, q_len=8192, **MANY_OPTIONS).call().run) <= 1.1 * whole
+    assert peak_bytes(base.but(q_len=(4096, *[64] * 64)).call().run) <= 2 * whole
+    assert peak_bytes(base.but(batch=1, q_len=8192, **MANY_OPTIONS).call().run) <= 1.1 * whole
     assert_counted("cuda", 3, 3)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from functools import partial
 
 import pytest
@@ -14,6 +15,7 @@ import tilewave
 from accuracy import assert_accurate
 from cases import OptionCase
 from checks import differing
+from memory import peak_bytes
 from random_cases import random_dense_case, random_packed_case
 from waits import no_waits
 
@@ -64,7 +66,7 @@ def test_a_fused_kernel_computes_it(base, name, is_compiled):
     call.run(function)
     results, operators = operators_of(partial(call.run, function))
     assert_accurate(results, call)
-    assert any("_scaled_dot_product_" in name and "backward" in name for name in operators)
+    assert any(re.fullmatch("aten::.*_attention_.*backward", name) for name in operators)
     assert "aten::_safe_softmax" not in operators
 
 
@@ -122,19 +124,6 @@ def test_gradient_through_the_lse_of_a_huge_row(base, hidden):
     assert mask.grad.sum().item() == pytest.approx(1)
 
 
-def peak_bytes(device, run):
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-        run()
-        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        run()
-    changes = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes.sort(key=lambda event: event.start_ns())
-    return int(torch.tensor([event.nbytes() for event in changes]).cumsum(0).max())
-
-
 def through_func_grad(q, k, v, **options):
     loss = torch.func.grad(lambda q: tilewave.attention(q, k, v, **options).float().sum())
     return loss(q.detach()).detach() + q + k.sum() + v.sum()
@@ -166,7 +155,7 @@ def test_memory_grows_linearly(base, options, how):
         case = base.but(batch=1, kv_heads=1, group=1, q_len=(length - 9, 9) if packs else length)
         run = partial(case.but(**options).call().run, function[how])
         run()
-        return peak_bytes(base.device, run)
+        return peak_bytes(run, base.device)
 
     length = 1500 if base.device == "cpu" else 6000
     assert peak(2 * length) < 2.5 * peak(length)
@@ -181,7 +170,7 @@ def test_memory_is_pytorchs():
 
     case = OptionCase(head_dim=512, batch=1, group=4, q_len=4096, causal=True, lse=None, gaps=False)
     run = case.call().run
-    assert peak_bytes("cuda", run) <= peak_bytes("cuda", partial(run, stock))
+    assert peak_bytes(run) <= peak_bytes(partial(run, stock))
 
 
 @either_device

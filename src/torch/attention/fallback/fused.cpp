@@ -60,6 +60,7 @@ std::optional<at::Tensor> attend_on(at::SDPBackend backend, const Call& call) {
         call.q, call.k, call.v, call.dropout_p, true, /*return_debug_mask=*/false, call.scale));
   }
   if (backend != at::SDPBackend::efficient_attention) return std::nullopt;
+  if (is_traced(call.q) && call.needs_backward()) return std::nullopt;  // PyTorch cannot trace it.
   constexpr std::int64_t kCausalFromBottomRight = 2;
   return std::get<0>(at::_efficient_attention_forward(
                          call.q.transpose(1, 2), call.k.transpose(1, 2), call.v.transpose(1, 2), {},
