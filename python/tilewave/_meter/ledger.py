@@ -1,4 +1,4 @@
-"""What a meter has measured. It takes each stretch of work once the GPU is done with it."""
+"""What a meter has measured. It takes each interval of work once the GPU is done with it."""
 
 import copy
 from collections import deque
@@ -12,14 +12,14 @@ from tilewave._meter.native import COUNTS, Row, Tally, as_rows, new_tally, total
 from tilewave._meter.rates import Rating, rated_devices
 from tilewave._meter.watchers import watchers
 
-# A training step evicts this code from the CPU's caches, which makes one stretch take several times
+# A training step evicts this code from the CPU's caches, which makes one interval take several times
 # as long as one of a batch.
 _BATCH = 16
 
 
 @dataclass
 class Account:
-    """The sum of some stretches."""
+    """The sum of some intervals."""
 
     tally: Tally = field(default_factory=new_tally)
     seconds: float = 0.0
@@ -32,7 +32,7 @@ class Account:
         return Account(new_tally(self.tally), self.seconds, self.steps)
 
 
-class Stretch(NamedTuple):
+class Interval(NamedTuple):
     """The work between two instants: a step, with its number from 1, or something else."""
 
     tally: Tally
@@ -42,7 +42,7 @@ class Stretch(NamedTuple):
     is_warm_up: bool
 
     def is_finished(self) -> bool:
-        return self.end.has_passed() and self.start.has_passed() and self.tally.settle()
+        return self.end.has_passed() and self.start.has_passed() and self.tally.poll()
 
 
 class Ledger:
@@ -56,7 +56,7 @@ class Ledger:
         self.gpus: list[str] = []
         self.ran_compiled_code = False
         self.unknown_replays = 0
-        self._waiting: deque[Stretch] = deque()
+        self._waiting: deque[Interval] = deque()
 
     def copy(self) -> "Ledger":
         """One that a single thread owns, and so can wait on without holding a lock."""
@@ -66,8 +66,8 @@ class Ledger:
         twin._waiting = deque(one._replace(tally=new_tally(one.tally)) for one in self._waiting)
         return twin
 
-    def add(self, stretch: Stretch) -> None:
-        self._waiting.append(stretch)
+    def add(self, interval: Interval) -> None:
+        self._waiting.append(interval)
         if len(self._waiting) % _BATCH == 0 and not watchers.may_be_capturing():
             self._catch_up()
 
@@ -78,42 +78,42 @@ class Ledger:
         return None if ledger._last_step is None else dict(ledger._last_step)
 
     def wait(self) -> None:
-        """Take every stretch. It needs `relaxed_capture_mode`."""
+        """Take every interval. It needs `relaxed_capture_mode`."""
         while self._waiting:
             self._take(self._waiting.popleft())
 
     def all_work(self) -> Tally:
-        """A new tally of every stretch, taken or not."""
+        """A new tally of every interval, taken or not."""
         accounts = (self.steady, self.warm_up, self.outside)
         return new_tally(*(one.tally for one in accounts), *(one.tally for one in self._waiting))
 
     def _catch_up(self) -> None:
-        """Take the stretches that the GPU has finished."""
+        """Take the intervals that the GPU has finished."""
         with relaxed_capture_mode():
             while self._waiting and self._waiting[0].is_finished():
                 self._take(self._waiting.popleft())
 
-    def _take(self, stretch: Stretch) -> None:
-        rows = as_rows(stretch.tally.brief_rows())
-        self.gpus = stretch.end.gpus
+    def _take(self, interval: Interval) -> None:
+        rows = as_rows(interval.tally.brief_rows())
+        self.gpus = interval.end.gpus
         devices = rated_devices(rows, self.gpus)
-        seconds = stretch.end.seconds_since(stretch.start, devices)
-        account = self.warm_up if stretch.is_warm_up else self.steady
-        if stretch.step is None:
+        seconds = interval.end.seconds_since(interval.start, devices)
+        account = self.warm_up if interval.is_warm_up else self.steady
+        if interval.step is None:
             account = self.outside
-        account.tally.add(stretch.tally)
+        account.tally.add(interval.tally)
         account.seconds += seconds
-        if stretch.step is None:
+        if interval.step is None:
             return
 
         account.steps += 1
         rates = self.rating.rates(rows, devices, seconds, steps=1)
         self._last_step = {
-            "step": stretch.step,
-            "warm_up": stretch.is_warm_up,
+            "step": interval.step,
+            "warm_up": interval.is_warm_up,
             "seconds": seconds,
             **{count: total(rows, count) for count in COUNTS},
             **rates,
         }
-        if not stretch.is_warm_up:
-            self.history.add(stretch.step, seconds, rates)
+        if not interval.is_warm_up:
+            self.history.add(interval.step, seconds, rates)

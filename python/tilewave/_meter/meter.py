@@ -14,7 +14,7 @@ from tilewave._meter import modules
 from tilewave._meter.capture import relaxed_capture_mode
 from tilewave._meter.clock import Instant
 from tilewave._meter.history import History
-from tilewave._meter.ledger import Account, Ledger, Stretch
+from tilewave._meter.ledger import Account, Interval, Ledger
 from tilewave._meter.native import COUNTS, Count, Recorder, Tally, as_rows, new_tally, total
 from tilewave._meter.peaks import GivenPeaks, Peaks
 from tilewave._meter.plot import plot_history
@@ -41,7 +41,7 @@ class _Block:
             self._recorder = Recorder(model is not None, False)
             undo.callback(self._recorder.close)
             Recorder.install()
-            self.sightings = watchers.look()
+            self.event_counts = watchers.event_counts()
             self.start = Instant()
             self._peeked: Tally | None = None
             # A meter that is dropped while open, as after an error in a callback, stops too.
@@ -61,7 +61,7 @@ class _Block:
         self._peeked = self.cut()
         if not watchers.may_be_capturing():
             with relaxed_capture_mode():
-                self._peeked.settle()
+                self._peeked.poll()
         return new_tally(self._peeked)
 
 
@@ -125,7 +125,7 @@ class FlopMeter:
         with state_lock:
             block = self._open_block("__exit__")
             try:
-                self._close_stretch(block, is_step=False)
+                self._close_interval(block, is_step=False)
             except RuntimeError:
                 # After a fault on the GPU every event fails, which must not hide the first error.
                 if kind is None:
@@ -138,14 +138,14 @@ class FlopMeter:
     def step(self) -> None:
         """End a step: the work and time since the last one. It does not wait for the GPU."""
         with state_lock:
-            self._close_stretch(self._open_block("step"), is_step=True)
+            self._close_interval(self._open_block("step"), is_step=True)
             _trim_labels()
 
     @untraced
     def skip(self) -> None:
         """Keep the work and time since the last step, such as an evaluation, out of every step."""
         with state_lock:
-            self._close_stretch(self._open_block("skip"), is_step=False)
+            self._close_interval(self._open_block("skip"), is_step=False)
 
     @untraced
     def total(self, count: Count = "useful") -> int:
@@ -217,19 +217,19 @@ class FlopMeter:
             raise RuntimeError(f"FlopMeter.{method}() must be called inside the meter's with block")
         return self._block
 
-    def _close_stretch(self, block: _Block, *, is_step: bool) -> None:
-        before, now = block.sightings, watchers.look()
+    def _close_interval(self, block: _Block, *, is_step: bool) -> None:
+        before, now = block.event_counts, watchers.event_counts()
         has_compiled = now.compile_ns != before.compile_ns
         self._ledger.ran_compiled_code |= has_compiled or now.compiled_calls > before.compiled_calls
         self._ledger.unknown_replays += now.unknown_replays - before.unknown_replays
         self._known_rank()
         self._steps += is_step
-        start, block.start, block.sightings = block.start, Instant(), now
+        start, block.start, block.event_counts = block.start, Instant(), now
         is_warm_up = (
             has_compiled or now.captures > before.captures or self._steps <= self._warm_up_steps
         )
         number = self._steps if is_step else None
-        self._ledger.add(Stretch(block.cut(), start, block.start, number, is_warm_up))
+        self._ledger.add(Interval(block.cut(), start, block.start, number, is_warm_up))
 
     def _known_rank(self) -> int | None:
         """It is kept, since a report may come after the process group has been destroyed."""

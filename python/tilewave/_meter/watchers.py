@@ -21,7 +21,7 @@ from tilewave._untraced import never_compiled
 _mark_recomputing = Recorder.mark_recomputing
 
 
-class Sightings(NamedTuple):
+class EventCounts(NamedTuple):
     """Process-wide counts that only grow. A meter compares them at both ends of a step."""
 
     compile_ns: float
@@ -205,19 +205,19 @@ class _Watchers:
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
     def may_be_capturing(self) -> bool:
-        """Whether any thread may be capturing a CUDA graph. No tally may be settled then.
+        """Whether any thread may be capturing a CUDA graph. No tally may be polled then.
 
-        Settling frees the pinned copies of packed lengths, and PyTorch then records an event on
+        Polling frees the pinned copies of packed lengths, and PyTorch then records an event on
         the stream that made them, which may be the captured one. A copy of a tally frees nothing.
         """
         return torch.cuda.is_initialized() and (  # type: ignore[no-untyped-call]
             self._meters == 0 or self._graphs.are_being_captured() or is_capturing()
         )
 
-    def look(self) -> Sightings:
+    def event_counts(self) -> EventCounts:
         """For an open meter, at the start of a step."""
         self._compiler.watch(self._undo)
-        return Sightings(
+        return EventCounts(
             self._compiler.nanoseconds(),
             self._compiler.calls,
             self._graphs.captures,

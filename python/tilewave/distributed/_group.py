@@ -65,7 +65,7 @@ class Group:
 
         store = self.process_group.get_group_store()
         values = {r: f"tilewave/{self._exchanges}/value/{r}" for r in range(self.size)}
-        receipts = {r: f"tilewave/{self._exchanges}/receipt/{r}" for r in range(1, self.size)}
+        acks = {r: f"tilewave/{self._exchanges}/ack/{r}" for r in range(1, self.size)}
         store.set(values[self.rank], text)
         if self._has_given_up:
             store.delete_key(_gave_up(self.rank))
@@ -85,11 +85,11 @@ class Group:
         # Rank 0 leaves last, since it may host the store and be about to exit with an error. It
         # leaves no key behind: a later group of the same name may use the same store.
         if self.rank == 0:
-            self._wait(store, receipts)
-            for key in (*values.values(), *receipts.values()):
+            self._wait(store, acks)
+            for key in (*values.values(), *acks.values()):
                 store.delete_key(key)
         else:
-            store.set(receipts[self.rank], "")
+            store.set(acks[self.rank], "")
         return [json.loads(text) for text in texts]
 
     def _wait(self, store: Store, keys: dict[int, str]) -> None:

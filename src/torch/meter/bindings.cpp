@@ -77,7 +77,7 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   library.class_<Tally>("Tally")
       .def(torch::init<>())
       .def("add", [](const TallyPointer& self, const TallyPointer& other) { self->add(*other); })
-      .def("settle", &Tally::settle)
+      .def("poll", &Tally::poll)
       .def("rows", [](const TallyPointer& self) { return rows_of(self->sums()); })
       .def("brief_rows", [](const TallyPointer& self) { return brief_rows(self); })
       .def("replay", [](const TallyPointer& self) { Recorder::replay(*self); });

@@ -82,7 +82,7 @@ void Recorder::record(const Entry& entry) {
     }
     tally.add({.key = key, .values = values, .work = entry.dependence.work});
     // Keeps the queue short. CUDA forbids asking an event while any thread captures.
-    if (!any_capture) tally.settle();
+    if (!any_capture) tally.poll();
   }
 }
 

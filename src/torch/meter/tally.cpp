@@ -27,7 +27,7 @@ void Tally::add(const Tally& other) {
   pending_.insert(pending_.end(), other.pending_.begin(), other.pending_.end());
 }
 
-bool Tally::settle() {
+bool Tally::poll() {
   while (!pending_.empty() && pending_.front().values->have_arrived()) settle_oldest();
   return pending_.empty();
 }

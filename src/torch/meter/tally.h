@@ -41,7 +41,7 @@ class Tally final : public torch::CustomClassHolder {
   void add(const Tally& other);
 
   // Adds the pending calls whose values have arrived, and says whether that was all of them.
-  bool settle();
+  bool poll();
 
   // Waits for the values of any pending calls.
   const Sums& sums();
