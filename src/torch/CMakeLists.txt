@@ -34,7 +34,6 @@ set(meter_sources
   meter/attention_scope.cpp
   meter/attribution.cpp
   meter/bindings.cpp
-  meter/bypass.cpp
   meter/counter.cpp
   meter/coverage.cpp
   meter/formulas/attention.cpp

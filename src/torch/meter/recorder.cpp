@@ -10,7 +10,6 @@
 #include "common/state_lock.h"
 #include "meter/metering.h"
 #include "meter/streams.h"
-#include "meter/wrappers.h"
 
 namespace tilewave::binding::meter {
 namespace {
@@ -35,23 +34,19 @@ bool is_readable(const at::Tensor& tensor) {
 
 Recorder::Recorder(bool names_modules, bool for_capture)
     : names_modules_(names_modules), for_capture_(for_capture) {
-  std::unique_lock lock(state_mutex);
+  const std::scoped_lock lock(state_mutex);
   recorders().push_back(this);
   naming_recorders += names_modules_ ? 1 : 0;
   capturing_recorders += for_capture_ ? 1 : 0;
   ++open_recorders;
-  lock.unlock();
-  update_bypasses();
 }
 
 void Recorder::close() {
-  std::unique_lock lock(state_mutex);
+  const std::scoped_lock lock(state_mutex);
   if (std::erase(recorders(), this) == 0) return;
   naming_recorders -= names_modules_ ? 1 : 0;
   capturing_recorders -= for_capture_ ? 1 : 0;
   --open_recorders;
-  lock.unlock();
-  update_bypasses();
 }
 
 c10::intrusive_ptr<Tally> Recorder::cut() {

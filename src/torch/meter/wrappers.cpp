@@ -13,7 +13,6 @@
 #include <utility>
 #include <vector>
 
-#include "meter/bypass.h"
 #include "meter/counter.h"
 #include "meter/coverage.h"
 #include "meter/formulas/formulas.h"
@@ -74,15 +73,10 @@ class Registry {
     const c10::OperatorName& name = op.operator_name();
     const std::scoped_lock lock(wrapped_mutex_);
     if (const auto found = wrapped_.find(name); found != wrapped_.end()) {
-      return &found->second->counter;
+      return &found->second.counter;
     }
     if (!can_wrap(op)) return nullptr;
-    return &wrapped_.emplace(name, std::make_unique<Wrapped>(op)).first->second->counter;
-  }
-
-  void update_bypasses() {
-    const std::scoped_lock lock(wrapped_mutex_);
-    for (const auto& [name, wrapped] : wrapped_) wrapped->bypass.set(!is_metering());
+    return &wrapped_.try_emplace(name, op).first->second.counter;
   }
 
  private:
@@ -100,23 +94,16 @@ class Registry {
         unlock, unlock);
   }
 
-  static torch::Library registered(const c10::OperatorHandle& op, const Counter& counter) {
-    torch::Library library(torch::Library::IMPL,
-                           std::string(op.operator_name().getNamespace().value_or("")), kWrapperKey,
-                           __FILE__, __LINE__);
-    library.impl(c10::toString(op.operator_name()).c_str(), counter.kernel(op));
-    return library;
-  }
-
   struct Wrapped {
     explicit Wrapped(const c10::OperatorHandle& op)
-        : counter(op), library(registered(op, counter)), bypass(op) {
-      bypass.set(!is_metering());
+        : counter(op),
+          library(torch::Library::IMPL, std::string(op.operator_name().getNamespace().value_or("")),
+                  kWrapperKey, __FILE__, __LINE__) {
+      library.impl(c10::toString(op.operator_name()).c_str(), counter.kernel(op));
     }
 
     Counter counter;
     torch::Library library;
-    Bypass bypass;
   };
 
   static std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& call);
@@ -126,7 +113,7 @@ class Registry {
   std::optional<at::CallbackHandle> callback_;
 
   std::mutex wrapped_mutex_;  // The dispatcher's lock is taken under it.
-  std::unordered_map<c10::OperatorName, std::unique_ptr<Wrapped>> wrapped_;
+  std::unordered_map<c10::OperatorName, Wrapped> wrapped_;  // Its elements never move.
 };
 
 std::unique_ptr<at::ObserverContext> Registry::on_call(const at::RecordFunction& call) {
@@ -155,8 +142,6 @@ void install_wrappers() {
       c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Listener>()));
   Registry::instance().wrap_waiting();
 }
-
-void update_bypasses() { Registry::instance().update_bypasses(); }
 
 void use_user_formula(const std::string& op) {
   const std::size_t dot = op.find('.');

@@ -7,7 +7,6 @@ import pickle
 import subprocess
 import sys
 import threading
-import warnings
 import weakref
 
 import pytest
@@ -128,31 +127,6 @@ def test_an_exception_leaves_pytorch_as_it_was():
     with FlopMeter() as later:
         product()
     assert (meter.total(), later.total()) == (PRODUCT, PRODUCT)
-
-
-def test_calls_reach_the_meters_kernels_only_inside_a_block():
-    key = torch._C.DispatchKey.BackendSelect
-    with torch.library._scoped_library("meter_bypass", "DEF") as library:
-        library.define("asks(Tensor x) -> bool")
-        library.impl("asks", lambda keys, x: keys.has(key), "AutogradCPU", with_keyset=True)
-
-        def would_reach():
-            return torch.ops.meter_bypass.asks(torch.ones(1))
-
-        for _ in range(2):
-            assert not would_reach()
-            with FlopMeter():
-                with FlopMeter():
-                    assert would_reach()
-                assert would_reach()
-
-        # Another library's kernel at the same key is never skipped.
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            library.impl("asks", lambda x: True, key.name)
-        with FlopMeter():
-            pass
-        assert would_reach()
 
 
 def test_a_meter_that_is_dropped_while_open_stops():
