@@ -244,7 +244,6 @@ _checking = _define(
     _fake_check_shard,
 )
 torch.library.register_autograd(_checking, lambda _, grad: (grad, None, None, None), lib=_library)
-register_flop_formula(_checking, lambda *_: 0)
 
 
 def check_shard(shard: Tensor, dim: int, scattered: int | None, group: str) -> Tensor:

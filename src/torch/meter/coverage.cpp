@@ -22,14 +22,20 @@ constexpr auto kClearedWords = std::to_array<std::string_view>({
 // Any other library's operators may, except for PyTorch's own plumbing.
 constexpr auto kClearedPrefixes = std::to_array<std::string_view>({
     "_c10d_functional", "_dtensor::", "c10d::", "c10d_functional::", "debugprims::", "export::",
-    "fsdp::", "inductor::", "prims::", "profiler::", "rngprims::", "streams::", "tilewave::",
-    "torch_attn::"});
+    "fsdp::", "inductor::", "prims::", "profiler::", "rngprims::", "streams::", "torch_attn::"});
+
+// So may ours, except for these, which contract nothing, and for _fused, which runs only
+// inside the operators of tilewave.distributed, whose formulas include it.
+constexpr auto kClearedOfOurs = std::to_array<std::string_view>({
+    "tilewave::_check_lengths", "tilewave::_check_shard", "tilewave::_communicate",
+    "tilewave::_fused", "tilewave::_summarise_mask", "tilewave::_upload_starts"});
 
 // clang-format on
 
 }  // namespace
 
 bool may_hold_work(std::string_view op) {
+  if (op.starts_with("tilewave::")) return std::ranges::count(kClearedOfOurs, op) == 0;
   if (!op.starts_with("aten::")) {
     return std::ranges::none_of(kClearedPrefixes,
                                 [&](auto start) { return op.starts_with(start); });

@@ -11,9 +11,9 @@ from tilewave import FlopMeter, register_flop_formula
 _numbers = itertools.count()
 
 
-def new_op():
+def new_op(library="meter_tests"):
     """A formula lasts as long as the process, so each test has an operator of its own."""
-    name = f"meter_tests::op{next(_numbers)}"
+    name = f"{library}::op{next(_numbers)}"
 
     @torch.library.custom_op(name, mutates_args=())
     def op(x: torch.Tensor, repeats: int = 2, *, gain: float = 1.0) -> torch.Tensor:
@@ -53,15 +53,25 @@ def test_a_training_step_of_ordinary_layers_lists_nothing():
     assert meter.to_dict()["uncounted"] == {}
 
 
+def test_our_operators_that_contract_nothing_are_not_listed():
+    ops, starts = torch.ops.tilewave, torch.tensor([0, 3], dtype=torch.int32)
+    with FlopMeter() as meter:
+        ops._check_lengths(starts, "starts", 3)
+        ops._upload_starts(starts, 3, 3, starts.device)
+        ops._summarise_mask(torch.ones(1, 1, 8, 8, dtype=torch.bool, device="meta"))
+    assert meter.to_dict()["uncounted"] == {}
+
+
+@pytest.mark.parametrize("library", ["meter_tests", "tilewave"])
 @pytest.mark.parametrize("is_defined_in_block", [False, True])
-def test_a_custom_operator_is_listed_from_its_first_call(is_defined_in_block):
-    name, op = new_op()
+def test_a_custom_operator_is_listed_from_its_first_call(is_defined_in_block, library):
+    name, op = new_op(library)
     x = torch.ones(3)
     with FlopMeter() as meter:
         for _ in range(20):
             meter.step()
         if is_defined_in_block:
-            name, op = new_op()
+            name, op = new_op(library)
         op(x)
         op(x)
     assert meter.to_dict()["uncounted"] == {name: 2}

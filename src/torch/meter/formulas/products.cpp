@@ -78,6 +78,7 @@ constexpr auto kProductFormulas = std::to_array<NamedFormula>({
     {"aten::_scaled_grouped_mm", grouped_product},
     {"aten::_scaled_grouped_mm_v2", grouped_product},
     {"tilewave::gemm", matrix_product<0>},
+    {"tilewave::_banded_gemm", matrix_product<0>},
 });
 
 }  // namespace
