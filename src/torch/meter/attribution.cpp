@@ -10,6 +10,7 @@
 #include <typeinfo>
 #include <utility>
 
+#include "common/torch_internals.h"
 #include "meter/attention_scope.h"
 #include "meter/labels.h"
 #include "meter/optimizers.h"
@@ -37,14 +38,15 @@ bool is_foreign_recomputation(const torch::autograd::Node& node, const std::stri
   if (!at::GradMode::is_enabled() || torch::autograd::get_current_graph_task_keep_graph()) {
     return false;
   }
-  const bool is_python = std::string_view(typeid(node).name()).ends_with("PyNodeE");
-  const bool is_of_torch_func = name.ends_with("GeneratedBackward");
+  const bool is_python =
+      std::string_view(typeid(node).name()).ends_with(torch_internals::kPythonNodeTypeSuffix);
+  const bool is_of_torch_func = name.ends_with(torch_internals::kTorchFuncNodeSuffix);
   return (is_python && !is_of_torch_func) || at::SavedTensorDefaultHooks::get_hooks().has_value();
 }
 
 bool is_recomputation(const Entry& entry, const torch::autograd::Node& node,
                       const std::string& name) {
-  return thread_marks().recomputing > 0 || name == "CheckpointFunctionBackward" ||
+  return thread_marks().recomputing > 0 || name == torch_internals::kCheckpointNode ||
          entry.is_forward_op || AttentionScope::current() != nullptr ||
          is_foreign_recomputation(node, name);
 }
@@ -121,7 +123,7 @@ void attribute_and_record(Entry entry) {
     return;
   }
   const std::string name = node->name();
-  entry.key.in_compiled_backward = name == "CompiledFunctionBackward";
+  entry.key.in_compiled_backward = name == torch_internals::kCompiledNode;
   if (!is_recomputation(entry, *node, name)) {
     entry.key.phase = Phase::kBackward;
     record_backward(entry, moment_of(*node));

@@ -6,13 +6,16 @@
 #include <optional>
 #include <string_view>
 
+#include "common/torch_internals.h"
+
 namespace tilewave::binding::meter {
 namespace {
 
 thread_local int open_optimizer_steps = 0;
 
 std::unique_ptr<at::ObserverContext> range_begins(const at::RecordFunction& range) {
-  if (!std::string_view(range.name()).starts_with("Optimizer.step#")) return nullptr;
+  if (!std::string_view(range.name()).starts_with(torch_internals::kOptimizerStepPrefix))
+    return nullptr;
   struct Step final : at::ObserverContext {};
   ++open_optimizer_steps;
   return std::make_unique<Step>();

@@ -5,6 +5,8 @@
 
 #include <string>
 
+#include "common/torch_internals.h"
+
 namespace tilewave::binding {
 namespace {
 
@@ -40,7 +42,7 @@ void install_composite_override() {
   const std::string kernels = c10::Dispatcher::singleton()
                                   .findSchemaOrThrow("aten::scaled_dot_product_attention", "")
                                   .dumpState();
-  if (kernels.find("CompositeImplicitAutograd[alias] (inactive)") == std::string::npos) {
+  if (kernels.find(torch_internals::kHiddenComposite) == std::string::npos) {
     quietly(override_composite, new_library());
   }
 }
