@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from tilewave._import_hook import when_imported
+from tilewave._internals.attention import arguments_of
 from tilewave._library import ops
 
 
@@ -30,7 +31,7 @@ def _without_result(formula: Callable[..., int], *args: object, out_val: object)
 
 
 def _attention(op: Any, key_products: int, value_products: int, *args: Any) -> int:
-    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+    given = dict(zip((argument.name for argument in arguments_of(op)), args, strict=False))
     batch, heads, q_len, head_dim = given["q"].shape
     _, _, kv_len, value_dim = given["v"].shape
     pairs = q_len * kv_len

@@ -6,8 +6,8 @@ from functools import wraps
 from typing import ParamSpec, TypeVar
 
 import torch
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
-from torch._compile import _disable_dynamo
+
+from tilewave._internals.attention import DYNAMO, disable_dynamo, skip_in_dynamo
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -16,12 +16,12 @@ R = TypeVar("R")
 def untraced(function: Callable[P, R]) -> Callable[P, R]:
     """Make `function` a graph break. Dynamo would run its operators an extra time while tracing."""
     # Its first call imports Dynamo, which takes seconds that an eager script should not pay.
-    outside_dynamo = _disable_dynamo(function)
+    disabled = disable_dynamo(function)
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.compiler.is_dynamo_compiling() or "torch._dynamo" in sys.modules:
-            return outside_dynamo(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() or DYNAMO in sys.modules:
+            return disabled(*args, **kwargs)
         return function(*args, **kwargs)
 
     return call
@@ -29,6 +29,11 @@ def untraced(function: Callable[P, R]) -> Callable[P, R]:
 
 def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
     """For a function that only PyTorch's internals call: Dynamo skips its frame, at no cost."""
-    skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT)
-    set_code_exec_strategy(function.__code__, skip)
+    skip_in_dynamo(function, callees_too=False)
+    return function
+
+
+def outside_dynamo(function: Callable[P, R]) -> Callable[P, R]:
+    """Dynamo skips `function` and all that it calls, as it must when one runs at a graph break."""
+    skip_in_dynamo(function, callees_too=True)
     return function

@@ -6,13 +6,12 @@
 import ctypes
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from weakref import WeakSet
 
 import torch
 
-# Asking a GPU anything else would start a context on it. A torch without CUDA lacks the function.
-_is_in_use: Callable[[int], bool] = getattr(torch._C, "_cuda_hasPrimaryContext", lambda _: False)
+from tilewave._internals.meter import has_context
 
 
 class Instant:
@@ -25,7 +24,7 @@ class Instant:
         self._events: dict[str, torch.cuda.Event] = {}
         if torch.cuda.is_initialized() and not is_capturing():
             for index in range(torch.cuda.device_count()):
-                if _is_in_use(index):
+                if has_context(index):
                     event = self._events[f"cuda:{index}"] = torch.cuda.Event(enable_timing=True)
                     event.record(torch.cuda.current_stream(index))
             _with_events.add(self)
@@ -68,6 +67,6 @@ def is_capturing() -> bool:
     """Whether this thread's stream is being captured. An event recorded there cannot be asked."""
     return (
         torch.cuda.is_initialized()
-        and _is_in_use(torch.cuda.current_device())
+        and has_context(torch.cuda.current_device())
         and torch.cuda.is_current_stream_capturing()
     )

@@ -1,16 +1,11 @@
-"""Formulas that users give for their own operators."""
-
-# PyTorch has no annotations for the names of its operators.
-# mypy: allow-untyped-calls
+"""Formulas in Python: those that users give, and those of `tilewave.distributed`."""
 
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-import torch
-from torch._library.custom_ops import CustomOpDef
-from torch._ops import OpOverload, OpOverloadPacket
-
+from tilewave._internals.attention import arguments_of
+from tilewave._internals.meter import has_own_kernels, overloads_of
 from tilewave._library import implement
 from tilewave._locks import state_lock
 from tilewave._meter.native import Recorder
@@ -40,47 +35,33 @@ def register_flop_formula(op: object, formula: Formula | None = None) -> object:
         TypeError: if `op` is not an operator, or `formula` cannot be called.
         ValueError: if the meter cannot see `op`, as when it is only a name for other operators.
     """
-    overloads = _overloads_of(op)
+    if not (overloads := overloads_of(op)):
+        raise TypeError(
+            "register_flop_formula: op must be torch.ops.library.name, one of its overloads or a "
+            f"torch.library.custom_op, got {op!r}"
+        )
+    if not (seen := [one for one in overloads if has_own_kernels(one.name())]):
+        raise ValueError(
+            f"register_flop_formula: {op} is a composite, which PyTorch replaces by the operators "
+            "that it calls. Give formulas for those, or define it with torch.library.custom_op"
+        )
 
     def register(formula: F) -> F:
         if not callable(formula):
             raise TypeError(f"register_flop_formula: formula must be callable, got {formula!r}")
-        for one in overloads:
-            keywords = [argument.name for argument in one._schema.arguments if argument.kwarg_only]
-            with state_lock:
-                _formulas[one.name()] = formula, keywords
-                Recorder.use_user_formula(one.name())
+        for one in seen:
+            set_formula(one, formula)
         return formula
 
     return register if formula is None else register(formula)
 
 
-def _overloads_of(op: object) -> list[OpOverload[..., Any]]:
-    if isinstance(op, CustomOpDef):
-        op = op._opoverload
-    if isinstance(op, OpOverloadPacket):
-        overloads = [getattr(op, name) for name in op.overloads()]
-    elif isinstance(op, OpOverload):
-        overloads = [op]
-    else:
-        raise TypeError(
-            "register_flop_formula: op must be torch.ops.library.name, one of its overloads or a "
-            f"torch.library.custom_op, got {op!r}"
-        )
-    if seen := [one for one in overloads if _has_kernels(one.name())]:
-        return seen
-    raise ValueError(
-        f"register_flop_formula: {op} is a composite, which PyTorch replaces by the operators that "
-        "it calls. Give formulas for those, or define it with torch.library.custom_op"
-    )
-
-
-def _has_kernels(name: str) -> bool:
-    return torch._C._dispatch_has_kernel(name) and not (
-        torch._C._dispatch_has_kernel_for_dispatch_key(
-            name, torch._C.DispatchKey.CompositeImplicitAutograd
-        )
-    )
+def set_formula(op: Any, formula: Formula) -> None:
+    """For one overload that has kernels. It works even with a torch that the meter does not."""
+    keywords = [argument.name for argument in arguments_of(op) if argument.kwarg_only]
+    with state_lock:
+        _formulas[op.name()] = formula, keywords
+        Recorder.use_user_formula(op.name())
 
 
 @untraced

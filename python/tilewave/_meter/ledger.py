@@ -12,8 +12,8 @@ from tilewave._meter.native import COUNTS, Row, Tally, as_rows, new_tally, total
 from tilewave._meter.rates import Rating, rated_devices
 from tilewave._meter.watchers import watchers
 
-# A training step evicts this code from the CPU's caches, which makes one interval take several times
-# as long as one of a batch.
+# A training step evicts this code from the CPU's caches, which makes one interval take several
+# times as long as one of a batch.
 _BATCH = 16
 
 

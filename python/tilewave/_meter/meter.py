@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tilewave._internals import meter as internals
 from tilewave._locks import drawing_lock, state_lock
 from tilewave._meter import modules
 from tilewave._meter.capture import relaxed_capture_mode
@@ -113,6 +114,7 @@ class FlopMeter:
 
     @untraced
     def __enter__(self) -> "FlopMeter":
+        internals.PART.check()
         with state_lock:
             if self._block is not None:
                 raise RuntimeError("FlopMeter: this meter is open already. Nest a new one instead")

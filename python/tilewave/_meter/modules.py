@@ -12,10 +12,9 @@ from types import FrameType
 
 import torch
 
+from tilewave._internals.meter import MODULE_CALL
 from tilewave._library import implement
 from tilewave._untraced import never_compiled
-
-_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 
 # By id: how many open meters know each module.
 _known: Counter[int] = Counter()
@@ -25,7 +24,7 @@ _known: Counter[int] = Counter()
 def _running_module() -> int:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if frame.f_code is _MODULE_CALL and (key := id(frame.f_locals["self"])) in _known:
+        if frame.f_code is MODULE_CALL and (key := id(frame.f_locals["self"])) in _known:
             return key
         frame = frame.f_back
     return 0

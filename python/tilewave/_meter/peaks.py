@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from tilewave._internals.meter import is_in_bad_fork
+
 GivenPeaks = float | Mapping[Any, float] | None
 
 _VARIABLE = "TILEWAVE_PEAK_TFLOPS"
@@ -39,7 +41,7 @@ _CARDS = {
 @cache
 def device_name(device: str) -> str:
     # A forked child cannot ask about its parent's GPU.
-    can_ask = device.startswith("cuda") and not torch.cuda._is_in_bad_fork()
+    can_ask = device.startswith("cuda") and not is_in_bad_fork()
     return torch.cuda.get_device_name(device) if can_ask else device
 
 

@@ -8,10 +8,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tilewave._commands.at_exit import ExitReport, is_the_users_script
+from tilewave._internals.meter import hook_optimizer_step
 from tilewave._meter.meter import FlopMeter
 from tilewave._untraced import untraced
 
-_OPTIMIZER_STEP = Optimizer.profile_hook_step(lambda: None).__code__
+_OPTIMIZER_STEP = hook_optimizer_step(lambda: None).__code__
 
 
 class StepFinder:

@@ -5,14 +5,15 @@ The watchers are in place while any meter is open. Afterwards PyTorch is as it w
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-import torch.utils.checkpoint
 
+from tilewave._internals import meter as internals
+from tilewave._internals.attention import DYNAMO
 from tilewave._locks import state_lock
 from tilewave._meter.clock import is_capturing
 from tilewave._meter.native import Recorder, Tally
@@ -67,8 +68,8 @@ def _watch_recomputation(undo: ExitStack) -> None:
         _mark_recomputing(False)
         return original(hook, *exception)
 
-    _wrap(undo, torch.utils.checkpoint._recomputation_hook, "__enter__", begin)
-    _wrap(undo, torch.utils.checkpoint._recomputation_hook, "__exit__", end)
+    _wrap(undo, internals.recomputation_hook.get(), "__enter__", begin)
+    _wrap(undo, internals.recomputation_hook.get(), "__exit__", end)
 
 
 class _Graphs:
@@ -125,31 +126,15 @@ class _Compiler:
         self._counts_calls = False
 
     def watch(self, undo: ExitStack) -> None:
-        callbacks = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
-        # torch._dynamo.reset() drops them.
-        if callbacks is not None and self._begins not in callbacks.start_callbacks:
-            callbacks.register_start_callback(self._begins)
-            callbacks.register_end_callback(self._ends)
-            undo.callback(self._remove_callbacks, callbacks)
-        graph = getattr(sys.modules.get("torch._inductor.output_code"), "CompiledFxGraph", None)
-        if graph is not None and not self._counts_calls:
+        internals.call_around_compiling(undo, self._begins, self._ends)
+        if not self._counts_calls and (graph := internals.compiled_graph.peek()) is not None:
             self._counts_calls = True
             undo.callback(setattr, self, "_counts_calls", False)
             _wrap(undo, graph, "__call__", self._call)
 
-    @staticmethod
-    def nanoseconds() -> float:
-        spent = getattr(sys.modules.get("torch._dynamo.utils"), "cumulative_time_spent_ns", {})
-        return float(spent.get("entire_frame_compile", 0) + spent.get("entire_backward_compile", 0))
-
-    def _remove_callbacks(self, callbacks: Any) -> None:
-        with suppress(ValueError):
-            callbacks.remove_start_callback(self._begins)
-            callbacks.remove_end_callback(self._ends)
-
     def _begins(self, event: Any) -> None:
         # The calls in the recording of a CUDA graph are those of its replays.
-        if event.callback_trigger.name != "CUDAGRAPH_RECORDING":
+        if not internals.is_graph_recording(event):
             Recorder.mark_compiling(True)
 
     def _ends(self, _event: object) -> None:
@@ -177,7 +162,7 @@ class _Watchers:
             Recorder.watch_optimizers(True)
             self._undo.callback(Recorder.watch_optimizers, False)
             self._graphs.watch(self._undo)
-            if "torch._dynamo" not in sys.modules:
+            if DYNAMO not in sys.modules:
                 sys.meta_path.insert(0, self)
                 self._undo.callback(self._stop_finding)
         self._meters += 1
@@ -193,7 +178,7 @@ class _Watchers:
         """As a finder of modules it finds none, but learns that the compiler is being imported."""
         # Python calls this under its import lock, for which a fork waits with ours held. If this
         # call gives up, the next of the compiler's many modules makes up for it.
-        if name.startswith("torch._dynamo.") and state_lock.acquire(timeout=0.1):
+        if name.startswith(f"{DYNAMO}.") and state_lock.acquire(timeout=0.1):
             try:
                 if self._meters > 0:
                     self._compiler.watch(self._undo)
@@ -218,7 +203,7 @@ class _Watchers:
         """For an open meter, at the start of a step."""
         self._compiler.watch(self._undo)
         return EventCounts(
-            self._compiler.nanoseconds(),
+            internals.compile_nanoseconds(),
             self._compiler.calls,
             self._graphs.captures,
             self._graphs.unknown_replays,

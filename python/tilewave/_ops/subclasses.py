@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+
+from tilewave._internals.attention import FakeTensor, FunctionalTensor
 
 # Ordinary tensors, and those that stand for them while a graph is traced.
 PLAIN = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)

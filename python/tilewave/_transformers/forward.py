@@ -16,7 +16,7 @@ from tilewave._transformers.mask import Mask
 from tilewave._transformers.packing import ids_from_lengths, sequences_of
 
 # Models pass on all the keyword arguments that they were given, so unknown ones must be ignored.
-# These would change the result.
+# These would change the result. test_internals.py fails when a model starts to give a new one.
 _REFUSED = {
     "cache": "a paged cache",
     "block_table": "a paged cache",

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from tilewave._internals.attention import tree_map_only, version_of
 from tilewave._transformers.band import Band, band_of
 
 T = TypeVar("T")
@@ -23,17 +23,13 @@ def can_read(tensor: Tensor) -> bool:
     return not (_is_tracing(tensor) or tensor.is_meta)
 
 
-def _version(source: object) -> int:
-    return source._version if isinstance(source, Tensor) and not source.is_inference() else 0
-
-
 def _is_same(source: object, known: object, version: int) -> bool:
     if source is not known and isinstance(source, Tensor) and isinstance(known, Tensor):
         # A split model gives each layer a copy on its own device, and checkpointing an alias.
         if source.device != known.device:
             return True
         known = source if source.is_set_to(known) else known
-    return source is known and _version(source) == version
+    return source is known and version_of(source) == version
 
 
 class Mask:
@@ -96,7 +92,7 @@ class Mask:
             return compute()
         known = self.memo.get(name)
         if known is None or not _is_same(source, known[0], known[1]):
-            known = self.memo[name] = source, _version(source), compute()
+            known = self.memo[name] = source, version_of(source), compute()
         result: T = known[2]
         return result
 

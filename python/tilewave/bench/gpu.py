@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 import tilewave
+from tilewave._internals.timing import gpu_sleep
 
 Call = Callable[[], object]
 T = TypeVar("T")
@@ -107,7 +108,7 @@ class Gpu:
     def _times_after(self, head_start_cycles: int, call: Call, count: int) -> list[Sample]:
         pending = []
         # One thread spins while the host queues the calls, so no launch gap falls between events.
-        torch.cuda._sleep(head_start_cycles)
+        gpu_sleep(head_start_cycles)
         for _ in range(count):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             self._flush.zero_()

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tilewave._internals.distributed import all_gather_into_tensor, all_to_all_single, wait_tensor
 from tilewave._library import ops
 from tilewave.distributed._call import Collective
-
-_collectives = torch.ops._c10d_functional
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
@@ -25,14 +24,12 @@ class Saved(NamedTuple):
 
 
 def _start_gather(shard: Tensor, saved: Saved) -> Tensor:
-    started: Tensor = _collectives.all_gather_into_tensor(
-        shard.contiguous(), saved.ranks, saved.group
-    )
+    started: Tensor = all_gather_into_tensor(shard.contiguous(), saved.ranks, saved.group)
     return started
 
 
 def _finish_gather(started: Tensor, saved: Saved, dim: int) -> Tensor:
-    by_rank: Tensor = _collectives.wait_tensor(started)
+    by_rank: Tensor = wait_tensor(started)
     shards = torch.unflatten(by_rank, 0, (saved.ranks, by_rank.shape[0] // saved.ranks))
     dim %= by_rank.ndim
     return shards.movedim(0, dim).flatten(dim, dim + 1)
@@ -89,8 +86,8 @@ def _all_to_all(
 ) -> Gradients:
     if sent is None:
         received = sent = [grad.shape[0] // saved.ranks] * saved.ranks
-    returned = _collectives.all_to_all_single(grad.contiguous(), sent, received, saved.group)
-    return _local(_collectives.wait_tensor(returned), saved)
+    returned = all_to_all_single(grad.contiguous(), sent, received, saved.group)
+    return _local(wait_tensor(returned), saved)
 
 
 # Each takes the result's gradient, what was saved, and its operator's own arguments.

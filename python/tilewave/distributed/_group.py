@@ -8,9 +8,9 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store, _resolve_process_group
 from torch.distributed import ProcessGroup
-from torch.distributed.constants import default_pg_timeout
+
+from tilewave._internals.distributed import resolve_process_group, timeout_seconds
 
 
 def name_ranks(ranks: list[int]) -> str:
@@ -50,12 +50,7 @@ class Group:
 
     @property
     def timeout_seconds(self) -> float:
-        """The process group's own; that of its CUDA backend where it has several."""
-        process_group = self.process_group
-        for device in sorted(process_group._device_types, key=lambda d: d.type != "cuda"):
-            with suppress(AttributeError, RuntimeError):  # Not every backend has options.
-                return process_group._get_backend(device).options._timeout.total_seconds()
-        return default_pg_timeout.total_seconds()
+        return timeout_seconds(self.process_group)
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's `value`, as JSON gives it back. All ranks must call this in one order."""
@@ -92,7 +87,7 @@ class Group:
             store.set(acks[self.rank], "")
         return [json.loads(text) for text in texts]
 
-    def _wait(self, store: Store, keys: dict[int, str]) -> None:
+    def _wait(self, store: dist.Store, keys: dict[int, str]) -> None:
         seconds = self.timeout_seconds
         try:
             store.wait(list(keys.values()), timedelta(seconds=seconds))
@@ -122,7 +117,7 @@ _groups: dict[str, Group] = {}
 
 def group_named(name: str) -> Group:
     # Resolved at every call, because names are used again after destroy_process_group.
-    process_group = _resolve_process_group(name)  # type: ignore[arg-type]
+    process_group = resolve_process_group(name)
     group = _groups.get(name)
     if group is None or group._reference() is not process_group:
         group = _groups[name] = Group(name, process_group)

@@ -6,27 +6,24 @@ The kernels are registered by hand: torch.library's wrappers cost more than a sm
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.autograd import forward_ad
 
 from tilewave._flop_counter import count_in_flop_counter
+from tilewave._internals import distributed as internals
 from tilewave._library import ops
-from tilewave._meter.formulas import register_flop_formula
+from tilewave._meter.formulas import set_formula
+from tilewave._untraced import outside_dynamo
 from tilewave.distributed import _paths
 from tilewave.distributed._agreement import agree, agree_on_shard
 from tilewave.distributed._arguments import NAMES, Arguments, find_problem
 from tilewave.distributed._call import Call, Collective, Result
 from tilewave.distributed._gradients import BACKWARD, Saved
 from tilewave.distributed._group import group_named
-from tilewave.distributed._inductor import declare_collective
 from tilewave.distributed._lengths import note_uneven_scatter, warn_of_uneven_scatter
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # The group's name gives `ranks` too, but the compiler's caches know a graph only by its arguments.
 # It comes last, where Inductor looks for it.
@@ -39,15 +36,6 @@ _OWN: dict[Collective, str] = {
 }
 
 _library: Any = torch.library.Library("tilewave", "FRAGMENT")  # type: ignore[no-untyped-call]
-# Autograd would not let the caller change an ordinary view in place.
-_unsafe_view = torch.ops.aten._unsafe_view.default
-
-
-def _outside_dynamo(function: F) -> F:
-    """Dynamo skips `function` and all that it calls, as it must when one runs at a graph break."""
-    skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-    set_code_exec_strategy(function.__code__, skip)
-    return function
 
 
 def _parse(collective: Collective, inputs: tuple[Any, ...]) -> tuple[str, Arguments]:
@@ -83,19 +71,20 @@ def _run(group_name: str, arguments: Arguments, keep_gathered: bool) -> Result:
 
 
 def _shaped(matrix: Tensor, arguments: Arguments) -> Tensor:
-    if arguments.a.ndim == 2 and not matrix._is_view():
+    if arguments.a.ndim == 2 and not internals.is_view(matrix):
         return matrix
-    shaped: Tensor = _unsafe_view(matrix, arguments.out_shape())
+    # Autograd would not let the caller change an ordinary view in place.
+    shaped: Tensor = internals.unsafe_view(matrix, arguments.out_shape())
     return shaped
 
 
-@_outside_dynamo
+@outside_dynamo
 def _kernel(collective: Collective, *inputs: Any) -> Tensor:
     group, arguments = _parse(collective, inputs)
     return _shaped(_run(group, arguments, False).out, arguments)
 
 
-@_outside_dynamo
+@outside_dynamo
 def _kernel_that_keeps(*inputs: Any) -> list[Tensor | None]:
     group, arguments = _parse("all_gather", inputs)
     out, gathered = _run(group, arguments, True)
@@ -120,7 +109,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, rest: Any) -> Any:
         op, ctx.collective, ctx.options = rest
-        with torch._C._AutoDispatchBelowAutograd():
+        with internals.below_autograd():
             out = op(a, b, bias, *ctx.options)
         needs_a, needs_b = ctx.needs_input_grad[:2]
         ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
@@ -128,7 +117,7 @@ class _Fused(torch.autograd.Function):
         return out
 
     @staticmethod
-    @_outside_dynamo
+    @outside_dynamo
     def backward(ctx: Any, grad: Tensor) -> Any:
         if torch.is_grad_enabled():
             raise RuntimeError(
@@ -140,13 +129,13 @@ class _Fused(torch.autograd.Function):
         return *BACKWARD[ctx.collective](grad, saved, *own), None
 
 
-@_outside_dynamo
+@outside_dynamo
 def _autograd(
     op: Any, collective: Collective, a: Tensor, b: Tensor, bias: Tensor | None, *options: Any
 ) -> Any:
     if a is None or b is None:
         raise TypeError(f"{NAMES[collective]}: a and b must be tensors, not None")
-    if forward_ad._current_level >= 0 and any(
+    if internals.forward_ad_level() >= 0 and any(
         t is not None and forward_ad.unpack_dual(t).tangent is not None  # type: ignore[no-untyped-call]
         for t in (a, b, bias)
     ):
@@ -155,19 +144,19 @@ def _autograd(
         a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
     ):
         return _Fused.apply(a, b, bias, (op, collective, options))  # type: ignore[no-untyped-call]
-    with torch._C._AutoDispatchBelowAutograd():
+    with internals.below_autograd():
         return op(a, b, bias, *options)
 
 
-@_outside_dynamo
-def _autocast(op: Any, device_type: str, key: DispatchKeySet, *inputs: Any) -> Any:
+@outside_dynamo
+def _autocast(op: Any, device_type: str, keys: Any, *inputs: Any) -> Any:
     """As for torch.mm. torch.library's own rule casts to one fixed dtype."""
     dtype = torch.get_autocast_dtype(device_type)
     operands = [
         t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t
         for t in inputs[:3]
     ]
-    with torch._C._ExcludeDispatchKeyGuard(key):
+    with internals.excluding_keys(keys):
         return op(*operands, *inputs[3:])
 
 
@@ -178,7 +167,7 @@ def _flops(collective: Collective, a: Tensor, b: Tensor, *others: Any) -> int:
 
 
 def _count(op: Any, collective: Collective) -> None:
-    register_flop_formula(op, partial(_flops, collective))
+    set_formula(op, partial(_flops, collective))
     count_in_flop_counter({op: partial(_flops, collective)})
 
 
@@ -188,7 +177,7 @@ def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[.
     op = getattr(ops, name).default
 
     def traced(*inputs: Any) -> Any:
-        declare_collective(op)
+        internals.declare_collective(op)
         return fake(*inputs)
 
     torch.library.register_fake(op, traced, lib=_library)
@@ -202,8 +191,9 @@ def _define_fused(collective: Collective) -> Callable[..., Tensor]:
     )
     _count(op, collective)
     _library.impl(name, partial(_autograd, op, collective), "Autograd")
-    for device_type, key in (("cpu", DispatchKey.AutocastCPU), ("cuda", DispatchKey.AutocastCUDA)):
-        _library.impl(name, partial(_autocast, op, device_type, DispatchKeySet(key)), key.name)
+    for device_type, key in (("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")):
+        keys = internals.DispatchKeySet(getattr(internals.DispatchKey, key))
+        _library.impl(name, partial(_autocast, op, device_type, keys), key)
     return op
 
 
@@ -221,7 +211,7 @@ _keeping = _define(
 _count(_keeping, "all_gather")
 
 
-@_outside_dynamo
+@outside_dynamo
 def _check_shard(shard: Tensor, dim: int, scattered: int | None, group: str) -> Tensor:
     if scattered is None:
         agree_on_shard(group_named(group), shard, dim)

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_module
 from torch.distributed.tensor.parallel import style
 
+from tilewave._internals.distributed import prepare_input, prepare_output
 from tilewave._ops.scalars import unboxed
 from tilewave.distributed._arguments import bands_problem
 from tilewave.distributed._functions import (
@@ -114,7 +115,7 @@ def _unfused_input(
         shard = check_shard(x.to_local(), dim, None, mesh.get_group().group_name)
         if torch.compiler.is_compiling():  # The gather must follow the check in the graph too.
             x = DTensor.from_local(shard, mesh, x.placements, run_check=False)
-    return style.ColwiseParallel._prepare_input_fn(layouts, desired, layer, (x,), mesh)
+    return prepare_input(layouts, desired, layer, (x,), mesh)
 
 
 def _output(
@@ -123,7 +124,7 @@ def _output(
     """PyTorch's hook, made safe likewise."""
     dim = _length_dim(layouts[0], out, mesh)
     if dim is None or out.shape[dim] % mesh.size() == 0:
-        return style.ColwiseParallel._prepare_output_fn(layouts, is_local, layer, out, mesh)
+        return prepare_output(layouts, is_local, layer, out, mesh)
     out = _ContiguousGradient.apply(out).redistribute(placements=layouts, async_op=True)
     if not is_local:
         return out

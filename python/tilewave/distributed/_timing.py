@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from tilewave._internals.timing import gpu_sleep
 from tilewave.distributed._link import Link
 
 # Long enough for the events' own cost not to matter.
@@ -42,7 +43,7 @@ def race(
             index = (turn + shift) % len(contenders)
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             if is_queued:
-                torch.cuda._sleep(_CYCLES_TO_QUEUE_A_CALL * (calls + 1))
+                gpu_sleep(_CYCLES_TO_QUEUE_A_CALL * (calls + 1))
             contenders[index]()
             start.record(stream)
             for _ in range(calls):

@@ -28,16 +28,16 @@ void Tally::add(const Tally& other) {
 }
 
 bool Tally::poll() {
-  while (!pending_.empty() && pending_.front().values->have_arrived()) settle_oldest();
+  while (!pending_.empty() && pending_.front().values->have_arrived()) add_oldest();
   return pending_.empty();
 }
 
 const Tally::Sums& Tally::sums() {
-  while (!pending_.empty()) settle_oldest();
+  while (!pending_.empty()) add_oldest();
   return sums_;
 }
 
-void Tally::settle_oldest() {
+void Tally::add_oldest() {
   const PendingCall& call = pending_.front();
   add(call.key, call.work(call.values->read()));
   pending_.pop_front();

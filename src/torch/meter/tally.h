@@ -47,7 +47,7 @@ class Tally final : public torch::CustomClassHolder {
   const Sums& sums();
 
  private:
-  void settle_oldest();
+  void add_oldest();
 
   Sums sums_;
   std::deque<PendingCall> pending_;

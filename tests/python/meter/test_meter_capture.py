@@ -79,7 +79,7 @@ def driver(monkeypatch):
     }.items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(clock, "_is_in_use", lambda _index: True)
+    monkeypatch.setattr(clock, "has_context", lambda _index: True)
     monkeypatch.setattr("tilewave._meter.capture._exchange_mode", lambda: exchange)
     yield state
     peaks.device_name.cache_clear()

@@ -56,6 +56,17 @@ def test_compiled_steps_count_as_eager_ones(backend, checkpointed):
     assert "Compiled code ran" not in notes(train(model, 1))
 
 
+def test_the_compilation_of_either_pass_makes_a_step_a_warm_up():
+    model = torch.compile(stack_of_linears(1), backend="aot_eager")
+    with FlopMeter() as meter:
+        for _ in range(2):
+            out = model(batch())
+            meter.step()
+            out.sum().backward()
+            meter.step()
+    assert meter.to_dict()["warm_up_steps"] == 2
+
+
 def test_a_meter_causes_no_compilation_and_no_graph_break():
     compiler = CompileCounterWithBackend("aot_eager")
     model = torch.compile(Block(), backend=compiler, fullgraph=True)

@@ -1,6 +1,5 @@
 """FlexAttention as a contender: compiled for one shape, with its block mask built beforehand."""
 
-import importlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+from tilewave._internals.timing import without_donated_buffers
 from tilewave.bench.contenders import Contender, Forward
 from tilewave.bench.masks import BOOLEAN_RULES
 from tilewave.bench.workloads import Inputs
@@ -30,6 +30,5 @@ def _bind(mask_name: str, inputs: Inputs) -> Forward:
 
 def _graphs_can_be_kept() -> AbstractContextManager[object]:
     """A compiled backward that may overwrite its saved tensors refuses `retain_graph=True`."""
-    config = importlib.import_module("torch._functorch.config")
-    patch: AbstractContextManager[object] = config.patch(donated_buffer=False)
+    patch: AbstractContextManager[object] = without_donated_buffers()
     return patch

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 import tilewave
+from tilewave._internals.timing import gpu_sleep
 
 _HALF_A_SECOND_IN_CYCLES = 1_000_000_000
 
@@ -56,7 +57,7 @@ def waits_for_gpu() -> bool:
     with tilewave.FlopMeter(training.model) as meter:
         for _ in range(2):  # Loading a kernel may wait, and the second step is the first to add.
             training.step(meter)
-        torch.cuda._sleep(_HALF_A_SECOND_IN_CYCLES)
+        gpu_sleep(_HALF_A_SECOND_IN_CYCLES)
         busy = torch.cuda.Event()
         busy.record()
         for _ in range(10):

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore
 
 from tilewave._commands.terminal import CommandError, progress_bar
 from tilewave.bench import output
@@ -95,7 +94,7 @@ def _connected(ranks: int) -> Iterator[Planner]:
     device = torch.device("cuda", index % gpus)
     torch.cuda.set_device(device)
     if ranks == 1:
-        dist.init_process_group("nccl", store=HashStore(), rank=0, world_size=1)
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     else:
         dist.init_process_group("nccl")
     assert dist.group.WORLD is not None

@@ -11,6 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilewave._commands.blocks import blocks_of, count_attention_calls
+from tilewave._internals.timing import lookup_backend, without_autograd_cache
 from tilewave.bench.train.batches import Batch
 from tilewave.bench.train.gradients import Sample, sample_gradients
 from tilewave.bench.train.jobs import Job
@@ -112,11 +113,9 @@ def _own_backend(name: str) -> Callable[..., Any]:
     Tracing fixes the attention operator, but neither Dynamo's guards nor AOTAutograd's cache know
     of `sdpa_kernel`. Dynamo does tell backends apart. Inductor's own cache sees the operator.
     """
-    from torch._dynamo import lookup_backend  # Slow to import.
-    from torch._functorch import config
 
     def backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
-        with config.patch(enable_autograd_cache=False):
+        with without_autograd_cache():
             return lookup_backend(name)(graph, inputs)
 
     return backend

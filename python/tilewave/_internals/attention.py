@@ -1,0 +1,52 @@
+"""What eager attention needs, and so `import tilewave`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from tilewave._internals import Part
+
+PART = Part("tilewave")
+
+DYNAMO = "torch._dynamo"
+FakeTensor = PART.require("torch._subclasses.fake_tensor:FakeTensor")
+FunctionalTensor = PART.require("torch._subclasses.functional_tensor:FunctionalTensor")
+tree_map_only = PART.require("torch.utils._pytree:tree_map_only")
+disable_dynamo = PART.require("torch._compile:_disable_dynamo")
+
+_FrameAction = PART.require("torch._C._dynamo.eval_frame:_FrameAction")
+_FrameStrategy = PART.require("torch._C._dynamo.eval_frame:_FrameExecStrategy")
+_set_strategy = PART.require("torch._C._dynamo.eval_frame:set_code_exec_strategy")
+_interpreter_stack = PART.require("torch._C._functorch:get_interpreter_stack")
+_VmapInterpreter = PART.require("torch._C._functorch:CVmapInterpreterPtr")
+PART.declare("torch._C._functorch:TransformType.Vmap")
+PART.declare("torch._C._functorch:RandomnessType.Different")
+PART.declare("torch:ops.aten.mm.default._schema")
+PART.declare("torch:Tensor._version")
+
+
+def skip_in_dynamo(function: Callable[..., object], *, callees_too: bool) -> None:
+    callees = _FrameAction.SKIP if callees_too else _FrameAction.DEFAULT
+    _set_strategy(function.__code__, _FrameStrategy(_FrameAction.SKIP, callees))
+
+
+def transforms() -> tuple[list[str], int, bool]:
+    """Those of `torch.func` that a call is under.
+
+    Their names, the innermost's level, and whether that has `randomness="different"`.
+    """
+    stack = _interpreter_stack()
+    names, innermost = [transform.key().name for transform in stack], stack[-1]
+    differs = names[-1] == "Vmap" and _VmapInterpreter(innermost).randomness().name == "Different"
+    return names, innermost.level(), differs
+
+
+def arguments_of(overload: Any) -> Any:
+    """Those of an operator's schema."""
+    return overload._schema.arguments
+
+
+def version_of(source: object) -> int:
+    """It rises with each change of a tensor in place."""
+    return source._version if isinstance(source, Tensor) and not source.is_inference() else 0

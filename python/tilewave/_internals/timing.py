@@ -1,0 +1,16 @@
+"""What the benchmarks and the planner's measurements need. Each is looked up at its call."""
+
+from functools import partial
+
+from tilewave._internals import Part
+
+PART = Part("tilewave's timing")
+
+# Keeps the current stream busy for so many clock cycles.
+gpu_sleep = PART.declare("torch.cuda:_sleep")
+lookup_backend = PART.declare("torch._dynamo:lookup_backend")
+_configured = PART.declare("torch._functorch.config:patch")
+without_donated_buffers = partial(_configured, donated_buffer=False)
+without_autograd_cache = partial(_configured, enable_autograd_cache=False)
+PART.declare("torch._functorch.config:donated_buffer")
+PART.declare("torch._functorch.config:enable_autograd_cache")
