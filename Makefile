@@ -1,5 +1,7 @@
 # make demo     Train a small model on PyTorch's attention and on ours.   ARGS="--text FILE"
 # make test     Run the C++ tests and the Python tests.                   ARGS="-k layout"
+# make test-newest
+#               Run the Python tests on the newest release of torch.      ARGS="-k layout"
 # make install  Only build, and install into .venv.
 # make wheel    Build a wheel in dist/.
 # make test-install
@@ -15,6 +17,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build/python
+NEWEST_TORCH ?= torch
+NEWEST_VENV ?= build/newest-venv
 
 BASE_PYTHON := $(shell command -v $(PYTHON) || echo $(PYTHON))
 BIN := $(VENV)/bin
@@ -26,6 +30,7 @@ export TILEWAVE_KERNELS ?= $(if $(shell command -v nvcc),1,auto)
 export CCACHE_BASEDIR ?= $(CURDIR)
 
 EXAMPLE := build/example
+PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 CORE_TESTS := $(BUILD)/tests/core/tilewave_tests
 CXX_SOURCES = $(shell find examples include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
@@ -36,7 +41,7 @@ set_up = $(BASE_PYTHON) tools/set_up_venv.py $(VENV) $(1)
 pip = $(BIN)/python -m pip $(1) --no-build-isolation --no-deps --no-index \
 	--config-settings=build-dir=$(BUILD) --config-settings=cmake.define.TILEWAVE_BUILD_TESTS=$(2) .
 
-.PHONY: demo test test-install install wheel example lint format clean
+.PHONY: demo test test-python test-newest test-install install wheel example lint format clean
 .NOTPARALLEL:
 
 demo:
@@ -48,9 +53,20 @@ test:
 	$(call set_up,test)
 	$(call pip,install,ON)
 	@if [ -x $(CORE_TESTS) ]; then $(CORE_TESTS) --gtest_brief=1; fi
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
 	@[ -x $(CORE_TESTS) ] || echo "The C++ tests did not run: they need nvcc and GoogleTest." \
 		"Install GoogleTest (libgtest-dev on Debian), or point CMAKE_PREFIX_PATH at it."
+
+test-python:
+	$(call set_up,test)
+	$(call pip,install,OFF)
+	$(PYTEST) $(ARGS)
+
+# The core knows no torch, so ccache has it. A torch for another CUDA gets the meter alone.
+test-newest:
+	[ -x $(NEWEST_VENV)/bin/pip ] || $(BASE_PYTHON) -m venv $(NEWEST_VENV)
+	$(NEWEST_VENV)/bin/pip install --upgrade '$(NEWEST_TORCH)'
+	$(MAKE) test-python VENV=$(NEWEST_VENV) BUILD=build/newest TILEWAVE_KERNELS=auto
 
 test-install: wheel
 	$(BIN)/python tools/try_install.py $(ARGS)

@@ -16,7 +16,7 @@ R = TypeVar("R")
 def untraced(function: Callable[P, R]) -> Callable[P, R]:
     """Make `function` a graph break. Dynamo would run its operators an extra time while tracing."""
     # Its first call imports Dynamo, which takes seconds that an eager script should not pay.
-    disabled = disable_dynamo(function)
+    disabled: Callable[P, R] = disable_dynamo(function)
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:

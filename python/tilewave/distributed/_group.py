@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, Store  # type: ignore[attr-defined]
 
 from tilewave._internals.distributed import resolve_process_group, timeout_seconds
 
@@ -87,7 +87,7 @@ class Group:
             store.set(acks[self.rank], "")
         return [json.loads(text) for text in texts]
 
-    def _wait(self, store: dist.Store, keys: dict[int, str]) -> None:
+    def _wait(self, store: Store, keys: dict[int, str]) -> None:
         seconds = self.timeout_seconds
         try:
             store.wait(list(keys.values()), timedelta(seconds=seconds))

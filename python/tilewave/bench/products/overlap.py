@@ -94,7 +94,8 @@ def _connected(ranks: int) -> Iterator[Planner]:
     device = torch.device("cuda", index % gpus)
     torch.cuda.set_device(device)
     if ranks == 1:
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        dist.init_process_group("nccl", store=store, rank=0, world_size=1)
     else:
         dist.init_process_group("nccl")
     assert dist.group.WORLD is not None
