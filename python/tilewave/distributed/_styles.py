@@ -27,6 +27,10 @@ from tilewave.distributed._functions import (
 )
 from tilewave.distributed._ops import check_shard
 
+# torch 2.11 cannot trace an uneven gather of a symbolic length. 2.16 can, and must: it has no guard
+# on a DTensor's length once that is a constant, and would run the graph for other lengths too.
+_MUST_FIX_UNEVEN_LENGTHS = torch.__version__.startswith("2.11.")
+
 
 def _checked(name: str, bands: int | None) -> int | None:
     value: int | None = unboxed(bands)[0]
@@ -109,7 +113,8 @@ def _unfused_input(
         x = DTensor.from_local(x, mesh, layouts, run_check=False)
     dim = _length_dim(x.placements[0], x, mesh)
     if dim is not None and x.shape[dim] % mesh.size() != 0:
-        operator.index(x.shape[dim])  # Fixes the length: PyTorch cannot trace this for a symbol.
+        if _MUST_FIX_UNEVEN_LENGTHS:
+            operator.index(x.shape[dim])
         return _contiguous(x.redistribute(placements=desired))
     if dim is not None:  # The whole length may be a guess from this rank's alone.
         shard = check_shard(x.to_local(), dim, None, mesh.get_group().group_name)
@@ -125,6 +130,9 @@ def _output(
     dim = _length_dim(layouts[0], out, mesh)
     if dim is None or out.shape[dim] % mesh.size() == 0:
         return prepare_output(layouts, is_local, layer, out, mesh)
+    if isinstance(layer, nn.Embedding) and out.placements[0].is_partial():
+        # In a trace, torch 2.16 loses the mask of this sum at the next operator, so it comes first.
+        out = out.redistribute(placements=(Replicate(),))
     out = _ContiguousGradient.apply(out).redistribute(placements=layouts, async_op=True)
     if not is_local:
         return out
