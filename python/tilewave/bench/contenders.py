@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as pytorch_sdpa
 
 import tilewave
+from tilewave._internals.timing import without_donated_buffers
 from tilewave.bench.masks import BOOLEAN_RULES
 from tilewave.bench.workloads import Inputs
 
@@ -151,9 +152,7 @@ PYTORCH_VARLEN = Contender(FLASH_ATTENTION_2.name, _bind_pytorch_varlen)
 def flex_contender(mask_name: str) -> Contender:
     """FlexAttention for one of `BOOLEAN_RULES`. Its first call compiles it for that shape."""
     # A compiled backward that may overwrite its saved tensors refuses `retain_graph=True`.
-    config = importlib.import_module("torch._functorch.config")
-    scope = partial(config.patch, donated_buffer=False)
-    return Contender("FlexAttention", partial(_bind_flex, mask_name), scope)
+    return Contender("FlexAttention", partial(_bind_flex, mask_name), without_donated_buffers)
 
 
 def find_peers(*, packed: bool = False) -> tuple[list[Contender], dict[str, str]]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
+from tilewave._internals.timing import gpu_sleep
 from tilewave.distributed._link import Link
 
 # Long enough for the events' own cost not to matter.
@@ -50,7 +51,7 @@ def turn_ns(link: Link, call: Callable[[], object], calls: int, is_queued: bool 
     stream = torch.cuda.current_stream(link.device)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     if is_queued:
-        torch.cuda._sleep(_CYCLES_TO_QUEUE_A_CALL * (calls + 1))
+        gpu_sleep(_CYCLES_TO_QUEUE_A_CALL * (calls + 1))
     call()
     start.record(stream)
     for _ in range(calls):

@@ -27,17 +27,17 @@ void Tally::add(const Tally& other) {
   pending_.insert(pending_.end(), other.pending_.begin(), other.pending_.end());
 }
 
-bool Tally::settle() {
-  while (!pending_.empty() && pending_.front().values->have_arrived()) settle_oldest();
+bool Tally::poll() {
+  while (!pending_.empty() && pending_.front().values->have_arrived()) add_oldest();
   return pending_.empty();
 }
 
 const Tally::Sums& Tally::sums() {
-  while (!pending_.empty()) settle_oldest();
+  while (!pending_.empty()) add_oldest();
   return sums_;
 }
 
-void Tally::settle_oldest() {
+void Tally::add_oldest() {
   const PendingCall& call = pending_.front();
   add(call.key, call.work(call.values->read()));
   pending_.pop_front();
