@@ -28,7 +28,7 @@ constexpr auto kClearedPrefixes = std::to_array<std::string_view>({
 // inside the operators of tilewave.distributed, whose formulas include it.
 constexpr auto kClearedOfOurs = std::to_array<std::string_view>({
     "tilewave::_check_lengths", "tilewave::_check_shard", "tilewave::_communicate",
-    "tilewave::_fused", "tilewave::_summarise_mask", "tilewave::_upload_starts"});
+    "tilewave::_copy", "tilewave::_fused", "tilewave::_summarise_mask", "tilewave::_upload_starts"});
 
 // clang-format on
 
