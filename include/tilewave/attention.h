@@ -125,6 +125,9 @@ struct AttentionBackward {
 
   // An optional input. It is ignored in rows whose `lse` is minus infinity.
   const float* grad_lse = nullptr;
+
+  // Lets a call with a mask use the memory of a dense `grad_q` in place of some workspace.
+  bool borrows_grad_q = false;
 };
 
 // Whether there are kernels for this head_dim or value_dim: a multiple of 8, from 8 to 256, or to
@@ -137,7 +140,7 @@ void expand_mask(const MaskSummary& summary, const TensorView& mask, cudaStream_
 
 // The workspace that a call needs. It depends on the options and on sizes, strides and dtypes,
 // never on addresses, and asks nothing of the device. Only the inputs and `grad_mask` need to be
-// set. With a mask, a call whose `grad_q` is set too, and dense, may need less.
+// set, and with `borrows_grad_q`, also `grad_q`.
 std::size_t workspace_bytes(const AttentionForward& call);
 std::size_t workspace_bytes(const AttentionBackward& call);
 

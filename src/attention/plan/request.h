@@ -25,7 +25,7 @@ struct Request {
   bool sinks = false;
   bool grad_lse = false;
   bool has_summary = false;      // The caller brings the mask as its summary.
-  std::size_t grad_q_bytes = 0;  // 0 unless it is dense.
+  std::size_t grad_q_bytes = 0;  // 0 unless the plan may use its memory.
 
   constexpr bool is_packed() const { return segments > 0; }
   constexpr bool needs_spans() const { return is_packed() || !window.is_unbounded(); }

@@ -148,6 +148,7 @@ void launch_backward(const Call& call, const Saved& saved, const Upstream& upstr
                          .grad_k = launch.result(results.k),
                          .grad_v = launch.result(results.v),
                          .grad_mask = launch.mask_gradient(results.mask)};
+  core.borrows_grad_q = true;
   core.grad_lse = launch.array<float>("grad_lse", upstream.lse, rows);
   if (results.sinks.defined()) core.grad_sinks = results.sinks.mutable_data_ptr<float>();
   if (call.dropout_p != 0) {

@@ -38,7 +38,7 @@ bool drop_window(Call& call) {
   if (call.causal && right != 0) return false;
   call.bottom_right = call.causal && diagonal != 0;
   // PyTorch's kernels give NaN to a query before the first key.
-  return !call.bottom_right || (call.q.is_cuda() && !call.mask.defined() && diagonal > 0);
+  return !call.bottom_right || (call.q.is_cuda() && diagonal > 0);
 }
 
 at::SDPBackend backend_of(Call call) {
@@ -144,8 +144,9 @@ std::optional<at::Tensor> fused_attention(const Call& call) {
   if (!drop_window(stock)) return std::nullopt;
   make_scale_positive(stock);
   if (mask.defined()) {
-    // A row's largest entry would have to be found among those that the row sees.
-    if (stock.causal && mask.is_floating_point()) return std::nullopt;
+    // A row's largest entry would have to be found among those that the row sees, and torch 2.16
+    // refuses even a boolean mask beside is_causal.
+    if (stock.causal) return std::nullopt;
     stock.mask = additive_mask(mask.requires_grad() ? mask : unexpanded(mask, 4), q);
     // On a GPU, a float32 mask keeps its bits only in a float32 call.
     const at::ScalarType dtype = c10::promoteTypes(stock.mask.scalar_type(), q.scalar_type());
