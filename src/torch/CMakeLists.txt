@@ -13,8 +13,8 @@ set(attention_sources
   attention/fallback/sequences.cpp
   attention/fallback/unfused.cpp
   attention/fold.cpp
-  attention/kept_mask.cpp
   attention/lengths.cpp
+  attention/masks.cpp
   attention/ops.cpp
   attention/sdpa.cpp
   attention/second_derivative.cpp

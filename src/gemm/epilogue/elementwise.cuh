@@ -108,7 +108,7 @@ class ElementwiseEpilogue {
   __device__ __forceinline__ void apply(const Operation& operation, const Output& out,
                                         sm90::Accumulator<C::kColumns>& accumulator,
                                         const GemmTile& tile) const {
-    if constexpr (requires { operation.is_skipped(); }) {
+    if constexpr (requires(Operation own) { own.is_skipped(); }) {
       if (operation.is_skipped()) return;
     }
     const int lane = sm90::lane_index();

@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "attention/call.h"
-#include "attention/kept_mask.h"
+#include "attention/masks.h"
 #include "attention/ops.h"
 #include "attention/second_derivative.h"
 #include "attention/transforms.h"

@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "attention/check.h"
-#include "attention/kept_mask.h"
+#include "attention/masks.h"
 #include "attention/staging.h"
 #include "common/stats.h"
 #include "override/backend_restriction.h"

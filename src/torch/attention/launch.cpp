@@ -11,7 +11,7 @@
 #include "attention/allocation.h"
 #include "attention/counts.h"
 #include "attention/dropout.h"
-#include "attention/kept_mask.h"
+#include "attention/masks.h"
 #include "common/launch.h"
 #include "tilewave/attention.h"
 #include "tilewave/device.h"

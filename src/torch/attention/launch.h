@@ -14,7 +14,7 @@ void launch_forward(const Call& call, const Saved& results);
 void launch_backward(const Call& call, const Saved& saved, const Upstream& upstream,
                      const Inputs& results);
 
-// From a boolean mask to its summary (see kept_mask.h), and back. These count nothing.
+// From a boolean mask to its summary (see masks.h), and back. These count nothing.
 void launch_summary(const at::Tensor& mask, const at::Tensor& summary);
 void launch_expansion(const at::Tensor& summary, const at::Tensor& mask);
 

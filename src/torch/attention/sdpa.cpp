@@ -9,10 +9,11 @@
 #include "attention/check.h"
 #include "attention/compiler.h"
 #include "attention/counts.h"
+#include "attention/fallback/fallback.h"
 #include "attention/fallback/fused.h"
 #include "attention/fold.h"
+#include "attention/masks.h"
 #include "attention/ops.h"
-#include "attention/stock_mask.h"
 #include "attention/transforms.h"
 #include "common/autocast.h"
 #include "override/backend_restriction.h"
@@ -67,7 +68,7 @@ at::Tensor route_direct_call(const Call& call) {
   count_direct_hand_back(call.q, call.bottom_right ? "bottom-right causal mask" : *reason);
   const HandBackScope scope;
   if (!call.bottom_right) return pass_with_stock_mask(call, at::scaled_dot_product_attention);
-  if (const auto out = fused_attention(call)) return *out;
+  if (has_fused_options(call)) return fallback_attention(call).out;
   return pass_with_stock_mask(with_causal_mask(call), at::scaled_dot_product_attention);
 }
 

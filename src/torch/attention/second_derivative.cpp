@@ -9,7 +9,7 @@
 
 #include "attention/counts.h"
 #include "attention/fallback/query_blocks.h"
-#include "attention/kept_mask.h"
+#include "attention/masks.h"
 #include "attention/ops.h"
 #include "common/differentiate.h"
 

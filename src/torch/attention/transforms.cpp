@@ -12,7 +12,7 @@
 
 #include "attention/check.h"
 #include "attention/fold.h"
-#include "attention/stock_mask.h"
+#include "attention/masks.h"
 #include "common/python_ops.h"
 
 namespace tilewave::binding {

@@ -18,7 +18,7 @@
 
 #include "attention/autograd.h"
 #include "attention/fallback/unfused.h"
-#include "attention/stock_mask.h"
+#include "attention/masks.h"
 #include "override/backend_restriction.h"
 
 namespace tilewave::binding {

@@ -1,10 +1,14 @@
-// What a backward pass keeps of a mask. The caller may refill a boolean mask once the forward pass
-// is queued, as with PyTorch, which keeps an additive copy.
+// The other forms of a mask: for PyTorch's kernels, and for a backward pass to keep. The caller may
+// refill a boolean mask once the forward pass is queued, as with PyTorch, which keeps a copy.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 namespace tilewave::binding {
+
+// False becomes minus infinity. For cuDNN PyTorch would make it -65504, and a query that sees no
+// key would then attend to all of them. Any other mask, or none, stays as it is.
+at::Tensor additive_mask(const at::Tensor& mask, const at::Tensor& q);
 
 // The core's MaskSummary travels as int32 [batch, heads, query blocks, key blocks, words].
 inline bool is_summary(const at::Tensor& mask) { return mask.scalar_type() == at::kInt; }

@@ -1,9 +1,12 @@
-#include "attention/kept_mask.h"
+#include "attention/masks.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/where.h>
 #include <torch/library.h>
 
 #include <cstdint>
+#include <limits>
 
 #include "attention/launch.h"
 #include "common/find_op.h"
@@ -32,6 +35,12 @@ at::Tensor summarise(const at::Tensor& mask) {
 at::Tensor copy(const at::Tensor& tensor) { return tensor.clone(); }
 
 }  // namespace
+
+at::Tensor additive_mask(const at::Tensor& mask, const at::Tensor& q) {
+  if (!mask.defined() || mask.scalar_type() != at::kBool) return mask;
+  const at::Tensor zero = at::scalar_tensor(0, q.options().device(mask.device()));
+  return at::where(mask, zero, -std::numeric_limits<double>::infinity());
+}
 
 at::Tensor own_copy(const at::Tensor& tensor) {
   static const auto op = find_op<copy>("tilewave::_copy");
