@@ -242,3 +242,16 @@ def test_results_of_more_than_32_bits_of_elements():
     for batch in (0, 2048, 4096, 4099):
         assert_accurate([result[batch : batch + 1] for result in results], sdpa_call(*tensors))
     assert_served(forward=1, backward=1)
+
+
+@pytest.mark.gpu
+def test_an_operator_views_a_tensor_of_any_rank():
+    def attend(mask):
+        return torch.ops.tilewave.attention(q, q, q, mask)[0]
+
+    q = torch.randn(6, 2, 40, 64, device="cuda", dtype=torch.bfloat16)
+    mask = torch.randn(3, 2, 2, 40, 40, device="cuda", dtype=torch.bfloat16)
+    assert torch.equal(attend(mask), attend(mask.flatten(0, 1)))
+    assert torch.equal(attend(mask[0, 0, 0]), attend(mask[0, :1, :1]))
+    with pytest.raises(ValueError, match=r"attention: mask has sizes .* must merge into one"):
+        attend(mask.transpose(0, 1))
