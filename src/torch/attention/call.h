@@ -83,6 +83,8 @@ enum class Trait : std::uint8_t {
 
 template <typename Value>
 struct Option {
+  using Type = Value;
+
   Value Call::* member;
   const char* name;  // In the operators' schemas.
   Trait trait = Trait::kNone;

@@ -49,10 +49,12 @@ class KernelsFor {
   using Optional = std::optional<Tensor>;
 
   template <std::size_t kAt>
-  static constexpr auto kMember = std::get<kAt>(kOptions).member;
-  template <std::size_t kAt, typename Value = decltype(std::declval<Call>().*kMember<kAt>)>
+  using Value = typename std::tuple_element_t<kAt, decltype(kOptions)>::Type;
+  template <std::size_t kAt>
   using Argument =
-      std::conditional_t<std::is_same_v<Value, Tensor&&>, const Optional&, std::decay_t<Value>>;
+      std::conditional_t<std::is_same_v<Value<kAt>, Tensor>, const Optional&, Value<kAt>>;
+  template <std::size_t kAt>
+  static constexpr Value<kAt> Call::* kMember = std::get<kAt>(kOptions).member;
 
   static Tensor member(const Optional& tensor) { return tensor.value_or(Tensor()); }
   static auto member(const auto& value) { return value; }

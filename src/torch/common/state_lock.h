@@ -11,7 +11,7 @@ namespace tilewave::binding {
 inline std::mutex state_mutex;
 
 // A data loader's worker may be forked while another thread holds it.
-inline const int kForkHandlersStatus = pthread_atfork(
+inline const int fork_handlers_status = pthread_atfork(
     [] { state_mutex.lock(); }, [] { state_mutex.unlock(); }, [] { state_mutex.unlock(); });
 
 }  // namespace tilewave::binding

@@ -136,8 +136,9 @@ TEST_F(Gpu, OverflowsOfFloat16AreRepaired) {
     problem.dtype = DType::kFloat16;
     SCOPED_TRACE(problem);
     Inputs inputs = random_inputs(problem, 9);
-    for (double& value : inputs.q.values) value = rounded(problem.dtype, value / 64);
-    for (double& value : inputs.k.values) value = rounded(problem.dtype, value / 64);
+    for (auto* values : {&inputs.q.values, &inputs.k.values}) {
+      for (double& value : *values) value = rounded(problem.dtype, static_cast<float>(value / 64));
+    }
     for (double& value : inputs.v.values) value *= 512;
     for (double& value : inputs.grad_out.values) value *= 512;
     const DeviceCall call(problem, inputs);
