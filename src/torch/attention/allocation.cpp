@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
+#include <c10/util/strides.h>
 
 #include <array>
 #include <cstddef>
@@ -45,7 +46,10 @@ at::Tensor empty_in_order_of(const at::Tensor& like, const c10::SymInt& columns)
 }
 
 at::Tensor empty_lse(const at::Tensor& q) {
-  return at::empty_symint(q.sym_sizes().slice(0, 3), q.options().dtype(at::kFloat));
+  const at::TensorOptions options = q.options().dtype(at::kFloat);
+  if (is_traced(q) || !q.is_cuda()) return at::empty_symint(q.sym_sizes().slice(0, 3), options);
+  const c10::IntArrayRef sizes = q.sizes().slice(0, 3);
+  return empty_unfilled(sizes, c10::contiguous_strides(sizes), options);
 }
 
 bool is_usable(const TensorView& view) {

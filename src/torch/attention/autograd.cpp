@@ -23,52 +23,54 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// What a node keeps of a forward pass. Only a node of the backward pass has an `upstream`. Each
-// entry costs host time, so it leaves out the options that are off.
+// Visits what a node keeps of a forward pass, always in the same order. Only a node of the backward
+// pass has an `upstream`.
+void visit_record(auto& call, auto& saved, auto& upstream, const auto& on_tensor,
+                  const auto& on_number) {
+  for (auto* tensor : {&call.q, &call.k, &call.v, &saved.out, &saved.lse}) on_tensor(*tensor);
+  for_each_option([&]<typename Value>(const Option<Value>& option) {
+    if constexpr (std::is_same_v<Value, at::Tensor>) {
+      on_tensor(call.*option.member);
+    } else {
+      on_number(option.name, call.*option.member);
+    }
+  });
+  for (auto* tensor : {&saved.dropout_state, &upstream.out, &upstream.lse}) on_tensor(*tensor);
+}
+
+// Each entry costs host time, so this leaves out the options that are off.
+void save_record(AutogradContext* context, const Call& call, const Saved& saved = {},
+                 const Upstream& upstream = {}) {
+  variable_list tensors;
+  tensors.reserve(16);
+  visit_record(
+      call, saved, upstream, [&](const at::Tensor& tensor) { tensors.push_back(tensor); },
+      [&]<typename Value>(const char* name, const Value& value) {
+        if (value != Value{}) context->saved_data[name] = value;
+      });
+  while (!tensors.back().defined()) tensors.pop_back();
+  context->save_for_backward(std::move(tensors));
+}
+
 struct Record {
   Call call;
-  Saved saved = {};
-  Upstream upstream = {};
-
-  void save(AutogradContext* context) {
-    variable_list tensors;
-    visit([&](at::Tensor& tensor) { tensors.push_back(std::move(tensor)); },
-          [&]<typename Value>(const char* name, const Value& value) {
-            if (value != Value{}) context->saved_data[name] = value;
-          });
-    while (!tensors.back().defined()) tensors.pop_back();
-    context->save_for_backward(std::move(tensors));
-  }
+  Saved saved;
+  Upstream upstream;
 
   static Record of(AutogradContext* context) {
-    const variable_list tensors = context->get_saved_variables();
+    variable_list tensors = context->get_saved_variables();
     std::size_t next = 0;
     Record record;
-    record.visit(
+    visit_record(
+        record.call, record.saved, record.upstream,
         [&](at::Tensor& tensor) {
-          if (next < tensors.size()) tensor = tensors[next++];
+          if (next < tensors.size()) tensor = std::move(tensors[next++]);
         },
         [&]<typename Value>(const char* name, Value& value) {
           const auto found = context->saved_data.find(name);
           if (found != context->saved_data.end()) value = found->second.to<Value>();
         });
     return record;
-  }
-
-  void visit(const auto& on_tensor, const auto& on_number) {
-    for (at::Tensor* tensor : {&call.q, &call.k, &call.v, &saved.out, &saved.lse}) {
-      on_tensor(*tensor);
-    }
-    for_each_option([&]<typename Value>(const Option<Value>& option) {
-      if constexpr (std::is_same_v<Value, at::Tensor>) {
-        on_tensor(call.*option.member);
-      } else {
-        on_number(option.name, call.*option.member);
-      }
-    });
-    for (at::Tensor* tensor : {&saved.dropout_state, &upstream.out, &upstream.lse}) {
-      on_tensor(*tensor);
-    }
   }
 };
 
@@ -119,7 +121,7 @@ struct AttentionGradients : torch::autograd::Function<AttentionGradients<kEngine
                                const at::Tensor& /*grad_out*/, const Optional& /*grad_lse*/,
                                const Call& call, const Saved& saved, const Upstream& upstream,
                                bool mask_needs_grad, HiddenTransforms* transforms) {
-    Record{call, saved, upstream}.save(context);
+    save_record(context, call, saved, upstream);
     context->saved_data["mask_needs_grad"] = mask_needs_grad;
     return transforms
         ->call_below_autograd(
@@ -163,7 +165,7 @@ struct Attention : torch::autograd::Function<Attention<kEngine>> {
     const Saved seeded = *saved;
     *saved = transforms->call_below_autograd(
         [&] { return forward_op(kEngine, call, seeded.dropout_state); });
-    Record{call, kEngine == Engine::kKernels ? *saved : seeded}.save(context);
+    save_record(context, call, kEngine == Engine::kKernels ? *saved : seeded);
     variable_list outputs{std::move(saved->out)};
     if (call.differentiable_lse) outputs.push_back(std::move(saved->lse));
     return outputs;
@@ -180,7 +182,7 @@ struct FusedFallback : torch::autograd::Function<FusedFallback> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& /*q*/,
                             const at::Tensor& /*k*/, const at::Tensor& /*v*/,
                             const Optional& /*mask*/, const at::Tensor& out, const Call& call) {
-    Record{call}.save(context);
+    save_record(context, call);
     return out.is_cpu() ? out.clone() : out.detach();
   }
 
@@ -208,13 +210,12 @@ void refuse_tangents(const Call& call, const Upstream& upstream = {}) {
 }
 
 template <Engine kEngine>
-Saved forward_with_autograd(const Call& given, const at::Tensor& seed) {
-  refuse_tangents(given);
-  if (!given.needs_backward()) {
+Saved forward_with_autograd(Call&& call, const at::Tensor& seed) {
+  refuse_tangents(call);
+  if (!call.needs_backward()) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return forward_op(kEngine, given, seed);
+    return forward_op(kEngine, call, seed);
   }
-  Call call = given;
   if constexpr (kEngine == Engine::kFallback) {
     // As with PyTorch's unfused operators, the caller may then refill these.
     if (call.mask.defined()) call.mask = mask_copy(call.mask);

@@ -46,6 +46,7 @@ Problem why_size_differs(const char* size, int dim, const Named& other, const Na
 
 // Broadcasts `sizes` into `shape`. False, with `shape` unchanged, if they conflict.
 bool broadcast_into(Shape& shape, c10::SymIntArrayRef sizes) {
+  if (sizes.equals(shape)) return true;
   Shape result(std::max(shape.size(), sizes.size()), 1);
   std::ranges::copy_backward(shape, result.end());
   const std::size_t offset = result.size() - sizes.size();

@@ -84,7 +84,7 @@ class KernelsFor {
     return {std::move(saved.out), std::move(saved.lse)};
   }
 
-  template <Saved (*kRun)(const Call&, const Tensor&)>
+  template <auto* kRun>
   static std::tuple<Tensor, Tensor, Optional> forward(const Tensor& q, const Tensor& k,
                                                       const Tensor& v, Argument<kIndex>... options,
                                                       const Optional& seed) {
@@ -93,7 +93,7 @@ class KernelsFor {
   }
 
   // Neither of these has an optional result, or vmap could not loop over it.
-  template <Saved (*kRun)(const Call&, const Tensor&)>
+  template <auto* kRun>
   static std::tuple<Tensor, Tensor> fallback(const Tensor& q, const Tensor& k, const Tensor& v,
                                              Argument<kIndex>... options, const Optional& seed) {
     const auto [out, lse, state] = forward<kRun>(q, k, v, options..., seed);
