@@ -56,6 +56,20 @@ target_sources(
   runtime/ticket_counter.cu
   sm90/tensor_map.cpp)
 
+# These need no Hopper, so they also get code for 8.x, and PTX for every later GPU.
+set(portable_kernels
+  layers/activation.cu
+  layers/cross_entropy.cu
+  layers/norm_backward.cu
+  layers/norm_forward.cu
+  layers/rotary.cu)
+target_sources(tilewave_core PRIVATE layers/arguments.cpp ${portable_kernels})
+set_source_files_properties(${portable_kernels} PROPERTIES COMPILE_OPTIONS
+  "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_80,code=compute_80")
+# Subnormal floats would cost each exponential and each quotient three instructions more.
+set_property(SOURCE layers/activation.cu layers/cross_entropy.cu APPEND PROPERTY COMPILE_OPTIONS
+             --ftz=true)
+
 target_compile_features(tilewave_core PRIVATE cuda_std_20)
 target_link_libraries(tilewave_core PUBLIC CUDA::cudart PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(tilewave_core PROPERTIES CUDA_ARCHITECTURES 90a-real

@@ -7,4 +7,7 @@ namespace tilewave {
 // there is no such device or no driver. Only the first call asks the driver.
 bool is_supported_device(int device);
 
+// The same for the kernels of layers.h, which need 8.0 or later.
+bool is_layer_device(int device);
+
 }  // namespace tilewave

@@ -11,7 +11,7 @@ class Passes(TypedDict):
     backward: int
 
 
-class GemmCalls(TypedDict):
+class Calls(TypedDict):
     served: int
     handed_back: int
 
@@ -27,7 +27,8 @@ class Stats(TypedDict):
     handed_back: Passes
     reasons: dict[str, int]
     copies: int
-    gemm: GemmCalls
+    layers: Calls
+    gemm: Calls
     overlap: OverlapCalls
 
 

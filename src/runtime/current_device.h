@@ -7,4 +7,7 @@ namespace tilewave {
 // device's number of SMs. Throws std::runtime_error if the kernels cannot run on it.
 int bind_current_device();
 
+// The same for the kernels of layers.h, which need no Hopper GPU.
+int bind_layer_device();
+
 }  // namespace tilewave

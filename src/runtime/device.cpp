@@ -44,21 +44,14 @@ const std::vector<Device>& devices() {
   return all;
 }
 
-}  // namespace
-
-bool is_supported_device(int device) {
-  if (device < 0 || device >= std::ssize(devices())) return false;
-  return devices()[device].major == 9 && devices()[device].minor == 0;
-}
-
-int bind_current_device() {
+int bind(bool (*is_supported)(int), const char* needed) {
   int index = 0;
   check_cuda(cudaGetDevice(&index), "cudaGetDevice");
   const Device& device = devices().at(index);
-  if (!is_supported_device(index)) {
+  if (!is_supported(index)) {
     throw std::runtime_error("CUDA device " + std::to_string(index) + " has compute capability " +
                              std::to_string(device.major) + "." + std::to_string(device.minor) +
-                             ", but the kernels need 9.0 (H100, H200)");
+                             ", but the kernels need " + needed);
   }
   // cudaSetDevice binds the primary context, which must not displace the caller's green context.
   static const auto get_context = driver_function<decltype(&cuCtxGetCurrent)>("cuCtxGetCurrent");
@@ -67,5 +60,20 @@ int bind_current_device() {
   if (context == nullptr) check_cuda(cudaSetDevice(index), "cudaSetDevice");
   return device.sm_count;
 }
+
+}  // namespace
+
+bool is_supported_device(int device) {
+  if (device < 0 || device >= std::ssize(devices())) return false;
+  return devices()[device].major == 9 && devices()[device].minor == 0;
+}
+
+bool is_layer_device(int device) {
+  return device >= 0 && device < std::ssize(devices()) && devices()[device].major >= 8;
+}
+
+int bind_current_device() { return bind(is_supported_device, "9.0 (H100, H200)"); }
+
+int bind_layer_device() { return bind(is_layer_device, "8.0 or later"); }
 
 }  // namespace tilewave

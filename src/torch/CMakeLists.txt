@@ -56,6 +56,13 @@ if(TILEWAVE_HAS_KERNELS)
     gemm/matrices.cpp
     gemm/overlap_ops.cpp
     gemm/plan_ops.cpp)
+  set(layer_sources
+    layers/activation.cpp
+    layers/cross_entropy.cpp
+    layers/head.cpp
+    layers/norm.cpp
+    layers/rotary.cpp)
+  set_source_files_properties(${layer_sources} PROPERTIES UNITY_GROUP layers)
   list(APPEND torch_libraries c10_cuda torch_cuda)
   set(built_for "${TILEWAVE_TORCH_VERSION} ${TILEWAVE_TORCH_CUDA}")
 else()
@@ -63,7 +70,8 @@ else()
   set(built_for "${TILEWAVE_TORCH_VERSION}\n${TILEWAVE_OBSTACLE}\n${TILEWAVE_REMEDY}")
 endif()
 
-add_library(tilewave_torch MODULE ${attention_sources} ${meter_sources} ${product_sources})
+add_library(tilewave_torch MODULE ${attention_sources} ${meter_sources} ${product_sources}
+            ${layer_sources})
 # Nearly all the compile time goes to torch's headers, so they are read once for each group.
 set_source_files_properties(${attention_sources} PROPERTIES UNITY_GROUP attention)
 set_source_files_properties(${meter_sources} PROPERTIES UNITY_GROUP meter)

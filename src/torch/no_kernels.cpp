@@ -9,6 +9,7 @@
 
 #include "attention/launch.h"
 #include "gemm/gemm_launch.h"
+#include "layers/counts.h"
 #include "override/torch_cuda.h"
 
 namespace tilewave::binding {

@@ -27,8 +27,10 @@ constexpr auto kClearedPrefixes = std::to_array<std::string_view>({
 // So may ours, except for these, which contract nothing, and for _fused, which runs only
 // inside the operators of tilewave.distributed, whose formulas include it.
 constexpr auto kClearedOfOurs = std::to_array<std::string_view>({
-    "tilewave::_check_lengths", "tilewave::_check_shard", "tilewave::_communicate",
-    "tilewave::_copy", "tilewave::_fused", "tilewave::_summarise_mask", "tilewave::_upload_starts"});
+    "tilewave::_activation", "tilewave::_check_lengths", "tilewave::_check_shard",
+    "tilewave::_communicate", "tilewave::_copy", "tilewave::_cross_entropy", "tilewave::_fused",
+    "tilewave::_norm", "tilewave::_rotary", "tilewave::_summarise_mask",
+    "tilewave::_upload_starts"});
 
 // clang-format on
 

@@ -24,6 +24,10 @@ Entry vector_product(const Arguments& arguments) {
   return product(operand(arguments, kLeft), 1);
 }
 
+Entry linear_product(const Arguments& arguments) {
+  return product(operand(arguments, 0), operand(arguments, 1).size(0));
+}
+
 Entry outer_product(const Arguments& arguments) {
   return product(operand(arguments, 1), operand(arguments, 2).numel());
 }
@@ -79,6 +83,7 @@ constexpr auto kProductFormulas = std::to_array<NamedFormula>({
     {"aten::_scaled_grouped_mm_v2", grouped_product},
     {"tilewave::gemm", matrix_product<0>},
     {"tilewave::_banded_gemm", matrix_product<0>},
+    {"tilewave::_head", linear_product},
 });
 
 }  // namespace

@@ -1,0 +1,164 @@
+// SiLU and the GELUs, plain and gated, in both passes. Each is f(x) = x p(x), where p rises from 0
+// to 1. A thread issues all its loads before it uses any.
+#include <numbers>
+
+#include "layers/arguments.h"
+#include "layers/threads.cuh"
+#include "runtime/current_device.h"
+
+namespace tilewave::layers {
+namespace {
+
+constexpr int kForwardChunks = 4, kBackwardChunks = 2;
+constexpr int kMaxLanes = 128;
+constexpr float kSqrtTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+
+// p(x) = sigmoid(linear x + cubic x^3). That covers tanh, as (1 + tanh(t)) / 2 = sigmoid(2 t).
+struct Sigmoid {
+  float linear, cubic;
+
+  // Finite, so that a `cubic` of 0 gives 0.
+  __device__ static float square(float x) { return fminf(x * x, 1e30F); }
+
+  __device__ float p(float x) const {
+    return __fdividef(1, 1 + __expf(-x * (linear + cubic * square(x))));
+  }
+
+  // x p'(x)
+  __device__ float slope(float x, float p) const {
+    return p * (1 - p) * x * (linear + 3 * cubic * square(x));
+  }
+};
+
+// p is the normal distribution function.
+struct Normal {
+  __device__ float p(float x) const {
+    return 0.5F + 0.5F * erff(x * (std::numbers::sqrt2_v<float> / 2));
+  }
+
+  __device__ float slope(float x, float /*p*/) const {
+    return x * (kSqrtTwoOverPi / 2) * __expf(-0.5F * x * x);
+  }
+};
+
+template <class Use>
+void with_curve(Activation activation, const Use& use) {
+  if (activation == Activation::kGelu) return use(Normal{});
+  if (activation == Activation::kGeluTanh) {
+    return use(Sigmoid{2 * kSqrtTwoOverPi, 2 * kSqrtTwoOverPi * 0.044715F});
+  }
+  use(Sigmoid{activation == Activation::kSilu ? 1 : 1.702F, 0});
+}
+
+template <class Curve>
+struct Params {
+  RowOrder order;
+  Curve curve;
+  Rows x, up;
+  Rows out;  // In the backward pass, its gradient.
+  Rows grad_x, grad_up;
+};
+
+template <class T, class Curve>
+__global__ void __launch_bounds__(kBlockThreads) activation_kernel(const Params<Curve> params) {
+  constexpr int kCount = T::kCount, kChunks = kForwardChunks;
+  if (first_row() >= params.order.count) return;
+  const RowIndex row = params.order[first_row()];
+  typename T::InChunk xs[kChunks] = {}, ups[kChunks] = {};
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    const int column = column_of<kChunks, kCount>(chunk);
+    if (column >= params.order.width) continue;
+    xs[chunk] = T::InChunk::load(params.x[row], column);
+    if (params.up) ups[chunk] = T::InChunk::load(params.up[row], column);
+  }
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    const int column = column_of<kChunks, kCount>(chunk);
+    if (column >= params.order.width) return;
+    const DType dtype = params.out.first.dtype;
+    const Floats<kCount> x = xs[chunk].widen();
+    auto out = T::OutChunk::round(
+        floats_of<kCount>([&](int i) { return x[i] * params.curve.p(x[i]); }), dtype);
+    if (params.up) {
+      const Floats<kCount> gate = out.widen(), up = ups[chunk].widen();
+      out = T::OutChunk::round(floats_of<kCount>([&](int i) { return gate[i] * up[i]; }), dtype);
+    }
+    out.store(params.out[row], column);
+  }
+}
+
+template <class T, class Curve>
+__global__ void __launch_bounds__(kBlockThreads)
+    activation_backward_kernel(const Params<Curve> params) {
+  constexpr int kCount = T::kCount, kChunks = kBackwardChunks;
+  if (first_row() >= params.order.count) return;
+  const RowIndex row = params.order[first_row()];
+  typename T::InChunk xs[kChunks] = {}, ups[kChunks] = {};
+  typename T::OutChunk grads[kChunks] = {};
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    const int column = column_of<kChunks, kCount>(chunk);
+    if (column >= params.order.width) continue;
+    xs[chunk] = T::InChunk::load(params.x[row], column);
+    grads[chunk] = T::OutChunk::load(params.out[row], column);
+    if (params.up) ups[chunk] = T::InChunk::load(params.up[row], column);
+  }
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    const int column = column_of<kChunks, kCount>(chunk);
+    if (column >= params.order.width) return;
+    const Floats<kCount> x = xs[chunk].widen(), grad = grads[chunk].widen();
+    const Floats<kCount> p = floats_of<kCount>([&](int i) { return params.curve.p(x[i]); });
+    Floats<kCount> grad_x =
+        floats_of<kCount>([&](int i) { return grad[i] * (p[i] + params.curve.slope(x[i], p[i])); });
+    if (params.up) {
+      const Floats<kCount> up = ups[chunk].widen();
+      grad_x = floats_of<kCount>([&](int i) { return grad_x[i] * up[i]; });
+      store_floats<typename T::In>(
+          floats_of<kCount>([&](int i) { return grad[i] * (x[i] * p[i]); }), params.grad_up[row],
+          column);
+    }
+    store_floats<typename T::In>(grad_x, params.grad_x[row], column);
+  }
+}
+
+// The forward pass has its `out` in place of `grad_out`, and no gradients.
+void run(const ActivationBackward& call, Activation activation, cudaStream_t stream) {
+  if (is_empty(call.x)) return;
+  bind_layer_device();
+  const RowOrder order(call.x, {call.up, call.grad_out, call.grad_x, call.grad_up});
+  const auto fit = [&](int count) {
+    return has_whole_chunks(count, {call.x, call.up, call.grad_out, call.grad_x, call.grad_up});
+  };
+  with_curve(activation, [&]<class Curve>(Curve curve) {
+    const Params<Curve> params{.order = order,
+                               .curve = curve,
+                               .x = order.of(call.x),
+                               .up = order.of(call.up),
+                               .out = order.of(call.grad_out),
+                               .grad_x = order.of(call.grad_x),
+                               .grad_up = order.of(call.grad_up)};
+    with_types(call.x.dtype, call.grad_out.dtype, fit, [&]<class T>(T /*types*/) {
+      const int chunks = params.grad_x ? kBackwardChunks : kForwardChunks;
+      launch(params.grad_x ? activation_backward_kernel<T, Curve> : activation_kernel<T, Curve>,
+             tiling_of(order.width, chunks * T::kCount, kMaxLanes), params, stream);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace tilewave::layers
+
+void tilewave::activation_forward(const ActivationForward& call, Activation activation,
+                                  cudaStream_t stream) {
+  layers::check(call, activation);
+  layers::run({.x = call.x, .up = call.up, .grad_out = call.out, .grad_x = {}, .grad_up = {}},
+              activation, stream);
+}
+
+void tilewave::activation_backward(const ActivationBackward& call, Activation activation,
+                                   cudaStream_t stream) {
+  layers::check(call, activation);
+  layers::run(call, activation, stream);
+}

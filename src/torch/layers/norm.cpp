@@ -1,0 +1,110 @@
+// tilewave::_norm: RMSNorm and LayerNorm over the last dimension.
+#include "layers/layer_op.h"
+
+namespace tilewave::binding {
+namespace {
+
+NormOptions norm_options(double eps, bool subtracts_mean, double offset, bool rounds = false) {
+  return {.eps = static_cast<float>(eps),
+          .subtracts_mean = subtracts_mean,
+          .weight_offset = static_cast<float>(offset),
+          .rounds_normed = rounds};
+}
+
+// `inputs` are x, the weight and the bias.
+at::Tensor norm_definition(const Tensors& inputs, const NormOptions& options,
+                           at::ScalarType dtype) {
+  at::Tensor x = inputs[0].to(at::kFloat);
+  if (options.subtracts_mean) x = x - x.mean(-1, true);
+  x = x * (x.square().mean(-1, true) + options.eps).rsqrt();
+  if (options.rounds_normed) x = x.to(inputs[0].scalar_type()).to(at::kFloat);
+  if (inputs[1].defined()) x = x * (inputs[1].to(at::kFloat) + options.weight_offset);
+  return (inputs[2].defined() ? x + inputs[2] : x).to(dtype);
+}
+
+at::Tensor norm_kernel(const at::Tensor& x, const OptionalTensor& weight,
+                       const OptionalTensor& bias, double eps, bool subtracts_mean, double offset,
+                       bool rounds, at::ScalarType dtype, bool contiguous) {
+  const NormOptions options = norm_options(eps, subtracts_mean, offset, rounds);
+  const Tensors inputs = {with_rows(x), with_rows(weight.value_or(at::Tensor())),
+                          with_rows(bias.value_or(at::Tensor()))};
+  at::Tensor out = result_like(x, dtype, contiguous);
+  if (!serves_forward(x)) return out.copy_(norm_definition(inputs, options, dtype));
+  const Launch launch("norm", x);
+  const NormForward call{.x = launch.view("x", inputs[0]),
+                         .out = launch.view("out", out),
+                         .weight = optional_view(launch, "weight", inputs[1]),
+                         .bias = optional_view(launch, "bias", inputs[2]),
+                         .residual = {},
+                         .sum = {}};
+  call_core([&] { norm_forward(call, options, launch.stream()); });
+  return out;
+}
+
+Tensors norm_gradients(const Tensors& inputs, const at::Tensor& grad, const NormOptions& options) {
+  const at::Tensor x = with_rows(inputs[0]), weight = with_rows(inputs[1]), dy = with_rows(grad);
+  const auto if_wanted = [](const at::Tensor& input) {
+    const bool is_wanted = input.defined() && input.requires_grad();
+    return is_wanted ? result_like(input, input.scalar_type()) : at::Tensor();
+  };
+  Tensors grads = {result_like(x, x.scalar_type()), if_wanted(inputs[1]), if_wanted(inputs[2])};
+  Launch launch("norm", x);
+  const NormBackward call{.x = launch.view("x", x),
+                          .weight = optional_view(launch, "weight", weight),
+                          .grad_out = launch.view("grad_out", dy),
+                          .grad_x = launch.view("grad_x", grads[0]),
+                          .grad_weight = optional_view(launch, "grad_weight", grads[1]),
+                          .grad_bias = optional_view(launch, "grad_bias", grads[2]),
+                          .grad_sum = {}};
+  call_core([&] {
+    const Workspace workspace = launch.workspace(norm_backward_workspace_bytes(call, options));
+    norm_backward(call, options, workspace, launch.stream());
+  });
+  return grads;
+}
+
+struct Norm : torch::autograd::Function<Norm> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x,
+                            const OptionalTensor& weight, const OptionalTensor& bias, double eps,
+                            bool subtracts_mean, double offset, bool rounds, at::ScalarType dtype,
+                            bool contiguous) {
+    static const auto op = find_op<norm_kernel>("tilewave::_norm");
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    context->save_for_backward({x, weight.value_or(at::Tensor()), bias.value_or(at::Tensor())});
+    context->saved_data["eps"] = eps;
+    context->saved_data["centers"] = subtracts_mean;
+    context->saved_data["offset"] = offset;
+    return op.call(x, weight, bias, eps, subtracts_mean, offset, rounds, dtype, contiguous);
+  }
+
+  static Tensors backward(AutogradContext* context, const Tensors& grads) {
+    auto& data = context->saved_data;
+    const NormOptions options =
+        norm_options(data["eps"].toDouble(), data["centers"].toBool(), data["offset"].toDouble());
+    const auto definition = [&](const Tensors& inputs) {
+      return norm_definition(inputs, options, grads[0].scalar_type());
+    };
+    const Tensors inputs = context->get_saved_variables();
+    Tensors results = serves_backward(grads[0]) ? norm_gradients(inputs, grads[0], options)
+                                                : gradients_of(definition, inputs, grads[0]);
+    results.resize(9);
+    return results;
+  }
+};
+
+at::Tensor norm_with_gradient(const at::Tensor& x, const OptionalTensor& weight,
+                              const OptionalTensor& bias, double eps, bool subtracts_mean,
+                              double offset, bool rounds, at::ScalarType dtype, bool contiguous) {
+  return Norm::apply(x, weight, bias, eps, subtracts_mean, offset, rounds, dtype, contiguous);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(tilewave, library) {
+  define_layer<norm_kernel, norm_with_gradient>(
+      library, "_norm",
+      "(Tensor x, Tensor? weight, Tensor? bias, float eps, bool subtracts_mean, float offset, "
+      "bool rounds, ScalarType dtype, bool contiguous) -> Tensor");
+}
+
+}  // namespace tilewave::binding
