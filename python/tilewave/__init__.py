@@ -1,4 +1,4 @@
-"""For PyTorch on Hopper GPUs: faster attention, products that overlap NCCL, and a FLOP meter."""
+"""For PyTorch on Hopper GPUs: faster attention and layers, overlap with NCCL, and a FLOP meter."""
 
 from importlib import import_module as _import_module
 from importlib.metadata import version as _version
@@ -7,6 +7,7 @@ from tilewave import _startup  # noqa: F401
 
 # isort: split
 from tilewave import _compiler, _flop_counter, _transforms  # noqa: F401
+from tilewave._fuse.fusion import fuse
 from tilewave._meter.formulas import register_flop_formula
 from tilewave._meter.meter import FlopMeter
 from tilewave._ops.attention import attention
@@ -22,6 +23,7 @@ __all__ = [
     "attention",
     "disable",
     "enable",
+    "fuse",
     "gemm",
     "register_flop_formula",
     "scaled_dot_product_attention",

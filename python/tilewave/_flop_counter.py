@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tilewave._import_hook import when_imported
 from tilewave._internals.attention import arguments_of
-from tilewave._library import ops
+from tilewave._library import has_kernels, ops
 
 
 def count_in_flop_counter(formulas: dict[Any, Callable[..., int]]) -> None:
@@ -55,3 +55,5 @@ count_in_flop_counter(
     | {op: partial(_attention, op, 3, 2) for op in _BACKWARD}
     | {ops.gemm.default: _gemm}
 )
+if has_kernels:
+    count_in_flop_counter({ops._head.default: lambda x, weight, *_: _gemm(x, weight.T)})

@@ -1,0 +1,1 @@
+"""`tilewave.fuse`. docs/fuse-design.md explains how its parts fit together."""

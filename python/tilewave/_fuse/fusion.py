@@ -1,0 +1,99 @@
+"""`tilewave.fuse`, its result, and the same for every model of a script."""
+
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from weakref import WeakSet
+
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from tilewave._fuse import tensors
+from tilewave._fuse.survey import Findings, survey
+from tilewave._internals.fuse import PART
+from tilewave._library import build
+from tilewave._locks import state_lock
+from tilewave._untraced import untraced
+
+
+class Fusion(AbstractContextManager["Fusion"]):
+    """Takes effect when it is made, and a `with` undoes it. Print it to see what is fused."""
+
+    def __init__(self, findings: list[Findings]) -> None:
+        self._sites = [each.site for each in findings if each.site]
+        self._fused = Counter(pair for each in findings for pair in each.fused)
+        self._left = Counter(pair for each in findings for pair in each.left)
+        self._handed_back_before = tensors.handed_back.copy()
+        self._is_applied = False
+        self._set(applied=True)
+
+    def __enter__(self) -> "Fusion":
+        self._set(applied=True)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._set(applied=False)
+
+    @untraced
+    def _set(self, applied: bool) -> None:
+        with state_lock:
+            for site in self._sites:
+                site.fusions += applied - self._is_applied
+            self._is_applied = applied
+
+    def __repr__(self) -> str:
+        fused = sorted(self._fused.items(), key=lambda row: row[0][1])
+        since = tensors.handed_back - self._handed_back_before
+        return "\n".join(
+            _section("Fused", (f"{kind}: {count} x {name}" for (name, kind), count in fused))
+            + _section("Left", _with_reasons(self._left))
+            + (_section("Calls handed back since", _with_reasons(since)) if since else [])
+        )
+
+
+def _with_reasons(counts: Counter[tuple[str, str]]) -> Iterable[str]:
+    return (f"{count} x {name}: {reason}" for (name, reason), count in counts.items())
+
+
+def _section(title: str, rows: Iterable[str]) -> list[str]:
+    lines = [f"  {row}" for row in rows]
+    return [f"{title}:", *lines] if lines else [f"{title}: nothing"]
+
+
+@untraced
+def fuse(model: nn.Module) -> Fusion:
+    """Run the model's norms, rotary embeddings, activations and loss on tilewave's kernels.
+
+    A transformers model gets tilewave's attention too. Layers are recognised by what they compute,
+    and any other is left to its own code, as is a call that the kernels don't take. Parameters,
+    hooks, outputs and other models stay as they are.
+
+    It takes effect at once. `with tilewave.fuse(model):` undoes it when the block ends. Print the
+    result to see what is fused, and what is left and why.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"fuse: model must be a torch.nn.Module, got {type(model).__name__}")
+    PART.check()
+    if lack := build.lack():
+        return Fusion([Findings(left=[(type(model).__name__, lack)])])
+    return Fusion([survey(module) for module in model.modules()])
+
+
+def fuse_every_model() -> None:
+    """Fuse each module as it becomes part of another. It takes effect only on a Hopper GPU."""
+    PART.check()
+    seen: WeakSet[nn.Module] = WeakSet()
+
+    def on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        new = [each for each in (() if child is None else child.modules()) if each not in seen]
+        seen.update(new)
+        findings = [survey(each) for each in new]
+        # The outermost module is part of no other, and its constructor is still running.
+        if parent not in seen:
+            findings.append(survey(parent, is_complete=False))
+        for each in findings:
+            if each.site:
+                each.site.is_automatic = True
+
+    if not build.lack():
+        register_module_module_registration_hook(on_registration)

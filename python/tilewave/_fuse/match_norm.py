@@ -1,0 +1,76 @@
+"""Recognises RMSNorm and LayerNorm."""
+
+from collections.abc import Callable
+from itertools import permutations, product
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewave._fuse import symbols
+from tilewave._fuse.symbols import Symbol, agree, operators_of, sources_of
+from tilewave._fuse.tensors import has_rows
+from tilewave._library import ops
+
+# Takes the module and the tensors among the call's arguments.
+Run = Callable[[Any, list[Tensor]], Any]
+
+
+def match_norm(out: Symbol, attributes: dict[int, str]) -> Run | None:
+    """`attributes` has the paths of those sources that are not arguments of the call."""
+    sources, used = out.run.sources, sources_of(out)
+    rows = [at for at in used if sources[at].hidden]
+    vectors = [at for at in used if not sources[at].hidden]
+    allowed = symbols.ARITHMETIC | symbols.REDUCTIONS
+    if len(rows) != 1 or len(vectors) > 2 or not allowed.issuperset(operators_of(out)):
+        return None
+    x = sources[rows[0]]
+    if any(sources[at].numbers.shape != x.numbers.shape[-1:] for at in vectors):
+        return None
+
+    candidates = sorted({0.0, *(each for each in out.run.constants if 0 <= each <= 1)})
+    for centers, eps in product((False, True), candidates):
+        normed = x.numbers - x.numbers.mean(-1, keepdim=True) if centers else x.numbers
+        normed = normed * (normed.square().mean(-1, keepdim=True) + eps).rsqrt()
+        for order, offset in product(permutations(vectors), (0.0, 1.0)):
+            weight, bias = (*order, None, None)[:2]
+            expected = normed if weight is None else normed * (sources[weight].numbers + offset)
+            expected = expected if bias is None else expected + sources[bias].numbers
+            if (centers or bias is None) and agree(out.numbers, expected):
+                rounds = weight is not None and any(
+                    each.dtype is x.dtype is not torch.float32 and agree(each.numbers, normed)
+                    for each in out.lineage.values()
+                )
+                options = (
+                    float(eps),
+                    centers,
+                    offset,
+                    rounds,
+                    out.dtype,
+                    out.numbers.is_contiguous(),
+                )
+                return _run(
+                    rows[0], _reader(weight, attributes), _reader(bias, attributes), options
+                )
+    return None
+
+
+def _reader(source: int | None, attributes: dict[int, str]) -> Run:
+    if source is None:
+        return lambda module, tensors: None
+    if source not in attributes:
+        return lambda module, tensors: tensors[source]
+    read = attrgetter(attributes[source])
+    return lambda module, tensors: read(module)
+
+
+def _run(x: int, weight: Run, bias: Run, options: tuple[Any, ...]) -> Run:
+    norm = ops._norm.default
+
+    def run(module: Any, tensors: list[Tensor]) -> Any:
+        if not has_rows(tensors[x]):
+            return NotImplemented
+        return norm(tensors[x], weight(module, tensors), bias(module, tensors), *options)
+
+    return run

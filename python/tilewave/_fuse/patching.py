@@ -1,0 +1,119 @@
+"""Sends the calls of fused modules to their routes, and leaves all others as they are.
+
+`forward` is wrapped on the class, and nothing is stored on a module. So copies, pickles and the
+replicas of DataParallel are ordinary modules. A wrapper stays for good, since a checkpoint may have
+to recompute a fused forward pass after its block has ended.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from functools import update_wrapper
+from types import FunctionType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from tilewave import _device
+from tilewave._internals.fuse import next_node_number, number_of, running_node
+from tilewave._locks import state_lock
+from tilewave._untraced import outside_dynamo
+
+# Takes the module, and the call's positional and keyword arguments.
+Route = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+_KEPT_CHANGES = 64
+
+
+class Site:
+    """A module that is fused, or has been."""
+
+    def __init__(self) -> None:
+        self.routes: dict[object, Route] = {}  # By the function that each stands in for.
+        self.fusions = 0
+        self.is_automatic = False
+        # The first autograd node of each run of calls that were all fused, or all not.
+        self._changes = deque([(0, False)], maxlen=_KEPT_CHANGES)
+        self._in_inner_checkpoint: bool | None = None
+
+    def is_fused(self) -> bool:
+        """For the call that is beginning. A recomputation does as its forward pass did."""
+        if (node := running_node()) is None:
+            fused = self.fusions > 0 or (self.is_automatic and _is_on_hopper())
+            if fused != self._changes[-1][1]:
+                self._changes.append((next_node_number(), fused))
+            self._in_inner_checkpoint = None
+            return fused
+        # A reentrant checkpoint makes its node just before the call, and any other kind after it.
+        before = (was for first, was in reversed(self._changes) if first <= number_of(node) + 1)
+        inner = self._in_inner_checkpoint
+        fused = next(before, self._changes[0][1]) if inner is None else inner
+        # The node of a reentrant checkpoint within another is numbered by autograd's own thread.
+        self._in_inner_checkpoint = None if torch.is_grad_enabled() else fused
+        return fused
+
+
+_hopper_answers: list[bool] = []
+
+
+def _is_on_hopper() -> bool:
+    """Asks only a process that uses CUDA already."""
+    if not _hopper_answers and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        _hopper_answers.append(_device.why_no_kernels() is None)
+    return any(_hopper_answers)
+
+
+sites: WeakKeyDictionary[nn.Module, Site] = WeakKeyDictionary()
+_originals: dict[object, Any] = {}  # By wrapper.
+
+
+def own_forward(kind: type) -> Any:
+    forward = kind.forward  # type: ignore[attr-defined]
+    return _originals.get(forward, forward) if type(forward) is FunctionType else forward
+
+
+def add_route(module: nn.Module, name: str, route: Route) -> Site:
+    """`name` is a method or a property of the module's class."""
+    with state_lock:
+        owner = next(base for base in type(module).__mro__ if name in vars(base))
+        member = vars(owner)[name]
+        is_property = isinstance(member, property)
+        function = member.fget if is_property else member
+        if function not in _originals:
+            wrapper = _wrapper_of(function)
+            _originals[wrapper] = function
+            setattr(owner, name, member.getter(wrapper) if is_property else wrapper)
+        site = sites.setdefault(module, Site())
+        site.routes[_originals.get(function, function)] = route
+        return site
+
+
+@outside_dynamo
+def _serve(route: Route, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return route(module, args, kwargs)
+
+
+@outside_dynamo
+def _route_of(module: nn.Module, original: object) -> Route | None:
+    site = sites.get(module) if isinstance(module, nn.Module) else None
+    return (
+        site.routes.get(original) if site and original in site.routes and site.is_fused() else None
+    )
+
+
+def _wrapper_of(original: FunctionType) -> FunctionType:
+    is_compiling, route_of, serve = torch.compiler.is_compiling, _route_of, _serve
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or (route := route_of(self, original)) is None:
+            return original(self, *args, **kwargs)
+        return serve(route, self, args, kwargs)
+
+    # TorchScript compiles the source of `__wrapped__` in the globals of the wrapper, which
+    # therefore uses none itself. Dynamo keeps its graphs, and counts them, on the code object.
+    wrapper = FunctionType(
+        forward.__code__.replace(), original.__globals__, closure=forward.__closure__
+    )
+    update_wrapper(wrapper, original)
+    return wrapper

@@ -1,0 +1,237 @@
+"""Runs a layer's code on symbols, with no way to touch anything real.
+
+All that the code reads, from its module, its globals and its closure, passes through `admit`. That
+gives it a harmless stand-in, or refuses. Each read leaves a guard, which is checked before every
+call: while the guards hold, the code would do the same again.
+"""
+
+import builtins
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from inspect import getattr_static
+from operator import attrgetter
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tilewave._fuse import functions, symbols
+from tilewave._fuse.patching import own_forward
+from tilewave._fuse.symbols import Symbol, Trace, Unproven, refuse
+from tilewave._fuse.tensors import is_plain, signature_of
+from tilewave._internals.fuse import has_hooks
+
+SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
+_SEQUENCES = frozenset({tuple, list, torch.Size})
+_PURE_BUILTINS = "bool float getattr hasattr int len list max min range slice tuple zip"
+_BUILTINS = {name: getattr(builtins, name) for name in _PURE_BUILTINS.split()}
+_MISSING = object()
+_CHILD_WIDTH = 32
+
+
+def _describe(value: Any) -> object:
+    """All that the traced code can have learnt from it."""
+    kind = type(value)
+    if kind in SCALARS:
+        return kind, value
+    if isinstance(value, Tensor):
+        return is_plain(value), signature_of(value)
+    if isinstance(value, nn.Module):
+        return nn.Module
+    if kind in _SEQUENCES:
+        return kind, *map(_describe, value)
+    if kind is partial:
+        return value.func, _describe([*value.args, *value.keywords, *value.keywords.values()])
+    if kind is MethodType:
+        return value.__func__
+    return value if callable(value) or value is _MISSING or kind is ModuleType else kind
+
+
+def _forward_if_bare(module: Any) -> Any:
+    """Its class's own `forward`, if calling the module runs that and nothing else."""
+    kind = type(module)
+    if kind.__call__ is not nn.Module.__call__ or "forward" in vars(module) or has_hooks(module):
+        return None
+    return own_forward(kind)
+
+
+@dataclass
+class Guards:
+    # What each description gave for an attribute of the module.
+    attributes: list[tuple[Callable[[Any], Any], Callable[[Any], object], object]] = field(
+        default_factory=list
+    )
+    # The object that each function gave: a global, or the content of a cell.
+    objects: list[tuple[Callable[[], object], object]] = field(default_factory=list)
+
+    def hold(self, module: object) -> bool:
+        for read, describe, expected in self.attributes:
+            try:
+                value = read(module)
+            except AttributeError:
+                value = _MISSING
+            if describe(value) != expected:
+                return False
+        for look_up, expected in self.objects:  # noqa: SIM110  (Twice as fast as all().)
+            if look_up() is not expected:
+                return False
+        return True
+
+
+def _stand_in(read: Callable[[str], Any], call: Callable[..., Any]) -> Any:
+    class StandIn:
+        def __getattribute__(self, name: str) -> Any:
+            return read(name) if name != "__class__" else StandIn
+
+        __call__ = staticmethod(call)
+        __setattr__ = __delattr__ = refuse("sets an attribute")
+        __eq__ = __bool__ = __hash__ = refuse("compares objects")
+
+    return StandIn()
+
+
+class Sandbox:
+    def __init__(self, trace: Trace, module: nn.Module | None, child_dtype: torch.dtype) -> None:
+        self.guards = Guards()
+        # For each of the trace's sources that is one: the path of an attribute that is a tensor,
+        self.attributes: dict[int, str] = {}
+        # or the name of a submodule and the symbol that it was called with.
+        self.calls: dict[int, tuple[str, Symbol]] = {}
+        self._trace, self._module, self._child_dtype = trace, module, child_dtype
+        self._stand_ins: dict[object, Any] = {}
+
+    def call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        owner = [] if self._module is None else [self._object("", self._module)]
+        return self._admit(function)(*owner, *args, **kwargs)
+
+    def _admit(self, value: Any, path: str | None = None, label: str = "") -> Any:
+        """`path` leads to it from the module, if it is an attribute."""
+        if type(value) in SCALARS:
+            return value
+        if type(value) in _SEQUENCES and (path is not None or type(value) is not list):
+            return tuple(self._admit(each, label=label) for each in value)
+        if id(value) in symbols.FUNCTIONS:
+            return symbols.FUNCTIONS[id(value)]
+        if getattr(value, "__self__", None) is math:
+            return value
+        if type(value) is partial:
+            keywords = {name: self._admit(each) for name, each in value.keywords.items()}
+            return partial(self._admit(value.func), *self._admit(value.args), **keywords)
+        if type(value) is MethodType and path is not None:
+            owner = path.rpartition(".")[0]
+            if value.__self__ is self.at(owner):
+                return partial(self._admit(value.__func__), self._object(owner, value.__self__))
+        if type(value) is FunctionType:
+            return self._once(id(value), lambda: self._function(value))
+        if isinstance(value, ModuleType):
+            return self._once(id(value), lambda: self._namespace(value))
+        if isinstance(value, Tensor) and path is not None:
+            return self._once(path, lambda: self._tensor(path, value))
+        if path is not None and (isinstance(value, nn.Module) or not callable(value)):
+            return self._object(path, value)
+        raise Unproven(f"uses {label or getattr(value, '__qualname__', type(value).__name__)}")
+
+    def _once(self, key: object, make: Callable[[], Any]) -> Any:
+        if key not in self._stand_ins:
+            self._stand_ins[key] = make()
+        return self._stand_ins[key]
+
+    def at(self, path: str) -> Any:
+        return attrgetter(path)(self._module) if path else self._module
+
+    def _guarded(self, look_up: Callable[[], Any], label: str) -> Any:
+        value = look_up()
+        self.guards.objects.append((look_up, value))
+        return self._admit(value, label=label)
+
+    def _namespace(self, namespace: ModuleType) -> Any:
+        def read(name: str) -> Any:
+            look_up = partial(vars(namespace).get, name, _MISSING)
+            return self._guarded(look_up, f"{namespace.__name__}.{name}")
+
+        return _stand_in(read, refuse("calls a Python module"))
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        code = function.__code__
+        steps = list(functions.instructions_of(code))
+        sets_cells = any(s.opname == "STORE_DEREF" and s.argval in code.co_freevars for s in steps)
+        if sets_cells or functions.sets_globals(function):
+            raise Unproven("sets a variable outside itself")
+        if any(step.opname in ("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH") for step in steps):
+            raise Unproven("has a `with` or a `try`")
+        if "super" in code.co_names:
+            raise Unproven("uses super")
+
+        def look_up(name: str) -> Any:
+            if name in function.__globals__:
+                return self._guarded(partial(function.__globals__.get, name, _MISSING), name)
+            if name not in _BUILTINS:
+                raise Unproven(f"uses {name}")
+            return _BUILTINS[name]
+
+        closure = tuple(
+            CellType(self._guarded(partial(getattr, cell, "cell_contents"), ""))
+            for cell in function.__closure__ or ()
+        )
+        copy = functions.with_globals(function, look_up, closure, builtins={})
+        copy.__defaults__ = self._admit(function.__defaults__)
+        keywords = function.__kwdefaults__ or {}
+        copy.__kwdefaults__ = {name: self._admit(each) for name, each in keywords.items()}
+        return copy
+
+    def _tensor(self, path: str, tensor: Tensor) -> Symbol:
+        if tensor.dim() != 1 or not tensor.is_floating_point():
+            raise Unproven(f"computes with `{path}`, which is no vector of floats")
+        self.attributes[len(self._trace.sources)] = path
+        return self._trace.source(tensor.dtype, 1, len(tensor), hidden=0)
+
+    def _object(self, path: str, real: Any) -> Any:
+        def read(name: str) -> Any:
+            whole = f"{path}.{name}".lstrip(".")
+            if path and whole not in self._stand_ins:
+                self._guard(path, type)
+            # It may compute anything, and other things at each call.
+            if isinstance(getattr_static(type(real), name, None), property):
+                raise Unproven(f"reads the property `{whole}`")
+            value = getattr(real, name, _MISSING)
+            self._guard(whole, _describe)
+            if value is _MISSING:
+                raise AttributeError(name)
+            return self._admit(value, whole, label=f"`{whole}`")
+
+        return self._once(path, lambda: _stand_in(read, partial(self._call_child, path, real)))
+
+    def _guard(self, path: str, describe: Callable[[Any], object]) -> None:
+        def add() -> None:
+            read = attrgetter(path)
+            value = getattr(self.at(path.rpartition(".")[0]), path.rpartition(".")[2], _MISSING)
+            self.guards.attributes.append((read, describe, describe(value)))
+
+        self._once((path, describe), add)
+
+    def _call_child(self, name: str, child: Any, *args: Any, **kwargs: Any) -> Symbol:
+        """An activation is traced. Any other submodule is opaque, and will really be called."""
+        is_simple = len(args) == 1 and isinstance(args[0], Symbol) and not kwargs
+        if not (is_simple and isinstance(child, nn.Module) and name and "." not in name):
+            raise Unproven(f"calls `{name}` with more than a tensor")
+        (x,) = args
+        if not any(True for _ in (*child.children(), *child.parameters())):
+            self._guard(name, _forward_if_bare)
+            if (result := self._activation_of(name, child, x)) is not None:
+                return result
+        self.calls[len(self._trace.sources)] = name, x
+        rank = x.numbers.dim()
+        return self._trace.source(self._child_dtype, rank, _CHILD_WIDTH, hidden=rank)
+
+    def _activation_of(self, name: str, child: nn.Module, x: Symbol) -> Symbol | None:
+        first = len(self._trace.symbols)
+        try:
+            result = self._admit(_forward_if_bare(child))(self._object(name, child), x)
+        except Exception:
+            return None
+        used = {each.made_by for each in self._trace.symbols[first:]}
+        is_activation = used <= symbols.ARITHMETIC | symbols.CURVES | {"chunk"}
+        return result if is_activation and isinstance(result, Symbol) else None

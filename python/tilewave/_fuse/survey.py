@@ -1,0 +1,164 @@
+"""Finds what can be fused in one module, before any input has been seen."""
+
+import sys
+from dataclasses import dataclass, field
+from functools import cache
+from inspect import Parameter, signature, unwrap
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from tilewave._fuse import attention, functions, loss
+from tilewave._fuse.match_activation import SINGLE_KERNEL
+from tilewave._fuse.namespaces import substituting
+from tilewave._fuse.patching import Route, Site, add_route, own_forward
+from tilewave._fuse.plans import Plan, planner_of
+from tilewave._fuse.tensors import Signature
+
+# Guesses, for the survey alone. Each real call is traced with its own.
+_DEVICE, _WIDTH = torch.device("meta"), 64
+
+
+@dataclass
+class Findings:
+    site: Site | None = None
+    # Each starts with the name of a class or a function, and goes on with a kind or a reason.
+    fused: list[tuple[str, str]] = field(default_factory=list)
+    left: list[tuple[str, str]] = field(default_factory=list)
+
+
+def survey(module: nn.Module, *, is_complete: bool = True) -> Findings:
+    """Gives the module its routes. They are not taken until its site is fused."""
+    findings, name = Findings(), type(module).__name__
+    forward = own_forward(type(module))
+    if "forward" in vars(module):
+        findings.left.append((name, "another library has replaced its `forward`"))
+    elif type(forward) is FunctionType and forward is not nn.Module.forward:
+        plan = _plan_of(forward, module) if is_complete else None
+        if plan and plan.kind:
+            findings.site = add_route(module, "forward", planner_of(forward))
+            findings.fused.append((name, plan.kind))
+        else:
+            _survey_globals(module, forward, findings)
+            is_leaf = not any(True for _ in module.children())
+            is_own = not forward.__module__.startswith("torch.")
+            is_notable = plan and (plan.has_curve or is_leaf) and SINGLE_KERNEL not in plan.reason
+            if plan and is_notable and is_own and not findings.fused:
+                findings.left.append((name, plan.reason))
+
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if isinstance(module, getattr(modeling, "PreTrainedModel", ())):
+        getter = unwrap(type(module).loss_function.fget)  # type: ignore[attr-defined]
+        findings.site = add_route(module, "loss_function", _loss_route(getter))
+        if "loss_function" in getattr(getattr(unwrap(forward), "__code__", None), "co_names", ()):
+            if is_complete and loss.fused_loss(function := getter(module)) is function:
+                findings.left.append((name, "its loss is not transformers' own cross-entropy"))
+            else:
+                findings.fused.append((name, "loss"))
+    return findings
+
+
+@cache
+def _loss_route(getter: Any) -> Route:
+    return lambda model, args, kwargs: loss.fused_loss(getter(model))
+
+
+@cache
+def _required(function: FunctionType) -> list[str]:
+    positional = Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD
+    parameters = signature(function).parameters.values()
+    return [p.name for p in parameters if p.kind in positional and p.default is p.empty]
+
+
+def _plan_of(function: FunctionType, module: nn.Module | None) -> Plan:
+    """For the first guess at its arguments that a kernel matches, or else for the first."""
+    count, dtype, width = len(_required(function)), torch.bfloat16, _WIDTH
+    if module is not None:
+        count -= 1
+        if isinstance(shape := getattr(module, "normalized_shape", None), tuple) and shape:
+            width = shape[-1]
+        for vector in module.parameters(recurse=False):
+            if vector.dim() == 1 and vector.is_floating_point():
+                dtype, width = vector.dtype, len(vector)
+
+    def rows(rank: int, width: int = width) -> Signature:
+        return Signature(dtype, _DEVICE, rank, width)
+
+    guesses = [[rows(3)] * count]
+    if count == 2 and module is None:
+        guesses.append([rows(3), rows(1)])
+    if count in (3, 4):
+        tables = (rows(rank, columns) for rank in (3, 2, 4) for columns in (width, width // 2))
+        guesses = [[rows(4)] * (count - 2) + [table] * 2 for table in tables]
+    plans = (planner_of(function).plan(module, guess) for guess in guesses)
+    first = next(plans)
+    return first if first.kind else next((plan for plan in plans if plan.kind), first)
+
+
+def _survey_globals(module: nn.Module, forward: FunctionType, findings: Findings) -> None:
+    """For a `forward` that runs as it is, but for some of the functions that it calls."""
+    inner = unwrap(forward)
+    if type(inner) is not FunctionType:
+        return
+    name, names = type(module).__name__, inner.__code__.co_names
+    found: list[tuple[str, str]] = []
+    replaced: list[object] = []
+    for value in (inner.__globals__.get(each) for each in names):
+        if attention.is_registry(value):
+            found.append((name, "attention"))
+            replaced.append(value)
+        elif type(value) is FunctionType and (plan := _plan_of_function(value)).kind:
+            found.append((value.__name__, plan.kind))
+            replaced.append(value)
+        elif type(value) is FunctionType and {"cos", "freqs_cis"} & {*_required(value)}:
+            findings.left.append((value.__name__, plan.reason))
+    if "cross_entropy" in names:
+        found.append((name, "loss"))
+        replaced.append(loss.STOCK_CROSS_ENTROPY)
+    if "linear" in names and any(map(loss.is_odd_head, module.parameters())):
+        found.append((name, "head"))
+        replaced.append(loss.STOCK_LINEAR)
+    if not found:
+        return
+    if route := _route_with(forward, _Identities(replaced)):
+        findings.site = add_route(module, "forward", route)
+        findings.fused += found
+    else:
+        findings.left.append((name, "its `forward` sets globals, or a decorator hides it"))
+
+
+@cache
+def _plan_of_function(function: FunctionType) -> Plan:
+    return _plan_of(function, None)
+
+
+class _Identities(tuple[Any, ...]):
+    """A key of a cache, for objects that may have no hash. It keeps them alive."""
+
+    def __hash__(self) -> int:
+        return hash(tuple(map(id, self)))
+
+    def __eq__(self, other: Any) -> bool:
+        return list(map(id, self)) == list(map(id, other))
+
+
+@cache
+def _route_with(forward: FunctionType, replaced: _Identities) -> Route | None:
+    substitutes = {id(each): _substitute_for(each) for each in replaced}
+    if functions.sets_globals(unwrap(forward)):
+        return None
+    copy = functions.redecorated(forward, lambda inner: substituting(inner, substitutes))
+    return copy and (lambda module, args, kwargs: copy(module, *args, **kwargs))
+
+
+def _substitute_for(real: Any) -> Any:
+    if real is loss.STOCK_CROSS_ENTROPY:
+        return loss.cross_entropy
+    if real is loss.STOCK_LINEAR:
+        return loss.linear
+    if attention.is_registry(real):
+        return attention.Registry(real)
+    planner = planner_of(real)
+    return lambda *args, **kwargs: planner(None, args, kwargs)

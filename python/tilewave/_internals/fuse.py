@@ -1,0 +1,63 @@
+"""What `fuse` needs. Importing this never fails: `fuse` calls `PART.check` first."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+
+from tilewave._internals import Part
+
+PART = Part("tilewave.fuse")
+
+# The autograd node that this thread is running, or None outside a backward pass.
+running_node: Callable[[], Any] = PART.declare("torch._C:_current_autograd_node").peek()
+# Each thread numbers the nodes that it makes.
+next_node_number: Callable[[], int] = PART.declare("torch._C._autograd:_get_sequence_nr").peek()
+
+_is_transformed = PART.declare("torch._C:_are_functorch_transforms_active").peek()
+_count_function_modes = PART.declare("torch._C:_len_torch_function_stack").peek()
+_function_modes = PART.declare("torch.overrides:_get_current_function_mode_stack")
+_DefaultDevice = PART.declare("torch.utils._device:DeviceContext")
+_has_kernel_for = PART.declare("torch._C:_dispatch_has_kernel_for_dispatch_key")
+_GLOBAL_HOOKS = [
+    PART.declare(f"torch.nn.modules.module:_global_{kind}_hooks").peek()
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
+PART.declare("torch.autograd.forward_ad:_current_level")
+
+
+def number_of(node: Any) -> int:
+    """test_a_recomputation_takes_the_route_of_its_forward_pass"""
+    return int(node._sequence_nr())
+
+
+def is_plain_eager() -> bool:
+    """False wherever something would see or change the operators that a fused layer leaves out."""
+    if _is_transformed() or forward_ad._current_level >= 0 or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        return False
+    return not _count_function_modes() or all(
+        type(mode) is _DefaultDevice.get() for mode in _function_modes()
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling it does more than run `forward`: test_a_hook_added_later_runs"""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl is not None
+        or any(_GLOBAL_HOOKS)
+    )
+
+
+def forward_hooks(module: nn.Module) -> Iterable[object]:
+    """All that see what it returns."""
+    return *module._forward_hooks.values(), *_GLOBAL_HOOKS[0].values()
+
+
+def has_autocast_rule(operator: str) -> bool:
+    return bool(_has_kernel_for(f"aten::{operator}", "AutocastCUDA"))

@@ -1,0 +1,93 @@
+"""Runs fused models on either device. On the CPU the operators run their definitions."""
+
+import copy
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import tilewave
+from tilewave._fuse import attention, plans, tensors
+
+
+@contextmanager
+def cpu_counts_as_gpu():
+    def forget():
+        for planner in plans.planners.values():
+            planner.plans.clear()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tensors, "has_kernels", lambda device: device.type == "cpu")
+        patch.setattr(attention, "is_hopper", lambda device: True)
+        forget()
+        yield
+    forget()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda":
+        yield "cuda"
+    else:
+        with cpu_counts_as_gpu():
+            yield "cpu"
+
+
+class Calls:
+    """Since it was made: the calls that reached our operators, and the reasons of the others."""
+
+    def __init__(self):
+        self._reasons, self._counts = tensors.handed_back.copy(), tilewave.stats()["layers"]
+
+    @property
+    def reasons(self):
+        return tensors.handed_back - self._reasons
+
+    @property
+    def fused(self):
+        served, others = (n - self._counts[name] for name, n in tilewave.stats()["layers"].items())
+        return served or others - self.reasons.total()
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def results_of(module, *inputs):
+    """Its outputs, then the gradients of its inputs and parameters."""
+    inputs = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
+    outputs = module(*inputs)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    leaves = [x for x in (*inputs, *module.parameters()) if x.requires_grad]
+    grads = [torch.arange(y.numel(), device=y.device).cos().view(y.shape).to(y) for y in outputs]
+    return *outputs, *torch.autograd.grad(outputs, leaves, grads)
+
+
+def assert_fused_is_as_accurate(module, *inputs, calls=1, autocast=False):
+    """Against float32, and with the dtypes and the layouts that the module's own code gives."""
+    __tracebackhide__ = True
+    exact = results_of(copy.deepcopy(module).float(), *(x.float() for x in inputs))
+    with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+        stock = results_of(module, *inputs)
+        with tilewave.fuse(module) as fusion:
+            counted = Calls()
+            fused = results_of(module, *inputs)
+    assert (counted.fused, dict(counted.reasons)) == (calls, {}), fusion
+    assert fused[0].stride() == stock[0].stride()
+    for ours, theirs, right in zip(fused, stock, exact, strict=True):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        # Stock may happen to round nothing, so one rounding of the result is allowed on top.
+        slack = max(torch.finfo(ours.dtype).eps / 4, 2e-6)
+        assert relative_error(ours, right) <= 1.5 * relative_error(theirs, right) + slack
+
+
+def assert_left_alone(module, *inputs):
+    """Returns all that the fusion says."""
+    __tracebackhide__ = True
+    stock = results_of(copy.deepcopy(module), *inputs)
+    with tilewave.fuse(module) as fusion:
+        counted = Calls()
+        fused = results_of(module, *inputs)
+    assert counted.fused == 0, fusion
+    assert all(map(torch.equal, fused, stock))
+    return str(fusion)
