@@ -43,6 +43,8 @@ target_sources(
   attention/plan/work_order.cpp
   gemm/arguments.cpp
   gemm/dense.cu
+  layers/adamw.cu
+  layers/adamw_plan.cpp
   overlap/bands.cpp
   overlap/communicators.cpp
   overlap/end_call.cu

@@ -17,6 +17,7 @@ add_executable(
   gemm/order_test.cpp
   gemm/planner_test.cpp
   gemm/products_test.cpp
+  layers/adamw_test.cpp
   plan/mask_blocks_test.cpp
   plan/packing_test.cpp
   plan/plan_test.cpp

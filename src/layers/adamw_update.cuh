@@ -1,0 +1,118 @@
+// AdamW's arithmetic, on 16-bit elements in pairs:
+//
+//   m = beta1 m + (1 - beta1) g
+//   v = beta2 v + (1 - beta2) g^2
+//   p = (1 - lr weight_decay) p - lr / (1 - beta1^t) m / (sqrt(v) / sqrt(1 - beta2^t) + eps)
+//
+// Where terms cancel, one float32 rounding is worth many units of the result. So each is spelled
+// out, to fall where it does in PyTorch's machine code.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace tilewave::optimizer {
+
+struct Hyperparameters {
+  float lr;
+  float beta1;
+  float beta2;
+  float eps;
+  float weight_decay;
+  float grad_sign;
+};
+
+// What follows from the values in device memory, for all elements of one tensor.
+struct Coefficients {
+  float decay;
+  float step_size;
+  float root_correction;
+  float inverse_root_correction;
+  float grad_scale;
+};
+
+__device__ __forceinline__ Coefficients coefficients_of(const Hyperparameters& hyper, float lr,
+                                                        float step, float grad_scale) {
+  const float root_correction = __fsqrt_rn(__fsub_rn(1, powf(hyper.beta2, step)));
+  return {.decay = __fmul_rn(lr, hyper.weight_decay),
+          .step_size = __fdiv_rn(lr, __fsub_rn(1, powf(hyper.beta1, step))),
+          .root_correction = root_correction,
+          .inverse_root_correction = __frcp_rn(root_correction),
+          .grad_scale = grad_scale};
+}
+
+// Both have a relative error of at most 2^-23.
+__device__ __forceinline__ float approximate_sqrt(float value) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+__device__ __forceinline__ float approximate_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+template <class T>
+__device__ __forceinline__ float widen(std::uint32_t pair, int half) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __half2float(__ushort_as_half(pair >> (16 * half)));
+  } else {
+    return __uint_as_float(half == 0 ? pair << 16 : pair & 0xFFFF0000);
+  }
+}
+
+template <class T>
+__device__ __forceinline__ std::uint32_t narrow(const float (&values)[2]) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __builtin_bit_cast(std::uint32_t, __half2_raw(__floats2half2_rn(values[0], values[1])));
+  } else {
+    return __builtin_bit_cast(std::uint32_t,
+                              __nv_bfloat162_raw(__floats2bfloat162_rn(values[0], values[1])));
+  }
+}
+
+// A correctly rounded root and two divisions would double the instructions, and far more for zeros
+// and subnormals, which the state of an unused embedding is full of. So the quotient is bracketed
+// first. Rounding is monotonic: if both ends give the same 16 bits, so does the exact value.
+template <class T, bool kUnscales>
+__device__ __forceinline__ void update_pair(std::uint32_t& param, std::uint32_t& grad,
+                                            std::uint32_t& exp_avg, std::uint32_t& exp_avg_sq,
+                                            const Hyperparameters& hyper, const Coefficients& own) {
+  // The two approximations and the roundings on both routes come to 10 * 2^-24.
+  constexpr float kMargin = 0x1p-19F;
+  float p[2], unscaled[2], m[2], v[2], numerator[2], shorter[2], longer[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    unscaled[i] = widen<T>(grad, i);
+    if constexpr (kUnscales) unscaled[i] = __fdiv_rn(unscaled[i], own.grad_scale);
+    const float g = __fmul_rn(unscaled[i], hyper.grad_sign);
+    const float square = __fmul_rn(g, g);
+    m[i] = fmaf(hyper.beta1, widen<T>(exp_avg, i), fmaf(-hyper.beta1, g, g));
+    v[i] = fmaf(hyper.beta2, widen<T>(exp_avg_sq, i), fmaf(-hyper.beta2, square, square));
+    p[i] = widen<T>(param, i);
+    // A decay of 0 would still turn an infinity into NaN.
+    if (hyper.weight_decay != 0) p[i] = fmaf(-own.decay, p[i], p[i]);
+
+    numerator[i] = __fmul_rn(own.step_size, m[i]);
+    const float reciprocal = approximate_reciprocal(
+        fmaf(approximate_sqrt(v[i]), own.inverse_root_correction, hyper.eps));
+    shorter[i] = __fsub_rn(p[i], __fmul_rn(numerator[i], __fmul_rn(reciprocal, 1 - kMargin)));
+    longer[i] = __fsub_rn(p[i], __fmul_rn(numerator[i], __fmul_rn(reciprocal, 1 + kMargin)));
+  }
+  if constexpr (kUnscales) grad = narrow<T>(unscaled);
+  exp_avg = narrow<T>(m);
+  exp_avg_sq = narrow<T>(v);
+  param = narrow<T>(shorter);
+  if (param == narrow<T>(longer)) return;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const float denominator =
+        __fadd_rn(__fdiv_rn(__fsqrt_rn(v[i]), own.root_correction), hyper.eps);
+    p[i] = __fsub_rn(p[i], __fdiv_rn(numerator[i], denominator));
+  }
+  param = narrow<T>(p);
+}
+
+}  // namespace tilewave::optimizer
