@@ -65,9 +65,10 @@ def test_kernels_count_as_what_launched_them():
         ("tilewave::attention::attention_backward_finish_kernel", 0, 2010, 2210),
         ("triton_poi_fused_clone_transpose_3", 0, 3000, 3008),
         ("triton_poi_fused_silu_4", 0, 3008, 3108),
+        ("tilewave::optimizer::adamw_kernel", 0, 4000, 4050),
     ]
     kernels = [Kernel(name, id_, start * 10**6, end * 10**6) for name, id_, start, end in spans]
-    assert breakdown.break_down(operators, kernels[::-1]) == Breakdown(310, 15, 1525, ["cuDNN"])
+    assert breakdown.break_down(operators, kernels[::-1]) == Breakdown(310, 15, 1575, ["cuDNN"])
 
 
 def test_the_math_backend_s_backward_is_attention():

@@ -118,7 +118,7 @@ def _backend(operator: str) -> str | None:
 def _kind_by_name(kernel: str) -> str | None:
     if kernel.startswith("triton_"):  # Inductor names a kernel after all that it has fused.
         return _COPIES if "clone" in kernel or "scaled_dot_product" in kernel else _REST
-    return _ATTENTION if "tilewave" in kernel else None
+    return _ATTENTION if "tilewave::attention" in kernel else None
 
 
 def _with_parents(operators: Iterable[Operator]) -> Iterator[tuple[Operator, Operator | None]]:
