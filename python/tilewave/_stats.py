@@ -22,6 +22,11 @@ class OverlapCalls(TypedDict):
     plain: int
 
 
+class OptimizerCalls(TypedDict):
+    served: int
+    handed_back: int
+
+
 class Stats(TypedDict):
     served: Passes
     handed_back: Passes
@@ -29,6 +34,7 @@ class Stats(TypedDict):
     copies: int
     gemm: GemmCalls
     overlap: OverlapCalls
+    optimizer: OptimizerCalls
 
 
 @untraced
@@ -40,6 +46,7 @@ def stats(reset: bool = False) -> Stats:
     "copies" counts tensors that were copied because the kernels cannot address them in place.
     "gemm" counts the products of `gemm()`, as {"served", "handed_back"}, and "overlap" the calls of
     `tilewave.distributed` by path, as {"signalled", "baseline", "plain"}.
+    "optimizer" counts fused AdamW's calls on CUDA under `enable()`, as {"served", "handed_back"}.
 
     Args:
         reset: also set every counter to zero.

@@ -23,6 +23,7 @@ set(attention_sources
   common/autocast.cpp
   common/differentiate.cpp
   common/stats.cpp
+  override/adamw.cpp
   override/backend_restriction.cpp
   override/flash_ops.cpp
   override/fused_ops.cpp
@@ -52,6 +53,7 @@ set(torch_libraries c10 torch_cpu)
 if(TILEWAVE_HAS_KERNELS)
   list(APPEND attention_sources attention/dropout.cpp attention/launch.cpp override/torch_cuda.cpp)
   list(APPEND product_sources
+    override/adamw_launch.cpp
     gemm/gemm_launch.cpp
     gemm/matrices.cpp
     gemm/overlap_ops.cpp

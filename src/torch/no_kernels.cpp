@@ -9,6 +9,7 @@
 
 #include "attention/launch.h"
 #include "gemm/gemm_launch.h"
+#include "override/adamw_launch.h"
 #include "override/torch_cuda.h"
 
 namespace tilewave::binding {
@@ -54,6 +55,8 @@ at::Tensor empty_unfilled(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                           const at::TensorOptions& options) {
   return at::empty_strided(sizes, strides, options);
 }
+
+bool try_adamw(const Arguments& /*arguments*/) { return false; }
 
 // Only asked in order to serve what they refuse.
 bool fused_backends_refuse(const Call& /*call*/) { return false; }

@@ -20,6 +20,7 @@ def summary_line(counts: Stats, rank: str | None) -> str:
         f"{f' ({reasons})' if reasons else ''}; copies {counts['copies']}"
         + _by_path("gemm", counts["gemm"])
         + _by_path("overlap", counts["overlap"])
+        + _by_path("optimizer", counts["optimizer"])
     )
 
 
@@ -37,7 +38,13 @@ def _line() -> str | None:
     counts = stats()
     made_calls = any(
         any(calls.values())
-        for calls in (counts["served"], counts["handed_back"], counts["gemm"], counts["overlap"])
+        for calls in (
+            counts["served"],
+            counts["handed_back"],
+            counts["gemm"],
+            counts["overlap"],
+            counts["optimizer"],
+        )
     )
     if not (made_calls or is_the_users_script()):
         return None

@@ -33,6 +33,7 @@ void install_overrides() {
   quietly(override_composite, aten);
   quietly(override_fused_ops, aten);
   quietly(override_flash_ops, aten);
+  quietly(override_adamw, aten);
 }
 
 // That override alone, through which the meter and the compiler's guards see calls with or without

@@ -15,4 +15,7 @@ void override_fused_ops(torch::Library& aten);
 // The inner flash operators, which varlen_attn() calls.
 void override_flash_ops(torch::Library& aten);
 
+// aten::_fused_adamw_, with a number or a tensor as its learning rate.
+void override_adamw(torch::Library& aten);
+
 }  // namespace tilewave::binding

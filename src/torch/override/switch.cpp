@@ -183,6 +183,8 @@ bool is_enabled() {
   return setting && !handing_back;
 }
 
+bool is_enabled_now() { return present_setting; }
+
 HandBackScope::HandBackScope() : was_active_(std::exchange(handing_back, true)) {}
 
 HandBackScope::~HandBackScope() { handing_back = was_active_; }

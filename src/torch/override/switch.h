@@ -9,6 +9,10 @@ namespace tilewave::binding {
 // Nodes made by such a recomputation inherit the setting of the node that recomputes.
 bool is_enabled();
 
+// The present setting, even inside a backward pass: for work that has no forward to agree with,
+// such as an optimizer's step in a gradient hook.
+bool is_enabled_now();
+
 // While one is alive, is_enabled() is false on this thread: a call that has been handed back is
 // not offered to us again by the operators that PyTorch runs it with.
 class HandBackScope {

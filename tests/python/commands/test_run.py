@@ -175,11 +175,12 @@ def test_the_summary_holds_every_counter():
         "copies": 5,
         "gemm": {"served": 0, "handed_back": 0},
         "overlap": {"signalled": 6, "baseline": 7, "plain": 0},
+        "optimizer": {"served": 4, "handed_back": 2},
     }
     assert summary_line(counts, "2") == (
         "tilewave (rank 2): served 9 forward, 8 backward; "
         "handed back 3 forward, 1 backward (float64: 3, nested: 1); copies 5; "
-        "overlap 6 signalled, 7 baseline"
+        "overlap 6 signalled, 7 baseline; optimizer 4 served, 2 handed back"
     )
 
 

@@ -28,6 +28,7 @@ either_device = pytest.mark.parametrize(
 NO_PRODUCTS = {
     "gemm": {"served": 0, "handed_back": 0},
     "overlap": {"signalled": 0, "baseline": 0, "plain": 0},
+    "optimizer": {"served": 0, "handed_back": 0},
 }
 
 
