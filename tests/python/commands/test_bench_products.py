@@ -81,6 +81,12 @@ def test_gemm_reports_each_layout(capsys):
 
 
 @pytest.mark.gpu
+def test_adamw_is_timed_beside_a_copy(capsys):
+    cases = bench(capsys, "adamw --shape 3x512x1024")[0]["cases"]
+    assert [list(case["ms"]) for case in cases] == [["PyTorch", "tilewave", "copy"]] * 2
+
+
+@pytest.mark.gpu
 def test_overlap_on_the_host_link(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TILEWAVE_CACHE_DIR", str(tmp_path))
     line = f"overlap --shape 512x16384x2048 8x8x8 --exhaustive --plot {tmp_path}/link.png"
