@@ -22,6 +22,11 @@ class OverlapCalls(TypedDict):
     plain: int
 
 
+class OptimizerCalls(TypedDict):
+    served: int
+    handed_back: int
+
+
 class Stats(TypedDict):
     served: Passes
     handed_back: Passes
@@ -30,6 +35,7 @@ class Stats(TypedDict):
     layers: Calls
     gemm: Calls
     overlap: OverlapCalls
+    optimizer: OptimizerCalls
 
 
 @untraced
@@ -41,6 +47,7 @@ def stats(reset: bool = False) -> Stats:
     "copies" counts tensors that were copied because the kernels cannot address them in place.
     "gemm" counts the products of `gemm()`, as {"served", "handed_back"}, and "overlap" the calls of
     `tilewave.distributed` by path, as {"signalled", "baseline", "plain"}.
+    "optimizer" counts fused AdamW's calls on CUDA under `enable()`, as {"served", "handed_back"}.
 
     Args:
         reset: also set every counter to zero.
