@@ -12,8 +12,8 @@ from collections.abc import Callable
 
 def load() -> None:
     """Do what the environment asks for. An exception would break `import torch`."""
-    _if_set("TILEWAVE", _enable, "not enabled")
-    _if_set("TILEWAVE_METER", _meter, "not metering")
+    _if_set("TILEWAVE", {"1": _everything, "attention": _attention}, "not enabled")
+    _if_set("TILEWAVE_METER", {"1": _meter}, "not metering")
 
 
 def _enable() -> None:
@@ -24,21 +24,35 @@ def _enable() -> None:
     print_at_exit()
 
 
+def _everything() -> None:
+    from tilewave._fuse.fusion import fuse_every_model
+
+    fuse_every_model()
+    _enable()
+
+
+def _attention() -> None:
+    from tilewave._library import ops
+
+    ops._set_serves_optimizer(False)
+    _enable()
+
+
 def _meter() -> None:
     from tilewave._meter.script import ScriptMeter
 
     ScriptMeter()
 
 
-def _if_set(variable: str, start: Callable[[], None], otherwise: str) -> None:
+def _if_set(variable: str, starts: dict[str, Callable[[], None]], otherwise: str) -> None:
     setting = os.environ.get(variable, "")
     if setting in ("", "0"):
         return
     try:
-        if setting == "1":
-            start()
+        if setting in starts:
+            starts[setting]()
             return
-        problem = f"{variable} must be 0 or 1, got {setting!r}"
+        problem = f"{variable} must be {' or '.join(['0', *starts])}, got {setting!r}"
     except Exception as error:
         problem = f"{type(error).__name__}: {error}".partition("\n")[0]
     if sys.stderr is not None:

@@ -22,11 +22,6 @@ class OverlapCalls(TypedDict):
     plain: int
 
 
-class OptimizerCalls(TypedDict):
-    served: int
-    handed_back: int
-
-
 class Stats(TypedDict):
     served: Passes
     handed_back: Passes
@@ -35,7 +30,7 @@ class Stats(TypedDict):
     layers: Calls
     gemm: Calls
     overlap: OverlapCalls
-    optimizer: OptimizerCalls
+    optimizer: Calls
 
 
 @untraced
@@ -47,7 +42,8 @@ def stats(reset: bool = False) -> Stats:
     "copies" counts tensors that were copied because the kernels cannot address them in place.
     "gemm" counts the products of `gemm()`, as {"served", "handed_back"}, and "overlap" the calls of
     `tilewave.distributed` by path, as {"signalled", "baseline", "plain"}.
-    "optimizer" counts fused AdamW's calls on CUDA under `enable()`, as {"served", "handed_back"}.
+    Like "gemm", "layers" counts the calls of layers that `fuse()` has fused, and "optimizer" those
+    of fused AdamW on CUDA tensors under `enable()`.
 
     Args:
         reset: also set every counter to zero.

@@ -13,8 +13,10 @@ import torch
 
 import tilewave
 from tilewave import _device, _library
+from tilewave._commands.layer_check import compare_layers
 from tilewave._commands.run import check_entry_point
 from tilewave._commands.terminal import CommandError, check_meter_settings, plain_console
+from tilewave._fuse.tensors import has_kernels
 from tilewave._library import ops
 from tilewave.bench.attention import throughput
 from tilewave.bench.contenders import TILEWAVE_ENABLED
@@ -75,6 +77,7 @@ def run(_arguments: argparse.Namespace) -> int:
         "Autoload": _autoload,
         "Meter": _meter,
         "Attention": lambda: _on_hopper(_attention),
+        "Layers": _layers,
         "GEMM": lambda: _on_hopper(_gemm),
     }
     console, problems = plain_console(), []
@@ -111,7 +114,7 @@ def _package() -> Finding:
 def _kernels() -> Finding:
     if lack := _library.build.lack():
         return Finding(lack, f"{_library.build.advice()} {_UNTIL_THEN}")
-    return Finding("built for compute capability 9.0")
+    return Finding("built for compute capability 9.0, and the layers for 8.0 and later")
 
 
 def _torch() -> Finding:
@@ -220,6 +223,15 @@ def _on_hopper(check: Callable[[], Finding]) -> Finding:
 def _attention() -> Finding:
     throughput.check(TILEWAVE_ENABLED, *throughput.make_problem(_ATTENTION, torch.bfloat16, _CUDA))
     return Finding("forward and backward under enable() match a float32 reference")
+
+
+def _layers() -> Finding:
+    if _library.build.lack():
+        return Finding(_NO_KERNELS)
+    if not (torch.cuda.is_available() and has_kernels(_CUDA)):
+        return Finding("not checked, for lack of a GPU of compute capability 8.0 or later")
+    compare_layers(_CUDA)
+    return Finding("the kernels of fuse() are as accurate as PyTorch's, in both passes")
 
 
 def _gemm() -> Finding:

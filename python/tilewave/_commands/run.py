@@ -51,7 +51,8 @@ def run(arguments: argparse.Namespace) -> NoReturn:
         _check_script(command[0])
     check_entry_point()
 
-    variables = {"TILEWAVE": "1", SCRIPT_PID_VARIABLE: str(os.getpid())}
+    setting = "attention" if os.environ.get("TILEWAVE") == "attention" else "1"
+    variables = {"TILEWAVE": setting, SCRIPT_PID_VARIABLE: str(os.getpid())}
     if arguments.meter:
         variables["TILEWAVE_METER"] = "1"
     options = interpreter_options(sys.orig_argv, sys.argv)

@@ -18,6 +18,7 @@ def summary_line(counts: Stats, rank: str | None) -> str:
     return (
         f"{label}: served {passes(counts['served'])}; handed back {passes(counts['handed_back'])}"
         f"{f' ({reasons})' if reasons else ''}; copies {counts['copies']}"
+        + _by_path("fused layers", counts["layers"])
         + _by_path("gemm", counts["gemm"])
         + _by_path("overlap", counts["overlap"])
         + _by_path("optimizer", counts["optimizer"])
@@ -36,16 +37,7 @@ def print_at_exit() -> None:
 
 def _line() -> str | None:
     counts = stats()
-    made_calls = any(
-        any(calls.values())
-        for calls in (
-            counts["served"],
-            counts["handed_back"],
-            counts["gemm"],
-            counts["overlap"],
-            counts["optimizer"],
-        )
-    )
+    made_calls = any(any(calls.values()) for calls in counts.values() if isinstance(calls, dict))
     if not (made_calls or is_the_users_script()):
         return None
     return summary_line(counts, os.environ.get("RANK"))

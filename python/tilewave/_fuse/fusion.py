@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from weakref import WeakSet
 
+import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
@@ -13,7 +14,7 @@ from tilewave._fuse.survey import Findings, survey
 from tilewave._internals.fuse import PART
 from tilewave._library import build
 from tilewave._locks import state_lock
-from tilewave._untraced import untraced
+from tilewave._untraced import outside_dynamo, untraced
 
 
 class Fusion(AbstractContextManager["Fusion"]):
@@ -38,7 +39,7 @@ class Fusion(AbstractContextManager["Fusion"]):
     def _set(self, applied: bool) -> None:
         with state_lock:
             for site in self._sites:
-                site.fusions += applied - self._is_applied
+                site.add_fusions(applied - self._is_applied)
             self._is_applied = applied
 
     def __repr__(self) -> str:
@@ -84,7 +85,10 @@ def fuse_every_model() -> None:
     PART.check()
     seen: WeakSet[nn.Module] = WeakSet()
 
+    @outside_dynamo
     def on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if torch.compiler.is_compiling():
+            return
         new = [each for each in (() if child is None else child.modules()) if each not in seen]
         seen.update(new)
         findings = [survey(each) for each in new]

@@ -22,7 +22,7 @@ def match_norm(out: Symbol, attributes: dict[int, str]) -> Run | None:
     sources, used = out.run.sources, sources_of(out)
     rows = [at for at in used if sources[at].hidden]
     vectors = [at for at in used if not sources[at].hidden]
-    allowed = symbols.ARITHMETIC | symbols.REDUCTIONS
+    allowed = symbols.ARITHMETIC | symbols.REDUCTIONS | {"layout"}
     if len(rows) != 1 or len(vectors) > 2 or not allowed.issuperset(operators_of(out)):
         return None
     x = sources[rows[0]]

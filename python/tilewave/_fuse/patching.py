@@ -5,6 +5,7 @@ replicas of DataParallel are ordinary modules. A wrapper stays for good, since a
 to recompute a fused forward pass after its block has ended.
 """
 
+import threading
 from collections import deque
 from collections.abc import Callable
 from functools import update_wrapper
@@ -31,25 +32,34 @@ class Site:
 
     def __init__(self) -> None:
         self.routes: dict[object, Route] = {}  # By the function that each stands in for.
-        self.fusions = 0
         self.is_automatic = False
-        # The first autograd node of each run of calls that were all fused, or all not.
+        self._fusions = 0
+        # The thread that last changed `_fusions`, and the number of its next autograd node.
+        self._toggled = 0, 0
+        # From which node on its calls were fused, or were not.
         self._changes = deque([(0, False)], maxlen=_KEPT_CHANGES)
         self._in_inner_checkpoint: bool | None = None
+
+    def add_fusions(self, count: int) -> None:
+        was_fused = self._fusions > 0
+        self._fusions += count
+        if was_fused != (self._fusions > 0):
+            self._toggled = threading.get_ident(), next_node_number()
 
     def is_fused(self) -> bool:
         """For the call that is beginning. A recomputation does as its forward pass did."""
         if (node := running_node()) is None:
-            fused = self.fusions > 0 or (self.is_automatic and _is_on_hopper())
+            fused = self._fusions > 0 or (self.is_automatic and _is_on_hopper())
             if fused != self._changes[-1][1]:
-                self._changes.append((next_node_number(), fused))
+                # Another thread's numbers say nothing about this one's nodes.
+                thread, first = self._toggled
+                self._changes.append((first if thread == threading.get_ident() else 0, fused))
             self._in_inner_checkpoint = None
             return fused
-        # A reentrant checkpoint makes its node just before the call, and any other kind after it.
-        before = (was for first, was in reversed(self._changes) if first <= number_of(node) + 1)
-        inner = self._in_inner_checkpoint
+        number, inner = number_of(node), self._in_inner_checkpoint
+        before = (was for first, was in reversed(self._changes) if first <= number)
         fused = next(before, self._changes[0][1]) if inner is None else inner
-        # The node of a reentrant checkpoint within another is numbered by autograd's own thread.
+        # The node of a reentrant checkpoint within another is made in the backward pass.
         self._in_inner_checkpoint = None if torch.is_grad_enabled() else fused
         return fused
 

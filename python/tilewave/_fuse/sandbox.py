@@ -124,7 +124,7 @@ class Sandbox:
             owner = path.rpartition(".")[0]
             if value.__self__ is self.at(owner):
                 return partial(self._admit(value.__func__), self._object(owner, value.__self__))
-        if type(value) is FunctionType:
+        if type(value) is FunctionType and value.__module__ != "torch.nn.functional":
             return self._once(id(value), lambda: self._function(value))
         if isinstance(value, ModuleType):
             return self._once(id(value), lambda: self._namespace(value))

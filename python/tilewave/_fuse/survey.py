@@ -31,6 +31,13 @@ class Findings:
 
 def survey(module: nn.Module, *, is_complete: bool = True) -> Findings:
     """Gives the module its routes. They are not taken until its site is fused."""
+    try:
+        return _survey(module, is_complete)
+    except Exception as error:  # Such as of a scripted or a lazy module. No script may stop here.
+        return Findings(left=[(type(module).__name__, f"looking at it raised {error!r}")])
+
+
+def _survey(module: nn.Module, is_complete: bool) -> Findings:
     findings, name = Findings(), type(module).__name__
     forward = own_forward(type(module))
     if "forward" in vars(module):

@@ -43,7 +43,7 @@ def is_plain_eager() -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether calling it does more than run `forward`: test_a_hook_added_later_runs"""
+    """Whether calling it does more than run `forward`: test_fuse_changes.py"""
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks

@@ -24,15 +24,6 @@ def cpu_counts_as_gpu():
     forget()
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    if request.param == "cuda":
-        yield "cuda"
-    else:
-        with cpu_counts_as_gpu():
-            yield "cpu"
-
-
 class Calls:
     """Since it was made: the calls that reached our operators, and the reasons of the others."""
 
@@ -60,7 +51,8 @@ def results_of(module, *inputs):
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     leaves = [x for x in (*inputs, *module.parameters()) if x.requires_grad]
     grads = [torch.arange(y.numel(), device=y.device).cos().view(y.shape).to(y) for y in outputs]
-    return *outputs, *torch.autograd.grad(outputs, leaves, grads)
+    found = torch.autograd.grad(outputs, leaves, grads, allow_unused=True)
+    return *outputs, *(grad for grad in found if grad is not None)
 
 
 def assert_fused_is_as_accurate(module, *inputs, calls=1, autocast=False):

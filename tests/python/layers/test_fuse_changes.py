@@ -1,0 +1,285 @@
+"""What stays as it was when a model is fused, and what may change afterwards."""
+
+import copy
+import gc
+import inspect
+import pickle
+import weakref
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import layer_forms
+import tilewave
+from fusing import Calls, results_of
+from layer_forms import WIDTH, caller_of, heads_and_tables, rows, whole
+
+pytestmark = pytest.mark.kernels
+
+
+class Norm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.randn(WIDTH)), 1e-6
+
+    def forward(self, x):
+        eps = self.eps if self.training else 10 * self.eps
+        return self.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps))
+
+
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
+        self.act = nn.SiLU()
+
+    def forward(self, x):
+        return self.down(self.act(self.gate(x)) * self.up(x))
+
+
+def block(device):
+    torch.manual_seed(0)
+    return nn.Sequential(Norm(), Mlp()).to(device)
+
+
+def small_rows(device):
+    """So small that eps matters."""
+    return (rows(device, dtype=torch.float32) * 1e-3).detach().requires_grad_()
+
+
+def fused_calls(model, x):
+    calls = Calls()
+    model(x)
+    return calls.fused
+
+
+def test_it_takes_effect_at_once_and_a_block_undoes_it(device):
+    model, other, x = block(device), block(device), small_rows(device)
+    with tilewave.fuse(model):
+        with tilewave.fuse(model):
+            assert fused_calls(model, x) == 2
+        assert (fused_calls(model, x), fused_calls(other, x)) == (2, 0)
+    assert fused_calls(model, x) == 0
+    tilewave.fuse(model)
+    gc.collect()
+    assert fused_calls(model, x) == 2
+
+
+def test_only_a_module_can_be_fused():
+    with pytest.raises(TypeError, match=r"fuse: model must be a torch\.nn\.Module, got str"):
+        tilewave.fuse("model")
+
+
+def test_nothing_is_stored_on_the_model_and_nothing_keeps_it_alive(cpu):
+    model, x = block(cpu), small_rows(cpu)
+    before = pickle.dumps(model), repr(model), inspect.signature(model[0].forward)
+    state = torch.get_rng_state()
+    fusion = tilewave.fuse(model)
+    model(x)
+    assert torch.equal(state, torch.get_rng_state())
+    assert (pickle.dumps(model), repr(model), inspect.signature(model[0].forward)) == before
+    twin = copy.deepcopy(model)
+    twin[0].weight.data.zero_()
+    assert not twin[0](x).any()
+    kept = weakref.ref(model[0])
+    del model
+    gc.collect()
+    assert kept() is None
+    assert "norm: 1 x Norm" in str(fusion)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_fused_class_can_still_be_scripted_and_traced(cpu):
+    model, x = block(cpu), small_rows(cpu)
+    stock = model(x)
+    with tilewave.fuse(model):
+        graphs = torch.jit.script(model), torch.jit.trace(model, x, check_trace=False)
+        for graph in (
+            *graphs,
+            torch.fx.symbolic_trace(model),
+            torch.export.export(model, (x,)).module(),
+        ):
+            assert torch.equal(graph(x), stock)
+    assert "looking at it raised" in str(tilewave.fuse(graphs[0]))
+
+
+class Doubled(nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+class Adapter(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+
+    def forward(self, x):
+        return self.base(x) + x.flip(-1)
+
+
+def doubles(module, inputs, out):
+    return 2 * out
+
+
+CHANGES = {
+    "eps": lambda m: setattr(m[0], "eps", 1e-5),
+    "a trained eps": lambda m: setattr(m[0], "eps", nn.Parameter(m[0].weight.new_tensor([1e-6]))),
+    "eval": lambda m: m.eval(),
+    "a new weight": lambda m: setattr(m[0], "weight", nn.Parameter(m[0].weight.flip(0))),
+    "a weight of one element": lambda m: setattr(m[0], "weight", nn.Parameter(m[0].weight[:1])),
+    "a parametrisation": lambda m: parametrize.register_parametrization(m[0], "weight", Doubled()),
+    "a forward of its own": lambda m: setattr(m[0], "forward", torch.cos),
+    "another activation": lambda m: setattr(m[1], "act", nn.GELU()),
+    "an unknown activation": lambda m: setattr(m[1], "act", nn.Softplus()),
+    "an activation's own forward": lambda m: setattr(m[1].act, "forward", F.relu),
+    "an adapter": lambda m: setattr(m[1], "gate", Adapter(m[1].gate)),
+    "a hook on the norm": lambda m: m[0].register_forward_hook(doubles),
+    "a hook on a projection": lambda m: m[1].gate.register_forward_hook(doubles),
+    "a hook on the activation": lambda m: m[1].act.register_forward_hook(doubles),
+    "a hook before it": lambda m: m[1].act.register_forward_pre_hook(lambda _, xs: -xs[0]),
+    "a hook behind it": lambda m: m[1].act.register_full_backward_hook(lambda _, g, __: (-g[0],)),
+    "a hook that broadcasts": lambda m: m[1].up.register_forward_hook(lambda _, x, y: y[..., :1]),
+    "a hook that narrows": lambda m: m[1].up.register_forward_hook(lambda _, x, y: y.half()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_hook_added_later_runs_and_any_other_change_is_seen(device, change):
+    model, stock, x = block(device), block(device), small_rows(device)
+    tilewave.fuse(model)
+    assert fused_calls(model, x) == 2
+    change(model)
+    change(stock)
+    torch.testing.assert_close(results_of(model, x), results_of(stock, x), rtol=1e-3, atol=1e-3)
+
+
+def test_a_submodule_runs_once_even_if_its_result_is_unexpected(cpu):
+    model, called = block(cpu), []
+    model[1].gate.register_forward_hook(lambda module, x, y: called.append(1) or y.half())
+    with tilewave.fuse(model) as fusion:
+        model(small_rows(cpu))
+    assert called == [1]
+    assert "unexpected" in str(fusion)
+
+
+def test_a_global_hook_sees_every_module(cpu):
+    model, seen = block(cpu), []
+    tilewave.fuse(model)
+    model(small_rows(cpu))
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        model(small_rows(cpu))
+    assert set(seen) == set(model.modules())
+
+
+@pytest.mark.parametrize("name", ["swapped", "function"])
+def test_a_function_that_is_replaced_later_is_the_one_that_runs(cpu, name, monkeypatch):
+    caller, inputs = caller_of(whole), heads_and_tables(cpu, dtype=torch.float32)
+    with tilewave.fuse(caller):
+        caller(*inputs)
+        if name == "swapped":
+            monkeypatch.setattr(layer_forms, "swapped", layer_forms.neighbours)
+        else:
+            inspect.unwrap(caller.forward).__globals__[name] = layer_forms.interleaved
+        fused = caller(*inputs)
+    torch.testing.assert_close(fused, caller(*inputs))
+
+
+def test_an_attribute_that_keeps_changing_is_not_traced_for_ever(cpu):
+    norm, x = Norm(), small_rows(cpu)
+    with tilewave.fuse(norm) as fusion:
+        for step in range(1, 40):
+            norm.eps = step * 1e-6
+            torch.testing.assert_close(norm(x), copy.copy(norm)(x))
+    assert "keep changing" in str(fusion)
+
+
+@pytest.mark.parametrize("reentrant", [False, True, "nested"])
+def test_a_recomputation_takes_the_route_of_its_forward_pass(device, reentrant):
+    model, x = block(device), small_rows(device)
+    run = partial(checkpoint, model, use_reentrant=bool(reentrant))
+    if reentrant == "nested":
+        run = partial(checkpoint, run, use_reentrant=True)
+    before = run(x).sum()
+    with tilewave.fuse(model):
+        inside = run(x).sum()
+    after = run(x).sum()
+    tilewave.fuse(model)
+    for loss, expected in (inside, 2), (before, 0), (after, 0):
+        calls = Calls()
+        loss.backward()
+        assert calls.fused == expected * (2 if reentrant == "nested" else 1)
+
+
+def test_transforms_and_second_derivatives_work(device):
+    model, x = block(device), rows(device, dtype=torch.float32)
+
+    def derivatives():
+        (grad,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        with torch.autograd.forward_ad.dual_level():
+            dual = model(torch.autograd.forward_ad.make_dual(x, x.cos()))
+            tangent = torch.autograd.forward_ad.unpack_dual(dual).tangent
+        return (
+            torch.autograd.grad(grad.square().sum(), (x, model[0].weight)),
+            tangent,
+            torch.vmap(torch.func.grad(lambda row: model(row).sum()))(x),
+            torch.autograd.functional.jacobian(model, x[0, :2], vectorize=True),
+        )
+
+    stock = derivatives()
+    with tilewave.fuse(model):
+        torch.testing.assert_close(derivatives(), stock, rtol=1e-4, atol=1e-4)
+
+
+def test_a_compiled_model_has_the_graph_that_it_had(cpu, fresh_compiler):
+    graphs = []
+    model, x = block(cpu), small_rows(cpu)
+
+    def run():
+        torch.compiler.reset()
+        backend = lambda graph, inputs: graphs.append(graph) or graph  # noqa: E731
+        return torch.compile(model, backend=backend, fullgraph=True)(x)
+
+    stock = run()
+    with tilewave.fuse(model):
+        assert torch.equal(run(), stock)
+    first, second = ([node.target for node in g.graph.nodes if "call" in node.op] for g in graphs)
+    assert first == second
+
+
+def test_the_meters_count_the_same(device, small_heads):
+    model = nn.Sequential(block(device), nn.Linear(WIDTH, 4099)).to(device, torch.bfloat16)
+    x = rows(device, 20, WIDTH)
+
+    def counts():
+        with tilewave.FlopMeter() as meter:
+            model(x).sum().backward()
+        with FlopCounterMode(display=False) as counter:
+            model(x).sum().backward()
+        return meter.total(), meter.to_dict()["uncounted"], counter.get_total_flops()
+
+    stock = counts()
+    with tilewave.fuse(model):
+        assert fused_calls(model, x) == 3
+        assert counts() == stock
+
+
+@pytest.mark.gpu
+def test_a_step_can_be_captured_and_never_waits():
+    model, x = block("cuda"), small_rows("cuda")
+    tilewave.fuse(model)
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        results_of(model, x)
+    with torch.cuda.graph(graph, stream=stream):
+        captured = [each.detach() for each in results_of(model, x)]
+    x.data.normal_()
+    graph.replay()
+    torch.testing.assert_close(captured, results_of(model, x))
+    assert tilewave.stats()["layers"] == {"served": 6, "handed_back": 0}
