@@ -19,12 +19,16 @@ def count_attention_calls(model: torch.nn.Module, *, checkpointed: bool = False)
     """A live count of the "forward" and "backward" passes through the blocks."""
     calls = Counter(forward=0, backward=0)
 
+    def count_forward(_module: object, _inputs: object) -> None:
+        if not torch.compiler.is_compiling():  # A graph would be guarded on the count.
+            calls.update(forward=1)
+
     def watch_backward(_block: object, _inputs: object, output: torch.Tensor) -> None:
         output.register_hook(lambda _grad: calls.update(backward=1))
 
     for block in blocks_of(model):
         # A recomputation stops short of the block's end, and in transformers 5.27 skips its hooks.
         entered = block.get_submodule("self_attn") if checkpointed else block
-        entered.register_forward_pre_hook(lambda _module, _inputs: calls.update(forward=1))
+        entered.register_forward_pre_hook(count_forward)
         block.register_forward_hook(watch_backward)
     return calls

@@ -18,7 +18,7 @@ import tilewave
 from scripted_gpu import CPU, bench, raising
 from tilewave._commands.blocks import blocks_of
 from tilewave.bench.contenders import CUDNN, PYTORCH_DEFAULT
-from tilewave.bench.train import command, measure, training
+from tilewave.bench.train import command, compiling, measure, names, training
 from tilewave.bench.train.batches import make_batch
 from tilewave.bench.train.jobs import JOBS
 from tilewave.bench.train.models import build_model
@@ -35,7 +35,7 @@ def tiny(name):
 
 def measured(job, *contenders):
     with mock.patch.object(measure, "contenders_in", return_value=contenders):
-        return measure.measure_job(job, CPU, lambda _stage: None)
+        return measure.measure_job(job, CPU, (), lambda _stage: None)
 
 
 def through(function):
@@ -61,6 +61,8 @@ def attention_calls():
     [
         ("lora", 8_030_261_248 + 32 * 8 * (8192 + 5120), 32),
         ("llama", 8_030_261_248 - 18 * 218_112_000, 14),
+        ("qwen3", 1_720_574_976, 28),
+        ("gemma3", 999_885_952, 26),
         ("gpt2-1k", 124_439_808, 12),
     ],
 )
@@ -83,8 +85,9 @@ def test_the_count_of_calls_and_their_arguments(name, attention_calls):
     assert shared.attention_calls == {"forward": len(attention_calls), "backward": blocks}
     assert all(map(torch.equal, before, shared.model.parameters()))
     assert {weight.dtype for weight in before} == {job.dtype}
-    for q, k, _, mask in attention_calls:
-        assert (q.dtype, mask is not None) == (job.dtype, job.padded)
+    assert any(mask is not None for *_, mask in attention_calls) == job.needs_mask
+    for q, k, v, _ in attention_calls:
+        assert v.dtype == (torch.bfloat16 if job.autocast else job.dtype)
         assert (q.untyped_storage() is k.untyped_storage()) == (job.model == "GPT-2")
 
 
@@ -92,7 +95,8 @@ def test_every_job_runs_and_the_cpu_gets_no_speed_up(no_gpu, tmp_path, capsys, m
     pytest.importorskip("peft")
     monkeypatch.setenv("TILEWAVE_PEAK_TFLOPS", "100")
     path, picture = tmp_path / "report.json", tmp_path / "plot.svg"
-    assert main(["bench", "train", "--tiny", "--json", str(path), "--plot", str(picture)]) == 0
+    flags = f"--tiny --contender cuDNN efficient tilewave fused --json {path} --plot {picture}"
+    assert main(["bench", "train", *flags.split()]) == 0
 
     report = json.loads(path.read_text())
     assert (report["format_version"], report["benchmark"]) == (1, "train")
@@ -101,7 +105,12 @@ def test_every_job_runs_and_the_cpu_gets_no_speed_up(no_gpu, tmp_path, capsys, m
         ours, results = row["results"]["tilewave"], row["results"]
         assert (row["served_every_call"], row["speed_up"]) == (False, {})
         assert results["cuDNN"]["status"] == "refused"
-        assert ("efficient" in results) == (row["name"] in ("lora", "llama-fp32", "vision"))
+        assert ("efficient" in results) == (
+            row["name"] in ("lora", "gemma3", "llama-fp32", "vision")
+        )
+        assert (row["fused"]["kernels_ran"], row["fused"]["over_stock"]) == (False, None)
+        assert results["fused"]["gradient_distance"] < 0.02
+        assert row["fused"]["handed_back"] >= results["fused"]["layer_calls"]["handed_back"] > 0
         assert 0 < ours["mfu"] < 1
         assert 0 < ours["profile"]["attention_ms"] < ours["profile"]["busy_ms"]
         assert len(ours["steps"]) == 2
@@ -124,9 +133,8 @@ def test_each_length_is_new_to_cudnn_and_to_the_default(monkeypatch, attention_c
         return replace(contender, scope=scope)
 
     job = tiny("lora")
-    monkeypatch.setattr(measure, "CUDNN", watched(CUDNN))
-    monkeypatch.setattr(measure, "_RESTRICTED", ())
-    results = measured(job, watched(PYTORCH_DEFAULT), measure.CUDNN, MATH)
+    monkeypatch.setattr(names, "RESTRICTED", ())
+    results = measured(job, watched(PYTORCH_DEFAULT), watched(CUDNN), MATH)
 
     # The check, an odd length, one step for the allocator, the timed steps and the profile.
     assert lengths == {"PyTorch": [8, 9, 64, 29, 55, 29], "cuDNN": [8, 9, 21, 47, 21]}
@@ -139,7 +147,7 @@ def test_each_length_is_new_to_cudnn_and_to_the_default(monkeypatch, attention_c
 
 def test_no_two_full_lengths_meet():
     job = JOBS["lora"]
-    shorter = [length - 8 for length in job.lengths]
+    shorter = [length - by for length in job.lengths for by in measure._SHORTER_BY.values()]
     lengths = [job.checked_length, job.length, *job.start_up_lengths, *job.lengths, *shorter]
     assert job.start_up_lengths == [1025, 1026]
     assert len(set(lengths)) == len(lengths)
@@ -167,7 +175,7 @@ def test_each_contender_compiles_one_graph_of_its_own(name):
 
 
 def test_a_failed_compilation_gives_its_cause(monkeypatch):
-    monkeypatch.setattr(training, "_own_backend", lambda _: raising(RuntimeError("no compiler")))
+    monkeypatch.setattr(compiling, "_own_backend", lambda _: raising(RuntimeError("no compiler")))
     assert "no compiler" in measured(tiny("gpt2-1k-compiled"), PYTORCH_DEFAULT)["PyTorch"]["reason"]
 
 
@@ -213,7 +221,7 @@ def test_a_job_that_cannot_be_built_is_reported_and_the_rest_go_on(no_gpu, monke
 
     monkeypatch.setattr(training, "build_model", build)
     monkeypatch.setitem(sys.modules, "peft", None)
-    report, err = bench(capsys, "train --tiny --job lora llama gpt2-1k", status=1)
+    report, err = bench(capsys, "train --tiny --job lora llama gpt2-1k --contender fused", status=1)
     assert [row["status"] for row in report["jobs"]] == ["refused", "no memory", "ok"]
     assert "pip install peft" in err
     assert err.endswith("no figure for tilewave's kernels on lora, llama\n")
@@ -258,7 +266,9 @@ def test_finished_jobs_outlive_an_interrupt(ended, to_file, no_gpu, monkeypatch,
 def test_a_closed_pipe_ends_the_run_only_if_it_is_stdout(closed, status):
     reading, writing = os.pipe()
     os.close(reading)
-    line = "-m tilewave bench train --tiny --job gpt2-1k" + " --json" * (closed == "stderr")
+    line = "-m tilewave bench train --tiny --job gpt2-1k --contender tilewave" + " --json" * (
+        closed == "stderr"
+    )
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | {closed: writing}
     done = subprocess.run([sys.executable, *line.split()], check=False, **streams)
     os.close(writing)
@@ -270,7 +280,7 @@ def test_a_closed_pipe_ends_the_run_only_if_it_is_stdout(closed, status):
 
 
 def test_a_run_on_the_cpu_prints_no_error():
-    line = "-m tilewave bench train --tiny --job gpt2-1k"
+    line = "-m tilewave bench train --tiny --job gpt2-1k --contender tilewave"
     hidden = {name: text for name, text in os.environ.items() if name != "KINETO_LOG_LEVEL"}
     hidden["CUDA_VISIBLE_DEVICES"] = ""
     done = subprocess.run(
@@ -294,16 +304,18 @@ def test_served_calls_are_those_of_a_run_s_own_turns(monkeypatch):
     ours, peer = (Run(each, shared, [batch]) for each in (replace(MATH, scope=scope), MATH))
     for run in (ours, peer, ours):
         run.untimed_step(batch)
-    assert ours.served_calls == {"forward": 4, "backward": 2}
+    assert ours.counted("served", *served) == {"forward": 4, "backward": 2}
     assert ours.model_calls == {"forward": 4, "backward": 4}
-    assert peer.served_calls.total() == 0
+    assert peer.counted("served", *served) == {"forward": 0, "backward": 0}
 
 
 @pytest.mark.gpu
 def test_tiny_jobs_on_the_gpu(capsys):
     pytest.importorskip("peft")
-    for row in bench(capsys, "train --tiny --job lora llama-fp32 vision gpt2-1k")[0]["jobs"]:
+    line = "train --tiny --job lora llama-fp32 vision gpt2-1k --contender tilewave fused"
+    for row in bench(capsys, line)[0]["jobs"]:
         assert row["speed_up"]["PyTorch"] > 0
-        for name in ("PyTorch", "tilewave"):
+        assert row["fused"]["over_stock"] > 0
+        for name in ("PyTorch", "tilewave", "fused"):
             profile = row["results"][name]["profile"]
             assert 0 < profile["attention_ms"] < profile["busy_ms"], (row["name"], name)

@@ -7,7 +7,7 @@ import pytest
 
 from scripted_gpu import pretend_hopper, raising
 from tilewave import _device
-from tilewave.bench.train import command
+from tilewave.bench.train import command, names
 from tilewave.cli import main
 from train_outcomes import outcome
 
@@ -49,6 +49,37 @@ def test_against(change, status, bench, capsys):
         assert err == "tilewave: no figure for tilewave's kernels on llama, gpt2-1k\n"
     else:
         assert err == ("tilewave: llama regressed against 'earlier.json'\n" if status else "")
+
+
+def test_the_fused_step_has_a_baseline_of_its_own(bench, monkeypatch, capsys):
+    def run(flags, ms, layers=(9, 0)):
+        outcomes = {"PyTorch": outcome([120]), "fused": outcome([ms], layers=layers)}
+        monkeypatch.setattr(command, "measure_job", lambda *_: outcomes)
+        return main(["bench", "train", "--tiny", "--job", "llama", *flags.split()])
+
+    assert run("--json fused.json", 60) == 0
+    assert [run("--against fused.json", ms) for ms in (61, 63)] == [0, 1]
+    assert run("--against fused.json", 60, layers=(0, 9)) == 1
+    capsys.readouterr()
+    assert run("--against earlier.json", 60) == 1
+    assert "nothing was compared in llama" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [("", {*names.DEFAULTS, "FA2"}), ("--contender tilewave", {"tilewave"})],
+)
+def test_an_earlier_report_s_peers_join_the_defaults(flags, expected, bench, monkeypatch):
+    asked = []
+
+    def measure(_job, _device, chosen, _begin):
+        asked.append(set(chosen))
+        return {name: outcome([100]) for name in ("PyTorch", "FA2", "tilewave")}
+
+    monkeypatch.setattr(command, "measure_job", measure)
+    for more in ("--json peers.json", f"--against peers.json {flags}"):
+        assert main(f"bench train --tiny --job llama {more}".split()) == 0
+    assert asked == [set(names.DEFAULTS), expected]
 
 
 def scattered(ms, by):

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from scripted_gpu import refused
-from tilewave.bench.train import breakdown, plot
+from tilewave._commands.terminal import plain_console
+from tilewave.bench.train import breakdown, plot, tables
 from tilewave.bench.train.breakdown import Breakdown, Kernel, Operator
 from tilewave.bench.train.jobs import JOBS
 from tilewave.bench.train.report import job_row
@@ -29,6 +30,43 @@ def test_ratios_count_stalls_and_need_every_call_served():
     assert (row["served_every_call"], row["speed_up"], row["memory_ratio"]) == (False, {}, {})
     ours = row["results"]["tilewave"]
     assert (ours["stalls"], ours["most_late_ms"], ours["slowest_step_ms"]) == (1, 39, 90)
+
+
+def stacks(**fused):
+    return {
+        "PyTorch": outcome([400], [300], peak_bytes=2000),
+        "fused": outcome([100], [100], **{"layers": (9, 0), "first_ms": 800} | fused),
+        "tilewave": outcome([200], [200]),
+        "compiled": outcome([900], [110]),
+        "Liger+FA3": outcome([130], [120]),
+    }
+
+
+@pytest.mark.parametrize(
+    ("job", "best", "gain"), [("lora", "compiled", 1.1), ("llama", "Liger+FA3", 1.3)]
+)
+def test_the_fused_step_is_compared_with_stock_and_the_best_warm_stack(job, best, gain):
+    row = job_row(JOBS[job], stacks(), 0)
+    fused = row["fused"]
+    assert (fused["best_stack"], fused["first_step_extra_ms"]) == (best, 300)
+    assert (fused["over_stock"], fused["over_best_stack"]) == pytest.approx((4, gain))
+    assert fused["memory_ratio"] == {"PyTorch": 0.5, "compiled": 1, "Liger+FA3": 1}
+    assert (row["best_peer"], row["speed_up"]) == ("PyTorch", pytest.approx({"PyTorch": 2}))
+
+
+@pytest.mark.parametrize("change", [{"layers": (0, 9)}, {"served": 3}])
+def test_a_fused_step_without_the_kernels_has_no_speed_up(change):
+    fused = job_row(JOBS["llama"], stacks(**change), 0)["fused"]
+    assert (fused["kernels_ran"], fused["speed_up"], fused["over_best_stack"]) == (False, {}, None)
+
+
+def test_a_handed_back_layer_stands_beside_the_speed_up(capsys):
+    row = job_row(JOBS["llama"], stacks(layers=(9, 7)), 0)
+    tables.print_job(row, plain_console())
+    tables.print_summary({"jobs": [row]}, plain_console())
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "fused served 9 layer calls, and handed back 7." in lines
+    assert "llama 4.000x 1.300x Liger+FA3 9 7" in lines
 
 
 def test_a_speed_up_has_the_standard_error_of_its_paired_steps():
@@ -65,9 +103,10 @@ def test_kernels_count_as_what_launched_them():
         ("tilewave::attention::attention_backward_finish_kernel", 0, 2010, 2210),
         ("triton_poi_fused_clone_transpose_3", 0, 3000, 3008),
         ("triton_poi_fused_silu_4", 0, 3008, 3108),
+        ("tilewave::layers::norm_kernel", 0, 3108, 3118),
     ]
     kernels = [Kernel(name, id_, start * 10**6, end * 10**6) for name, id_, start, end in spans]
-    assert breakdown.break_down(operators, kernels[::-1]) == Breakdown(310, 15, 1525, ["cuDNN"])
+    assert breakdown.break_down(operators, kernels[::-1]) == Breakdown(310, 15, 1535, ["cuDNN"])
 
 
 def test_the_math_backend_s_backward_is_attention():

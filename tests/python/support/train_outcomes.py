@@ -11,7 +11,7 @@ from tilewave.bench.train.report import step_figures
 MATH = replace(PYTORCH_DEFAULT, name="math", scope=partial(sdpa_kernel, SDPBackend.MATH))
 
 
-def outcome(times, repeats=None, served=4, peak_bytes=1000):
+def outcome(times, repeats=None, served=4, peak_bytes=1000, layers=(0, 0), first_ms=500):
     steps = [
         {"tokens": 100, "ms": ms, "repeat_ms": repeat, "peak_bytes": peak_bytes}
         for ms, repeat in zip(times, repeats or [None] * len(times), strict=True)
@@ -21,6 +21,10 @@ def outcome(times, repeats=None, served=4, peak_bytes=1000):
         "status": "ok",
         "mfu": 0.4,
         "profile": {"attention_ms": 1.0, "copies_ms": 0.1, "backends": ["cuDNN"]},
+        "first_step_ms": first_ms,
+        "layer_calls": dict(zip(("served", "handed_back"), layers, strict=True)),
+        "optimizer_calls": {"served": 0, "handed_back": 0},
+        "fusion": None,
         "model_calls": calls,
         "served_calls": calls | {"backward": served},
     }

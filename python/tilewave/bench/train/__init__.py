@@ -1,1 +1,1 @@
-"""`tilewave bench train`: whole training steps, on PyTorch's attention backends and on tilewave."""
+"""`tilewave bench train`: whole training steps, on stock PyTorch, its usual stacks and tilewave."""

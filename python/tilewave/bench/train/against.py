@@ -3,6 +3,8 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +14,9 @@ from tilewave._commands.terminal import CommandError
 from tilewave._meter.units import printable
 from tilewave.bench.output import FORMAT_VERSION, Json
 from tilewave.bench.tables import cell, print_table
+from tilewave.bench.train import names
 from tilewave.bench.train.jobs import Job
-from tilewave.bench.train.report import BENCHMARK
+from tilewave.bench.train.report import BENCHMARK, kernels_ran, ratios_by_subject
 
 _LABELS = {"speed_up": "speed-up", "repeat_speed_up": "repeated", "memory_ratio": "memory"}
 _ERRORS = "speed_up_error"
@@ -29,11 +32,17 @@ class Earlier(NamedTuple):
     gpu: object
     rows: dict[str, Json]
 
+    def contenders(self, job: str) -> set[str]:
+        """The values of `--contender` that give this job's ratios again."""
+        parts = _parts(self.rows[job]).values() if job in self.rows else ()
+        return {names.choice_of(peer) for part in parts for peer in part["speed_up"]}
+
 
 class Change(NamedTuple):
-    """One ratio of tilewave to a peer, then and now. `status` says why there is none now."""
+    """One ratio of ours to a peer, then and now. `status` says why there is none now."""
 
     job: str
+    subject: str
     peer: str
     key: str
     before: float
@@ -47,7 +56,7 @@ def read_earlier(path: Path, jobs: Sequence[Job]) -> Earlier:
     report = _read_report(path, name)
     if not isinstance(rows := report.get("jobs"), list) or not all(map(_is_row, rows)):
         raise CommandError(f"{name} is damaged: each of its jobs needs a name and positive ratios")
-    by_name = {row["name"]: row for row in rows if row["speed_up"]}
+    by_name = {row["name"]: row for row in rows if _parts(row)}
     if not by_name:
         raise CommandError(f"{name} has no ratios: the kernels did not run in any of its jobs")
     shared = [job for job in jobs if job.name in by_name]
@@ -82,10 +91,23 @@ def _read_report(path: Path, name: str) -> Json:
     return report
 
 
+def _parts(row: Json) -> dict[str, Json]:
+    """By our contender, those with ratios. A report from before the fused step lacks its key."""
+    parts = {names.FUSED: row.get("fused"), names.ENABLED: row}
+    return {subject: part for subject, part in parts.items() if part and part["speed_up"]}
+
+
 def _is_row(row: Any) -> bool:
     return (
-        isinstance(row, dict)
+        _has_ratios(row)
         and isinstance(row.get("name"), str)
+        and (row.get("fused") is None or _has_ratios(row["fused"]))
+    )
+
+
+def _has_ratios(row: Any) -> bool:
+    return (
+        isinstance(row, dict)
         and all(isinstance(row.get(key), dict) for key in _LABELS)
         and all(
             isinstance(ratio, float) and 0 < ratio < math.inf
@@ -100,17 +122,21 @@ def _is_row(row: Any) -> bool:
 def compare(earlier: Earlier, report: Json) -> Iterator[Change]:
     """Every ratio that the earlier report has for this run's jobs."""
     for row in report["jobs"]:
-        for key in _LABELS if row["name"] in earlier.rows else ():
-            for peer, before in earlier.rows[row["name"]][key].items():
-                now = row[key].get(peer)
-                if now is None:  # A peer that dropped out is no fault of tilewave's.
-                    status = "no peer" if row["served_every_call"] else "regressed"
+        parts = _parts(earlier.rows[row["name"]]) if row["name"] in earlier.rows else {}
+        for (subject, then), key in product(parts.items(), _LABELS):
+            part = ratios_by_subject(row).get(subject)
+            for peer, before in then[key].items():
+                now = part[key].get(peer) if part else None
+                if part is None:
+                    status = "not run" if row["status"] == "ok" else "regressed"
+                elif now is None:  # A peer that dropped out is no fault of tilewave's.
+                    status = "no peer" if kernels_ran(row, subject) else "regressed"
                 elif key == "memory_ratio":
                     status = "regressed" if now > before * (1 + _MEMORY_TOLERANCE) else "ok"
                 else:
-                    tolerance = _speed_tolerance(earlier.rows[row["name"]], row, peer)
+                    tolerance = _speed_tolerance(then, part, peer)
                     status = "regressed" if now < before * (1 - tolerance) else "ok"
-                yield Change(row["name"], peer, key, before, now, status)
+                yield Change(row["name"], subject, peer, key, before, now, status)
 
 
 def _speed_tolerance(before: Json, now: Json, peer: str) -> float:
@@ -125,19 +151,20 @@ def _speed_tolerance(before: Json, now: Json, peer: str) -> float:
 def print_comparison(earlier: Earlier, report: Json, console: Console) -> str | None:
     """Returns why the run fails the comparison, if it does."""
     changes = list(compare(earlier, report))
+    ratio = partial(cell, form="{:.3f}x")
     rows = (
-        [job, printable(peer), _LABELS[key], cell(before, "{:.3f}x"), cell(now, "{:.3f}x"), status]
-        for job, peer, key, before, now, status in changes
+        [job, subject, printable(peer), _LABELS[key], ratio(before), ratio(now), status]
+        for job, subject, peer, key, before, now, status in changes
     )
     title = "tilewave's ratios to its peers, against the earlier run"
-    print_table(console, title, ["Job", "peer", "ratio", "earlier", "now", ""], rows)
+    print_table(console, title, ["Job", "of", "peer", "ratio", "earlier", "now", ""], rows)
     if new := [row["name"] for row in report["jobs"] if row["name"] not in earlier.rows]:
         console.print(f"It has no ratios for {', '.join(new)}.", soft_wrap=True)
     if earlier.gpu != report["environment"]["gpu"]:
         console.print(f"It ran on another card: {earlier.gpu!r}.", soft_wrap=True)
     if regressed := dict.fromkeys(change.job for change in changes if change.status == "regressed"):
         return f"{', '.join(regressed)} regressed against {earlier.name}"
-    compared = {change.job for change in changes if change.status != "no peer"}
+    compared = {change.job for change in changes if change.now is not None}
     if alone := dict.fromkeys(change.job for change in changes if change.job not in compared):
         return (
             f"nothing was compared in {', '.join(alone)}: none of the peers in {earlier.name} has "

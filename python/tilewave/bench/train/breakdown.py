@@ -17,6 +17,7 @@ _BACKENDS = {
     "aten::_scaled_dot_product_flash_attention": FLASH_ATTENTION_2.name,
     "aten::_scaled_dot_product_efficient_attention": MEMORY_EFFICIENT.name,
     "aten::_scaled_dot_product_attention_math": _MATH,
+    "flash_attn_3::": "FA3",
     "tilewave::attention": "tilewave",
 }
 # What the function runs outside its backend converts and pads masks. `contiguous`, `reshape` and
@@ -118,7 +119,7 @@ def _backend(operator: str) -> str | None:
 def _kind_by_name(kernel: str) -> str | None:
     if kernel.startswith("triton_"):  # Inductor names a kernel after all that it has fused.
         return _COPIES if "clone" in kernel or "scaled_dot_product" in kernel else _REST
-    return _ATTENTION if "tilewave" in kernel else None
+    return _ATTENTION if "tilewave::attention" in kernel else None
 
 
 def _with_parents(operators: Iterable[Operator]) -> Iterator[tuple[Operator, Operator | None]]:

@@ -3,7 +3,7 @@
 import argparse
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -19,14 +19,13 @@ from tilewave._commands.terminal import (
     progress_bar,
 )
 from tilewave.bench import flags, output
-from tilewave.bench.contenders import TILEWAVE
 from tilewave.bench.failures import FaultGuard
 from tilewave.bench.output import Json
-from tilewave.bench.train import against, tables
+from tilewave.bench.train import against, names, tables
 from tilewave.bench.train.jobs import JOBS, Job
 from tilewave.bench.train.measure import measure_job
 from tilewave.bench.train.plot import plot_jobs
-from tilewave.bench.train.report import BENCHMARK, job_row
+from tilewave.bench.train.report import BENCHMARK, job_row, kernels_ran, ratios_by_subject
 
 _SILENT_PROFILER = "6"
 
@@ -34,9 +33,9 @@ _SILENT_PROFILER = "6"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Make `parser` the training benchmark's."""
     parser.description = (
-        "Time whole training steps of transformers models with random weights, on PyTorch's "
-        "attention backends and under tilewave.enable(). Needs a Hopper GPU with 80 GB, and some "
-        "minutes."
+        "Time whole training steps of transformers models with random weights: stock, under "
+        "torch.compile, with Liger, under tilewave.enable(), and with tilewave.fuse(model) too. "
+        "Needs a Hopper GPU with 80 GB, and about a minute for each job."
     )
     parser.add_argument(
         "--job",
@@ -45,6 +44,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=JOBS,
         metavar="NAME",
         help=f"the jobs to run, in this order (default: {', '.join(JOBS)})",
+    )
+    parser.add_argument(
+        "--contender",
+        action="extend",
+        nargs="+",
+        choices=names.CHOICES,
+        metavar="NAME",
+        help=f"those to time, of {', '.join(names.CHOICES)}; {names.STOCK} always runs (default: "
+        f"{', '.join(names.DEFAULTS)}, and the peers in --against)",
     )
     parser.add_argument(
         "--against",
@@ -84,8 +92,13 @@ def run(arguments: argparse.Namespace) -> int:
     # Only a whole run that has passed may replace its own baseline.
     replaces_baseline = output.is_json_file(arguments.json, arguments.against)
     destination = None if replaces_baseline else arguments.json
+
+    def chosen(job: Job) -> Collection[str]:
+        compared = earlier.contenders(job.name) if earlier else ()
+        return arguments.contender or {*names.DEFAULTS, *compared}
+
     with tilewave.disable():  # Or the peers would be ours.
-        _run_jobs(_measure(jobs, device), report, destination, console)
+        _run_jobs(_measure(jobs, device, chosen), report, destination, console)
     tables.print_summary(report, console)
     problem = against.print_comparison(earlier, report, console) if earlier else None
     if failed := [row["name"] for row in report["jobs"] if not _has_figure(row, device)]:
@@ -118,17 +131,20 @@ def _run_jobs(
             output.write_json(report, destination)
 
 
-def _measure(jobs: Sequence[Job], device: torch.device) -> Iterator[Json]:
+def _measure(
+    jobs: Sequence[Job], device: torch.device, chosen: Callable[[Job], Collection[str]]
+) -> Iterator[Json]:
     """Each job's row as it ends."""
     guard = FaultGuard()
     for job in jobs:
         start = time.perf_counter()
         with progress_bar(None) as begin:
-            outcome = guard.run(job.name, partial(measure_job, job, device, begin))
+            outcome = guard.run(job.name, partial(measure_job, job, device, chosen(job), begin))
         yield job_row(job, outcome, time.perf_counter() - start)
 
 
 def _has_figure(row: Json, device: torch.device) -> bool:
-    if device.type == "cuda":
-        return bool(row["served_every_call"])
-    return bool(row["results"].get(TILEWAVE.name, row)["status"] == "ok")
+    return row["status"] == "ok" and all(
+        kernels_ran(row, name) if device.type == "cuda" else row["results"][name]["status"] == "ok"
+        for name in ratios_by_subject(row)
+    )

@@ -20,13 +20,16 @@ class Job:
     """
 
     name: str
-    model: Literal["Llama-3-8B", "Llama-3.1-8B", "GPT-2", "Llama-3.2-11B-Vision"]
+    model: Literal[
+        "Llama-3-8B", "Llama-3.1-8B", "Qwen3-1.7B", "Gemma-3-1B", "GPT-2", "Llama-3.2-11B-Vision"
+    ]
     layers: int
     batch: int
     length: int
     rounds: int
     new_lengths: tuple[int, ...] = ()
-    dtype: torch.dtype = torch.bfloat16
+    dtype: torch.dtype = torch.bfloat16  # Of the weights and the optimizer's state.
+    autocast: bool = False  # To bfloat16.
     padded: bool = False
     lora: bool = False  # With activation checkpointing.
     compiled: bool = False
@@ -36,6 +39,11 @@ class Job:
     def lengths(self) -> tuple[int, ...]:
         """Of each round's batch."""
         return self.new_lengths or (self.length,) * self.rounds
+
+    @property
+    def needs_mask(self) -> bool:
+        """Whether PyTorch's attention is given one, for padding or for a sliding window."""
+        return self.padded or self.model == "Gemma-3-1B"
 
     @property
     def checked_length(self) -> int:
@@ -57,7 +65,11 @@ class Job:
         """All that its name leaves unsaid."""
         shortest, longest = min(self.lengths), max(self.lengths)
         span = f"{shortest:,} to {longest:,}" if self.new_lengths else f"{longest:,}"
-        options = {"padded": self.padded, "LoRA, checkpointed": self.lora}
+        options = {
+            "bfloat16 autocast": self.autocast,
+            "padded": self.padded,
+            "LoRA, checkpointed": self.lora,
+        }
         return ", ".join(
             [
                 f"a tiny {self.model}" if self.tiny else self.model,
@@ -85,10 +97,11 @@ class Job:
 # Unaligned and mostly short, as real ones are. The first is also profiled.
 _RAGGED_LENGTHS = (3901, 1214, 8191, 1547, 2603, 1990)
 
-_EAGER_LLAMA = Job(name="llama", model="Llama-3-8B", layers=14, batch=1, length=8192, rounds=16)
+_EAGER_LLAMA = Job(name="llama", model="Llama-3-8B", layers=14, batch=1, length=8192, rounds=10)
+_QWEN3 = Job(name="qwen3", model="Qwen3-1.7B", layers=28, batch=4, length=2048, rounds=10)
 _EAGER_GPT2 = (
-    # Its steps scatter by 5%, and all its attention is 6% of one.
-    Job(name="gpt2-1k", model="GPT-2", layers=12, batch=12, length=1024, rounds=200),
+    # Its steps are short, and scatter by 5%.
+    Job(name="gpt2-1k", model="GPT-2", layers=12, batch=12, length=1024, rounds=50),
     Job(name="gpt2-2k", model="GPT-2", layers=12, batch=12, length=2048, rounds=15),
 )
 
@@ -107,6 +120,9 @@ JOBS = {
             lora=True,
         ),
         _EAGER_LLAMA,
+        _QWEN3,
+        replace(_QWEN3, name="qwen3-autocast", batch=2, dtype=torch.float32, autocast=True),
+        Job(name="gemma3", model="Gemma-3-1B", layers=26, batch=4, length=2048, rounds=10),
         # PyTorch runs grouped heads in float32 unfused, and keeps 8 GiB of scores for each layer.
         replace(_EAGER_LLAMA, name="llama-fp32", layers=2, dtype=torch.float32, rounds=3),
         Job(

@@ -16,6 +16,24 @@ _LLAMA = {
     "num_key_value_heads": 8,
     "rms_norm_eps": 1e-5,
 }
+_QWEN3 = {
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "tie_word_embeddings": True,
+}
+_GEMMA3 = {
+    "vocab_size": 262144,
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "sliding_window": 512,
+}
 _TINY_TOKENS = {"vocab_size": 128, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _TINY_LLAMA = _TINY_TOKENS | {
     "hidden_size": 64,
@@ -23,6 +41,8 @@ _TINY_LLAMA = _TINY_TOKENS | {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
+_TINY_QWEN3 = _TINY_LLAMA | {"head_dim": 16}
+_TINY_GEMMA3 = _TINY_QWEN3 | {"sliding_window": 16, "sliding_window_pattern": 2}
 _TINY_VISION = {"hidden_size": 32, "intermediate_size": 32, "attention_heads": 2, "image_size": 28}
 _ROPE_3 = {"rope_type": "default", "rope_theta": 500000.0}
 _ROPE_3_1 = _ROPE_3 | {
@@ -42,6 +62,10 @@ def build_model(job: Job, device: torch.device) -> Any:
     factory = transformers.AutoModelForCausalLM
     if job.model == "GPT-2":
         config = _gpt2_config(job, transformers)
+    elif job.model == "Qwen3-1.7B":
+        config = transformers.Qwen3Config(**_settings(job, _QWEN3, _TINY_QWEN3))
+    elif job.model == "Gemma-3-1B":
+        config = transformers.Gemma3TextConfig(**_settings(job, _GEMMA3, _TINY_GEMMA3))
     elif job.model == "Llama-3.2-11B-Vision":
         config, factory = (
             _vision_config(job, transformers),
@@ -65,15 +89,15 @@ def build_model(job: Job, device: torch.device) -> Any:
     return model.train()
 
 
+def _settings(job: Job, full: dict[str, Any], tiny: dict[str, Any]) -> dict[str, Any]:
+    return full | (tiny if job.tiny else {}) | {"num_hidden_layers": job.layers, "use_cache": False}
+
+
 def _llama_settings(job: Job) -> dict[str, Any]:
     is_first = job.model == "Llama-3-8B"
-    return {
-        **_LLAMA,
-        **(_TINY_LLAMA if job.tiny else {}),
-        "num_hidden_layers": job.layers,
+    return _settings(job, _LLAMA, _TINY_LLAMA) | {
         "max_position_embeddings": 8192 if is_first else 131072,
         "rope_parameters": dict(_ROPE_3 if is_first else _ROPE_3_1),
-        "use_cache": False,
     }
 
 

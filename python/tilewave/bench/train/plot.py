@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from tilewave.bench import output
-from tilewave.bench.contenders import TILEWAVE
 from tilewave.bench.output import Json
+from tilewave.bench.train import names
 
 _COLUMNS = 3
 _DPI = 90
@@ -26,15 +26,17 @@ def plot_jobs(report: Json, path: Path) -> None:
 
 def _draw_panel(axes: Any, row: Json) -> None:
     title = row["name"]
-    if (speed_up := row["speed_up"].get(row["best_peer"])) is not None:
-        title += f": {speed_up:.2f}x {row['best_peer']}"
+    if (fused := row["fused"]) and fused["best_stack"]:
+        title += f": fused is {fused['over_best_stack']:.2f}x {fused['best_stack']}"
+    elif (speed_up := row["speed_up"].get(row["best_peer"])) is not None:
+        title += f": {names.ENABLED} is {speed_up:.2f}x {row['best_peer']}"
     axes.set_title(title, fontsize="medium")
     if not (results := row["results"]):
         axes.text(0.5, 0.5, row["status"], ha="center", transform=axes.transAxes)
         axes.set_axis_off()
         return
     rates = [figures.get("tokens_per_second", 0) / 1e3 for figures in results.values()]
-    colours = ["C0" if name == TILEWAVE.name else "0.7" for name in results]
+    colours = ["C0" if name in names.OURS else "0.7" for name in results]
     labels = [
         _label(rate) if figures["status"] == "ok" else figures["status"]
         for rate, figures in zip(rates, results.values(), strict=True)

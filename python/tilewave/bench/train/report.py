@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from tilewave.bench.contenders import TILEWAVE
 from tilewave.bench.failures import Failure
 from tilewave.bench.output import Json
+from tilewave.bench.train import names
 from tilewave.bench.train.jobs import Job
 
 BENCHMARK = "train"
@@ -18,36 +18,74 @@ _STALL_SHARE = 0.03
 
 
 def job_row(job: Job, outcome: Json | Failure, seconds: float) -> Json:
-    """It has ratios only if tilewave's kernels served every call of the model."""
+    """Its own ratios are those of `enable()` to PyTorch's attention backends."""
     results = {} if isinstance(outcome, Failure) else outcome
-    peers = {name: figures for name, figures in results.items() if figures["status"] == "ok"}
-    ours = peers.pop(TILEWAVE.name, None)
-    row: Json = {
+    ran = {name: figures for name, figures in results.items() if figures["status"] == "ok"}
+    peers = {name: figures for name, figures in ran.items() if name not in names.OURS}
+    backends = {name: figures for name, figures in peers.items() if name not in names.STACKS}
+    enabled = _if_served(ran.get(names.ENABLED))
+    return {
         "name": job.name,
         "description": job.description,
         "seconds": seconds,
         **(asdict(outcome) if isinstance(outcome, Failure) else {"status": "ok"}),
         "results": results,
-        "served_every_call": ours is not None and ours["served_calls"] == ours["model_calls"],
-        "best_peer": max(peers, key=lambda name: peers[name]["tokens_per_second"], default=None),
+        "served_every_call": enabled is not None,
+        "best_peer": max(backends, key=lambda name: ran[name]["tokens_per_second"], default=None),
+        **_ratios(job, enabled, backends),
+        "fused": _fused(job, ran.get(names.FUSED), peers) if names.FUSED in results else None,
     }
 
-    def ratios(key: str) -> dict[str, float]:
-        if ours is None or not row["served_every_call"]:
-            return {}
-        return {name: ours[key] / figures[key] for name, figures in peers.items() if figures[key]}
 
-    speed_up = ratios("tokens_per_second")
-    return row | {
-        "speed_up": speed_up,
+def _if_served(ours: Json | None) -> Json | None:
+    """Its figures, if the kernels served every attention call of the model."""
+    return ours if ours is not None and ours["served_calls"] == ours["model_calls"] else None
+
+
+def _fused(job: Job, figures: Json | None, peers: Json) -> Json:
+    """It has ratios only if the kernels served all of attention, and some layers."""
+    ours = _if_served(figures) if figures and figures["layer_calls"]["served"] else None
+    ratios = _ratios(job, ours, peers)
+    warm = ratios["repeat_speed_up" if job.new_lengths else "speed_up"]
+    best = min((name for name in warm if name in names.STACKS), key=warm.get, default=None)
+    stock = peers.get(names.STOCK)
+    return {
+        "kernels_ran": ours is not None,
+        "handed_back": figures
+        and figures["layer_calls"]["handed_back"] + figures["optimizer_calls"]["handed_back"],
+        "over_stock": ratios["speed_up"].get(names.STOCK),
+        "best_stack": best,
+        "over_best_stack": warm.get(best),
+        "first_step_extra_ms": ours and stock and ours["first_step_ms"] - stock["first_step_ms"],
+        **ratios,
+    }
+
+
+def _ratios(job: Job, ours: Json | None, peers: Json) -> Json:
+    def of(key: str) -> dict[str, float]:
+        return {name: ours[key] / each[key] for name, each in peers.items() if ours and each[key]}
+
+    return {
+        "speed_up": of("tokens_per_second"),
         "speed_up_error": {
-            name: _standard_error(results[TILEWAVE.name]["steps"], peers[name]["steps"])
-            for name in speed_up
-            if not job.new_lengths and len(peers[name]["steps"]) > 1
+            name: _standard_error(ours["steps"], each["steps"])
+            for name, each in peers.items()
+            if ours and not job.new_lengths and len(each["steps"]) > 1
         },
-        "repeat_speed_up": ratios("repeat_tokens_per_second"),
-        "memory_ratio": ratios("peak_bytes"),
+        "repeat_speed_up": of("repeat_tokens_per_second"),
+        "memory_ratio": of("peak_bytes"),
     }
+
+
+def ratios_by_subject(row: Json) -> dict[str, Json]:
+    """For each of our contenders that was in the job, the part of `row` that holds its ratios."""
+    ran = (name for name in names.OURS if name in row["results"])
+    return {name: row["fused"] if name == names.FUSED else row for name in ran}
+
+
+def kernels_ran(row: Json, subject: str) -> bool:
+    """Whether the figures of `subject`, one of our contenders, are those of our kernels."""
+    return bool(row["fused"]["kernels_ran"] if subject == names.FUSED else row["served_every_call"])
 
 
 def _standard_error(ours: Sequence[Json], theirs: Sequence[Json]) -> float:

@@ -1,24 +1,23 @@
 """The model and the optimizer that a job's contenders share."""
 
-# The compiler's registry has no annotations.
-# mypy: allow-untyped-calls
-
-from collections.abc import Callable, Iterable
-from typing import Any
+import gc
+from collections.abc import Iterable
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tilewave._commands.blocks import blocks_of, count_attention_calls
-from tilewave._internals.timing import lookup_backend, without_autograd_cache
+import tilewave
+from tilewave._commands.blocks import count_attention_calls
 from tilewave.bench.failures import WrongResultError
 from tilewave.bench.gpu import wall_seconds
-from tilewave.bench.train.batches import Batch
+from tilewave.bench.train.batches import Batch, make_batch
 from tilewave.bench.train.gradients import Sample, sample_gradients
 from tilewave.bench.train.jobs import Job
 from tilewave.bench.train.models import build_model
 
-Forwards = list[Callable[..., Any]]
+# They keep nothing for a length, and are neither the default's backend nor ours.
+_NEUTRAL_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_SHORTEST_START_UP = 16
 
 
 class Training:
@@ -30,27 +29,28 @@ class Training:
     def __init__(self, job: Job, device: torch.device) -> None:
         self.job, self.device = job, device
         self.model = build_model(job, device)
-        self._blocks = blocks_of(self.model)
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         self._optimizer = torch.optim.AdamW(trained, lr=0.0, fused=True)
         self.attention_calls = count_attention_calls(self.model, checkpointed=job.lora)
-        self._eager: Forwards = [block.forward for block in self._blocks]
+        self.resting_bytes = 0
 
-    def new_forwards(self) -> Forwards:
-        """The blocks' forward functions for one contender. They compile when first called."""
-        if not self.job.compiled:
-            return self._eager
-        # Inductor would need a C++ compiler for the CPU, and many seconds.
-        backend = _own_backend("inductor" if self.device.type == "cuda" else "aot_eager")
-        return [
-            torch.compile(forward, backend=backend, fullgraph=True, dynamic=False)
-            for forward in self._eager
-        ]
+    def start_up(self) -> None:
+        """Pay in a short step for what all share: CUDA's libraries, the meter, AdamW's state.
 
-    def use(self, forwards: Forwards) -> None:
-        """From now on. The blocks' hooks stay outside the compiled code."""
-        for block, forward in zip(self._blocks, forwards, strict=True):
-            block.forward = forward
+        What stays allocated after it is `resting_bytes`.
+        """
+        length = max(_SHORTEST_START_UP, self.job.checked_length // 8)
+        with sdpa_kernel(_NEUTRAL_BACKENDS), tilewave.FlopMeter():
+            self.first_step(make_batch(self.job, self.model.config, length, self.device))
+        self.resting_bytes = self.settle()
+
+    def settle(self) -> int:
+        """Free garbage and the allocator's cache. Returns the bytes that stay on the GPU."""
+        if self.device.type != "cuda":
+            return 0
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_allocated()
 
     def step(self, batch: Batch) -> float:
         """Train on a batch. Returns the seconds from an idle device to an idle device."""
@@ -65,7 +65,7 @@ class Training:
         return wall_seconds(train, self.device)
 
     def first_step(self, batch: Batch) -> Sample:
-        """Returns a sample of the blocks' gradients, or raises if any gradient is not finite.
+        """Returns a sample of the gradients, or raises if any of them is not finite.
 
         The optimizer then sits out, since it would spoil the weights for everyone.
         """
@@ -74,25 +74,22 @@ class Training:
             gradients = [each.grad for each in self.model.parameters() if each.grad is not None]
             if not torch.nn.utils.get_total_norm(gradients).isfinite():
                 raise WrongResultError("its gradients are not finite")
-            sample = sample_gradients(self._blocks)
+            sample = sample_gradients(self.model)
             if not self._optimizer.state:  # Or the state would pin the activations' large blocks.
                 torch.cuda.empty_cache()
             self._optimizer.step()
             return sample
-        except torch.OutOfMemoryError:
-            self._optimizer.state.clear()  # It may be half made.
-            raise
         finally:
             self._optimizer.zero_grad()
 
     def warm_up_cublas(self, batches: Iterable[Batch]) -> None:
         """Take cuBLAS through the batches' shapes, or whoever met one first would pay for it.
 
-        One block is enough. Its attention runs on a backend that keeps nothing for a length.
+        One block is enough.
         """
         self.model.config.num_hidden_layers = 1
         try:
-            with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            with sdpa_kernel(_NEUTRAL_BACKENDS):
                 for batch in batches:
                     self._differentiate(batch)
         finally:
@@ -100,19 +97,6 @@ class Training:
             self._optimizer.zero_grad()
 
     def _differentiate(self, batch: Batch) -> None:
-        loss = self.model(**batch.text, **batch.images).loss  # The logits are let go here.
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.job.autocast):
+            loss = self.model(**batch.text, **batch.images).loss  # The logits are let go here.
         loss.backward()
-
-
-def _own_backend(name: str) -> Callable[..., Any]:
-    """The compiler's backend `name`, with graphs that no other contender gets.
-
-    Tracing fixes the attention operator, but neither Dynamo's guards nor AOTAutograd's cache know
-    of `sdpa_kernel`. Dynamo does tell backends apart. Inductor's own cache sees the operator.
-    """
-
-    def backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
-        with without_autograd_cache():
-            return lookup_backend(name)(graph, inputs)
-
-    return backend
