@@ -1,4 +1,4 @@
-# make demo     Train a small model on PyTorch's attention and on ours.   ARGS="--text FILE"
+# make demo     Train a small model, stock and with the fused step.       ARGS="--text FILE"
 # make test     Run the C++ tests and the Python tests.                   ARGS="-k layout"
 # make test-newest
 #               Run the Python tests on the newest release of torch.      ARGS="-k layout"

@@ -47,7 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", required=True)
     _add(commands, "run", run, "run a Python script with tilewave enabled")
-    _add(commands, "demo", demo, "train a small Llama on PyTorch's attention and on tilewave's")
+    _add(commands, "demo", demo, "train a small Llama, stock and with tilewave's fused step")
     _add(commands, "doctor", doctor, "check the installation, the GPU and the kernels")
     bench = commands.add_parser("bench", help="time tilewave beside its peers")
     benchmarks = bench.add_subparsers(title="benchmarks", required=True)

@@ -1,1 +1,1 @@
-"""`tilewave demo`: one Llama trained twice, on PyTorch's attention and on tilewave's."""
+"""`tilewave demo`: one Llama trained twice, stock and with tilewave's fused step."""

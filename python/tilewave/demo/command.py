@@ -20,7 +20,7 @@ from tilewave._commands.terminal import (
 from tilewave.demo import report
 from tilewave.demo.recipe import CPU_RECIPE, GPU_RECIPE, Recipe, make_batches
 from tilewave.demo.text import bundled_text, read_text
-from tilewave.demo.training import Run, metered_run, warm_up
+from tilewave.demo.training import Run, fused, metered_run, warm_up
 
 _MIN_STEPS = 2 * len(GPU_RECIPE.lengths)  # Each length is timed when new and when repeated.
 _MAX_STEPS = 10_000  # All batches are made beforehand, on the device.
@@ -29,9 +29,9 @@ _MAX_STEPS = 10_000  # All batches are made beforehand, on the device.
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Make `parser` the demo's."""
     parser.description = (
-        "Train a small Llama on batches of changing length, on PyTorch's default attention and on "
-        "tilewave, compare the losses and step times, and print the FLOP meter's report. Without "
-        "a Hopper GPU, a tiny model trains on the CPU and the kernels do not run."
+        "Train a small Llama on batches of changing length, stock and under tilewave.enable() and "
+        "tilewave.fuse(model), compare the losses and step times, and print the FLOP meter's "
+        "report. Without a Hopper GPU, a tiny model trains on the CPU and the kernels do not run."
     )
     parser.add_argument(
         "--text",
@@ -64,9 +64,11 @@ def run(arguments: argparse.Namespace) -> int:
     recipe = replace(recipe, steps=arguments.steps or recipe.steps, seed=arguments.seed)
     console = plain_console()
 
-    pytorch, ours = Run(recipe, nullcontext), Run(recipe, tilewave.enable)
+    pytorch, ours = Run(recipe, nullcontext), Run(recipe, fused)
     console.print(f"Text:    {len(text):,} bytes of {source}", soft_wrap=True)
     console.print(_describe(recipe, ours.parameters), soft_wrap=True)
+    with fused(ours.model) as fusion:
+        console.print(f"\n{fusion}", soft_wrap=True)
     _train(recipe, text, pytorch, ours)
     stats = tilewave.stats()
     meter_report = metered_run(recipe, make_batches(text, recipe)[: len(recipe.lengths)])
@@ -75,6 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
         report.loss_table(pytorch.steps, ours.steps),
         report.time_table(pytorch.steps, ours.steps, kernels_ran=not obstacle),
         report.calls_table(ours.attention_calls, stats),
+        report.layers_table(stats),
     ):
         console.print("", table)
     console.print(f"\ntilewave.stats() = {stats}", soft_wrap=True)
@@ -84,12 +87,14 @@ def run(arguments: argparse.Namespace) -> int:
     if obstacle:
         console.print(
             f"\ntilewave's kernels did not run. {obstacle}\n"
-            "Both runs used PyTorch's attention on the CPU, so the times say nothing of tilewave.",
+            "Both runs used PyTorch's operators on the CPU, so the times say nothing of tilewave.",
             style="bold",
             soft_wrap=True,
         )
     elif dict(ours.attention_calls) != stats["served"]:
         raise CommandError("the kernels did not serve every attention call of the model")
+    elif not stats["layers"]["served"]:
+        raise CommandError("the kernels did not serve any layer of the model")
     if not all(math.isfinite(step.loss) for step in ours.steps):
         raise CommandError("the loss on tilewave is not finite")
     return 0

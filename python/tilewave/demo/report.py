@@ -44,6 +44,14 @@ def time_table(pytorch: Sequence[Step], ours: Sequence[Step], *, kernels_ran: bo
     return table
 
 
+def layers_table(stats: Mapping[str, Any]) -> Table:
+    """What became of the calls outside attention."""
+    table = figures_table("Other calls", "served", "handed back")
+    for group in ("layers", "optimizer"):
+        table.add_row(group, str(stats[group]["served"]), str(stats[group]["handed_back"]))
+    return table
+
+
 def calls_table(model_calls: Mapping[str, int], stats: Mapping[str, Any]) -> Table:
     """The model's own count of attention calls beside `tilewave.stats()`."""
     table = figures_table("Attention calls", *_DIRECTIONS)

@@ -2,8 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +14,7 @@ from tilewave._commands.blocks import count_attention_calls
 from tilewave._commands.terminal import import_optional
 from tilewave.demo.recipe import Recipe
 
-Attention = Callable[[], AbstractContextManager[object]]
+Scope = Callable[[torch.nn.Module], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,19 @@ def build_llama(recipe: Recipe) -> torch.nn.Module:
     return model.train()
 
 
-class Run:
-    """A model in training. Its steps run inside `attention()`, which selects the kernels."""
+@contextmanager
+def fused(model: torch.nn.Module) -> Iterator[object]:
+    """All that a script adds for the fused step. Gives the list of what is fused."""
+    with tilewave.enable(), tilewave.fuse(model) as fusion:
+        yield fusion
 
-    def __init__(self, recipe: Recipe, attention: Attention) -> None:
+
+class Run:
+    """A model in training. Its steps run inside `scope(model)`, which selects the kernels."""
+
+    def __init__(self, recipe: Recipe, scope: Scope) -> None:
         self._recipe = recipe
-        self._attention = attention
+        self._scope = scope
         self.model = build_llama(recipe)
         self._optimizer = torch.optim.AdamW(self.model.parameters(), betas=(0.9, 0.95), fused=True)
         self.parameters = sum(weight.numel() for weight in self.model.parameters())
@@ -65,7 +72,7 @@ class Run:
     def step(self, tokens: torch.Tensor) -> None:
         """Train on one batch: float32 weights and, on a GPU, bfloat16 arithmetic."""
         self._optimizer.param_groups[0]["lr"] = self._recipe.learning_rate(len(self.steps))
-        with self._attention():
+        with self._scope(self.model):
             start = time.perf_counter()
             with torch.autocast(tokens.device.type, torch.bfloat16, enabled=tokens.is_cuda):
                 loss = self.model(input_ids=tokens, labels=tokens).loss
@@ -84,19 +91,20 @@ def warm_up(recipe: Recipe) -> None:
     def blank(length: int) -> torch.Tensor:
         return torch.zeros(recipe.batch, length, dtype=torch.long, device=recipe.device)
 
-    # Each run's attention loads its kernels at a length that training does not use.
-    for attention in (nullcontext, tilewave.enable):
-        Run(recipe, attention).step(blank(max(recipe.lengths) + 1))
+    # Each run loads its kernels at a length that training does not use.
+    scopes: tuple[Scope, ...] = (nullcontext, fused)
+    for scope in scopes:
+        Run(recipe, scope).step(blank(max(recipe.lengths) + 1))
 
     # cuBLAS and the allocator meet every length, while neither run's attention meets any.
-    spare = Run(recipe, lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION))
+    spare = Run(recipe, lambda _model: sdpa_kernel(SDPBackend.FLASH_ATTENTION))
     for length in reversed(recipe.lengths):
         spare.step(blank(length))
 
 
 def metered_run(recipe: Recipe, batches: Sequence[torch.Tensor]) -> str:
     """The meter's report on a run of its own, which leaves the two that are compared alike."""
-    run = Run(recipe, tilewave.enable)
+    run = Run(recipe, fused)
     with tilewave.FlopMeter(run.model, warm_up_steps=1) as meter:
         for tokens in batches:
             run.step(tokens)

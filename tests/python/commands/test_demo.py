@@ -131,6 +131,8 @@ def test_without_a_gpu_it_trains_and_says_so(tmp_path, capsys):
     assert figures(output, "last step")[1] / 2 < mine < figures(output, "first step")[1] / 2
     assert figures(output, "made by the model") == [CPU_RECIPE.steps * CPU_RECIPE.layers] * 2
     assert figures(output, "served by tilewave") == [0, 0]
+    served, handed_back = figures(output, "layers")
+    assert served == 0 < handed_back
     assert f"FLOPs per step, the mean of {len(CPU_RECIPE.lengths) - 1} steps" in output
 
 
@@ -172,3 +174,5 @@ def test_on_a_gpu_the_losses_agree_and_every_call_is_served(monkeypatch, capsys)
     assert figures(output, "last step")[1] < figures(output, "first step")[1]
     assert figures(output, "furthest apart")[2] < 0.02
     assert figures(output, "served by tilewave") == [recipe.steps * recipe.layers] * 2
+    served, handed_back = figures(output, "layers")
+    assert served > 0 == handed_back
