@@ -11,7 +11,7 @@ class Passes(TypedDict):
     backward: int
 
 
-class GemmCalls(TypedDict):
+class Calls(TypedDict):
     served: int
     handed_back: int
 
@@ -22,13 +22,20 @@ class OverlapCalls(TypedDict):
     plain: int
 
 
+class OptimizerCalls(TypedDict):
+    served: int
+    handed_back: int
+
+
 class Stats(TypedDict):
     served: Passes
     handed_back: Passes
     reasons: dict[str, int]
     copies: int
-    gemm: GemmCalls
+    layers: Calls
+    gemm: Calls
     overlap: OverlapCalls
+    optimizer: OptimizerCalls
 
 
 @untraced
@@ -40,6 +47,7 @@ def stats(reset: bool = False) -> Stats:
     "copies" counts tensors that were copied because the kernels cannot address them in place.
     "gemm" counts the products of `gemm()`, as {"served", "handed_back"}, and "overlap" the calls of
     `tilewave.distributed` by path, as {"signalled", "baseline", "plain"}.
+    "optimizer" counts fused AdamW's calls on CUDA under `enable()`, as {"served", "handed_back"}.
 
     Args:
         reset: also set every counter to zero.

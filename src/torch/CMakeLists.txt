@@ -23,6 +23,7 @@ set(attention_sources
   common/autocast.cpp
   common/differentiate.cpp
   common/stats.cpp
+  override/adamw.cpp
   override/backend_restriction.cpp
   override/flash_ops.cpp
   override/fused_ops.cpp
@@ -52,10 +53,18 @@ set(torch_libraries c10 torch_cpu)
 if(TILEWAVE_HAS_KERNELS)
   list(APPEND attention_sources attention/dropout.cpp attention/launch.cpp override/torch_cuda.cpp)
   list(APPEND product_sources
+    override/adamw_launch.cpp
     gemm/gemm_launch.cpp
     gemm/matrices.cpp
     gemm/overlap_ops.cpp
     gemm/plan_ops.cpp)
+  set(layer_sources
+    layers/activation.cpp
+    layers/cross_entropy.cpp
+    layers/head.cpp
+    layers/norm.cpp
+    layers/rotary.cpp)
+  set_source_files_properties(${layer_sources} PROPERTIES UNITY_GROUP layers)
   list(APPEND torch_libraries c10_cuda torch_cuda)
   set(built_for "${TILEWAVE_TORCH_VERSION} ${TILEWAVE_TORCH_CUDA}")
 else()
@@ -63,7 +72,8 @@ else()
   set(built_for "${TILEWAVE_TORCH_VERSION}\n${TILEWAVE_OBSTACLE}\n${TILEWAVE_REMEDY}")
 endif()
 
-add_library(tilewave_torch MODULE ${attention_sources} ${meter_sources} ${product_sources})
+add_library(tilewave_torch MODULE ${attention_sources} ${meter_sources} ${product_sources}
+            ${layer_sources})
 # Nearly all the compile time goes to torch's headers, so they are read once for each group.
 set_source_files_properties(${attention_sources} PROPERTIES UNITY_GROUP attention)
 set_source_files_properties(${meter_sources} PROPERTIES UNITY_GROUP meter)
