@@ -17,6 +17,7 @@ _BACKENDS = {
     "aten::_scaled_dot_product_flash_attention": FLASH_ATTENTION_2.name,
     "aten::_scaled_dot_product_efficient_attention": MEMORY_EFFICIENT.name,
     "aten::_scaled_dot_product_attention_math": _MATH,
+    "flash_attn_3::": "FA3",
     "tilewave::attention": "tilewave",
 }
 # What the function runs outside its backend converts and pads masks. `contiguous`, `reshape` and
