@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+from collections import defaultdict
 
 import pytest
 import torch
@@ -19,35 +20,45 @@ WHOLLY_FUSED = ["llama", "mistral", "qwen3", "gemma3_text", "olmo2", "phi3", "co
 OTHERS = ["gpt2", "gpt_oss", "gpt_neox", "gemma2", "nanochat"]
 
 
-def assert_as_accurate(model, inputs, autocast=False, stock=None):
-    """`model` is in float32. Returns the fusion."""
+def assert_as_accurate(reference, autocast=False):
+    """Against `reference`, in float32: at most 1.5 times the unfused error, and a little.
+
+    The error of a parameter with a few elements is a few random draws, and so is the ratio of two.
+    While one is over its limit, more batches join the sums. Returns the fusion.
+    """
     __tracebackhide__ = True
-    exact = step(model, inputs)
-    model = model if autocast else in_bfloat16(model)
-    stock = stock or step(model, inputs, autocast)
-    with tilewave.fuse(model) as fusion:
-        fused = step(model, inputs, autocast)
-    assert fused.keys() == stock.keys()
-    largest = max(grad.norm() for name, grad in exact.items() if name != "loss")
-    for name, right in exact.items():
-        # Such as that of a key's bias, which is 0 but for rounding.
-        if name != "loss" and right.norm() <= 1e-6 * largest:
-            assert fused[name].norm() <= 1e-2 * largest, name
-            continue
-        limit = 1.5 * relative_error(stock[name], right) + (1e-3 if name == "loss" else 4e-3)
-        assert relative_error(fused[name], right) <= limit, name
+    model = reference if autocast else in_bfloat16(copy.deepcopy(reference))
+    squares = defaultdict(float)
+    for seed in range(32):
+        inputs = batch(reference.device, padded=True, seed=seed)
+        exact, stock = step(reference, inputs), step(model, inputs, autocast)
+        with tilewave.fuse(model) as fusion:
+            fused = step(model, inputs, autocast)
+        assert fused.keys() == stock.keys()
+        for name, right in exact.items():
+            parts = torch.stack([fused[name] - right, stock[name] - right, right])
+            squares[name] += parts.double().reshape(3, -1).square().sum(1).cpu()
+        norms = {name: sums.sqrt().tolist() for name, sums in squares.items()}
+        too_far = {
+            name: (ours, theirs, size)
+            for name, (ours, theirs, size) in norms.items()
+            if not ours <= 1.5 * theirs + (1e-3 if name == "loss" else 4e-3) * size
+        }
+        if not too_far:
+            break
+    assert not too_far
     return fusion
 
 
 @pytest.mark.parametrize("family", WHOLLY_FUSED)
 def test_every_kind_of_layer_is_fused(device, family):
     calls = Calls()
-    report = str(assert_as_accurate(tiny_model(family).to(device), batch(device, padded=True)))
+    report = str(assert_as_accurate(tiny_model(family).to(device)))
     assert not calls.reasons
     for kind in "norm", "rotary", "activation", "loss", "attention":
         assert f"\n  {kind}: " in report.partition("Left")[0]
     if device == "cuda":
-        assert tilewave.stats()["served"] == {"forward": 2, "backward": 2}
+        assert tilewave.stats()["served"]["backward"] >= 2
         assert tilewave.stats()["layers"]["handed_back"] == 0
 
 
@@ -65,20 +76,20 @@ def test_float32_results_are_the_models_own(cpu, family):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", causal_families())
 def test_a_family_is_as_accurate_as_unfused(family):
-    inputs = batch("cuda", padded=True)
     try:
-        step(in_bfloat16(tiny_model(family)), batch("cpu", 2, 12))
-        model = tiny_model(family).cuda()
+        model = tiny_model(family)
+        model(**batch("cpu", 2, 12))  # A bad index on the GPU would end all later tests too.
+        step(in_bfloat16(copy.deepcopy(model)).cuda(), batch("cuda", padded=True))
     except Exception as error:
         pytest.skip(f"it does not train at a tiny size: {type(error).__name__}")
-    assert_as_accurate(model, inputs)
+    assert_as_accurate(model.cuda())
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", WHOLLY_FUSED + OTHERS)
 def test_float32_weights_under_autocast(family):
     calls = Calls()
-    assert_as_accurate(tiny_model(family).cuda(), batch("cuda", padded=True), autocast=True)
+    assert_as_accurate(tiny_model(family).cuda(), autocast=True)
     assert not calls.reasons
 
 

@@ -32,6 +32,24 @@ _SIZES = {
     "mamba_n_heads": 4,
     "max_position_embeddings": 128,
 }
+_GEMMA3N = {"num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.0, 0.0]}
+# What the families whose sizes depend on one another need besides.
+_CHANGES = {
+    "cpmant": {"dim_ff": 96, "dim_head": 16},
+    "dots1": {"n_shared_experts": 1},
+    "gemma3n": _GEMMA3N,
+    "gemma3n_text": _GEMMA3N,
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "kimi_linear": {"linear_head_dim": 16, "linear_num_heads": 4, "num_experts_per_token": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mamba2": {"num_heads": 8, "n_groups": 1},
+    "roc_bert": {"shape_vocab_size": 16, "pronunciation_vocab_size": 16},
+    "xlnet": {"d_head": 16, "d_inner": 96},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"layers_block_type": ["hybrid", "hybrid"]},
+    "zamba2": {"layers_block_type": ["hybrid", "hybrid"]},
+    "zaya": {"num_experts_per_tok": 1},
+}
 _MAX_PARAMETERS = 3_000_000
 
 
@@ -52,7 +70,7 @@ def _config(family, changes):
                 sizes[name] = size
     if "kv_lora_rank" in sizes:
         sizes["num_key_value_heads"] = sizes["num_attention_heads"]
-    return type(default)(**sizes | changes)
+    return type(default)(**sizes | _CHANGES.get(family, {}) | changes)
 
 
 def tiny_model(family, **changes):
@@ -80,14 +98,15 @@ def tiny_model(family, **changes):
 
 
 def in_bfloat16(model):
-    """As `from_pretrained` would load it: buffers such as rotary frequencies keep their dtype."""
-    for parameter in model.parameters():
-        parameter.data = parameter.data.bfloat16()
+    """As `from_pretrained` would load it: rotary frequencies stay in float32."""
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.is_floating_point() and "inv_freq" not in name:
+            tensor.data = tensor.data.bfloat16()
     return model
 
 
-def batch(device, rows=4, length=48, padded=False):
-    generator = torch.Generator().manual_seed(1)
+def batch(device, rows=4, length=48, padded=False, seed=0):
+    generator = torch.Generator().manual_seed(seed)
     ids = torch.randint(1, VOCABULARY, (rows, length), generator=generator).to(device)
     inputs = {"input_ids": ids, "labels": ids.clone(), "use_cache": False}
     if padded:
