@@ -5,7 +5,6 @@ The model still makes its masks for that implementation, so they mean what they 
 
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from inspect import signature
 from types import FunctionType, SimpleNamespace
@@ -19,7 +18,7 @@ import tilewave
 from tilewave import _device
 from tilewave._fuse import functions, tensors
 from tilewave._fuse.namespaces import substituting
-from tilewave._internals.fuse import forward_hooks, is_plain_eager
+from tilewave._internals.fuse import forward_hooks, is_plain_eager, without_modes
 
 _STOCK_SDPA = F.scaled_dot_product_attention
 _SDPA_MODULE = "transformers.integrations.sdpa_attention"
@@ -146,8 +145,8 @@ def _computes_sinks(function: FunctionType) -> bool:
     )
     if reads_others or signature(function).parameters.keys() - {"kwargs"} != _EAGER_PARAMETERS:
         return False
-    with ThreadPoolExecutor(1) as thread:  # It has none of the caller's modes.
-        return thread.submit(_agrees_on_samples, function).result()
+    with without_modes():
+        return _agrees_on_samples(function)
 
 
 def _agrees_on_samples(function: Callable[..., Any]) -> bool:

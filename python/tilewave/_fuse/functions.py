@@ -2,10 +2,13 @@
 
 import dis
 from collections.abc import Callable, Iterator
+from functools import cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from tilewave._untraced import never_compiled
+
+_COMPREHENSIONS = "<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"
 
 
 class _Globals(dict[str, Any]):
@@ -49,6 +52,21 @@ def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
             yield from instructions_of(constant)
 
 
+@cache
+def globals_read(code: CodeType) -> frozenset[str]:
+    return frozenset(each.argval for each in instructions_of(code) if each.opname == "LOAD_GLOBAL")
+
+
+def shares_globals(code: CodeType) -> bool:
+    """Whether it defines a function that reads one. Dynamo could not compile a copy's."""
+    return any(
+        shares_globals(inner) if inner.co_name in _COMPREHENSIONS else globals_read(inner)
+        for inner in code.co_consts
+        if isinstance(inner, CodeType)
+    )
+
+
+@cache
 def sets_globals(function: FunctionType) -> bool:
     """A copy would set its own."""
     return "globals" in function.__code__.co_names or any(

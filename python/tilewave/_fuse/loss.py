@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewave._fuse import tensors
+from tilewave._fuse.saving import call_saving
 from tilewave._fuse.tensors import is_plain, signature_of
 from tilewave._internals.fuse import is_plain_eager
 from tilewave._library import ops
@@ -47,7 +48,8 @@ def _float32_loss(
     ):
         raise _HandBack("it is not given one int64 label for each row")
     operator: Callable[..., tuple[Tensor, Tensor]] = ops._cross_entropy.default
-    return operator(input, target, _REDUCTIONS.index(reduction), ignore_index)[0]
+    options = target, _REDUCTIONS.index(reduction), ignore_index
+    return call_saving(operator, lambda logits: operator(logits, *options)[0], input)
 
 
 def cross_entropy(input: Any, target: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewave._fuse import symbols
+from tilewave._fuse.saving import call_saving
 from tilewave._fuse.symbols import Symbol, Unproven, agree, operators_of, sources_of
 from tilewave._fuse.tensors import MAX_WIDTH, count_handed_back, is_plain
 from tilewave._library import ops
@@ -28,7 +29,7 @@ _TOLERANCE = 2e-6
 SINGLE_KERNEL = "is a single kernel of PyTorch's already"
 
 
-@dataclass
+@dataclass(eq=False)
 class _Activation:
     """`x` and `up` are places among the sources: the call's tensors, then submodules' results."""
 
@@ -37,6 +38,8 @@ class _Activation:
     gate_half: int | None
     kind: int
     dtype: torch.dtype
+    is_contiguous: bool
+    takes_arguments: bool
     traced: tuple[torch.dtype, torch.device]  # What the trace took its inputs to be.
 
     def __call__(self, sources: list[Any]) -> Tensor | None:
@@ -50,8 +53,17 @@ class _Activation:
             return None
         if self.gate_half is not None and width % 2:
             return None
-        out: Tensor = ops._activation.default(x, up, self.gate_half, self.kind, self.dtype)
-        return out
+        options = self.gate_half, self.kind, self.dtype
+        operator: Callable[..., Tensor] = ops._activation.default
+
+        def on(x: Tensor) -> Tensor:
+            if up is None:
+                return operator(x, None, *options)
+            return call_saving(self, lambda kept: operator(x, kept, *options), up)
+
+        # Only the layer's own code has a submodule's result, and it changes nothing in place.
+        out = call_saving(self, on, x) if self.takes_arguments else operator(x, up, *options)
+        return out.contiguous() if self.is_contiguous else out
 
 
 @dataclass
@@ -85,13 +97,17 @@ class Program:
         count_handed_back(name, "an activation's inputs have unexpected types or shapes")
         done = [(name, result) for (name, _), result in zip(self.steps, results, strict=False)]
 
-        def call(name: str, x: object) -> Any:
-            return done.pop(0)[1] if done and done[0][0] == name else getattr(module, name)(x)
+        class Submodule(str):
+            def __getattribute__(self, attribute: str) -> Any:
+                return getattr(getattr(module, self), attribute)
+
+            def __call__(self, x: object) -> Any:
+                return done.pop(0)[1] if done and done[0][0] == self else getattr(module, self)(x)
 
         class Resumed:
             def __getattribute__(_, name: str) -> Any:
                 if any(name == each for each, _ in self.steps):
-                    return partial(call, name)
+                    return Submodule(name)
                 value = getattr(module, name)
                 is_method = isinstance(value, MethodType) and value.__self__ is module
                 return MethodType(value.__func__, resumed) if is_method else value
@@ -139,6 +155,13 @@ def _explain(symbol: Symbol) -> int | _Activation | None:
         for kind, curve in enumerate(_CURVES):
             if agree(symbol.numbers, curve(gate) * factor, _TOLERANCE * (gate * factor).abs()):
                 return _Activation(
-                    x, up, gate_half, kind, symbol.dtype, (first.dtype, first.device)
+                    x,
+                    up,
+                    gate_half,
+                    kind,
+                    symbol.dtype,
+                    is_contiguous=symbol.numbers.is_contiguous(),
+                    takes_arguments=first.hidden < first.numbers.dim(),
+                    traced=(first.dtype, first.device),
                 )
     return None

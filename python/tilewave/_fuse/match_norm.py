@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewave._fuse import symbols
+from tilewave._fuse.saving import call_saving
 from tilewave._fuse.symbols import Symbol, agree, operators_of, sources_of
 from tilewave._fuse.tensors import has_rows
 from tilewave._library import ops
@@ -71,6 +72,7 @@ def _run(x: int, weight: Run, bias: Run, options: tuple[Any, ...]) -> Run:
     def run(module: Any, tensors: list[Tensor]) -> Any:
         if not has_rows(tensors[x]):
             return NotImplemented
-        return norm(tensors[x], weight(module, tensors), bias(module, tensors), *options)
+        others = weight(module, tensors), bias(module, tensors), *options
+        return call_saving(run, lambda rows: norm(rows, *others), tensors[x])
 
     return run

@@ -23,6 +23,7 @@ class Turn:
     sin: int
     new_dims: tuple[int, ...]  # Where the tables are unsqueezed.
     columns: int | None  # How much of the tables is read, if not all.
+    is_reversed: bool  # It turns the other way.
     options: tuple[Any, ...]
 
     def fits(self, tensors: list[Tensor]) -> bool:
@@ -44,6 +45,7 @@ class Turn:
         cos, sin = tensors[self.cos], tensors[self.sin]
         if self.columns is not None:
             cos, sin = cos[..., : self.columns], sin[..., : self.columns]
+        sin = -sin if self.is_reversed else sin
         return ops._rotary.default(tensors[self.x], cos, sin, self.new_dims, *self.options)
 
 
@@ -58,19 +60,22 @@ def match_rotary(out: Symbol) -> Turn | None:
         if x.shape != out.numbers.shape or cos.shape != sin.shape or cos.dim() > x.dim():
             continue
         width = cos.size(-1)
-        for new_dims, interleaved, (turned, columns) in product(
+        for is_reversed, new_dims, interleaved, (turned, columns) in product(
+            (False, True),
             combinations(range(x.dim() - 1), x.dim() - cos.dim()),
             (False, True),
             ((width, None), (2 * width, None), (width, width // 2)),
         ):
             if turned % 2 or turned > x.size(-1):
                 continue
-            tables = [table[..., :columns] for table in (cos, sin)]
+            tables = [table[..., :columns] for table in (cos, -sin if is_reversed else sin)]
             for dim in new_dims:
                 tables = [table.unsqueeze(dim) for table in tables]
             if agree(out.numbers, _turned(x, tables, turned, interleaved)):
                 options = turned, interleaved, rounds, out.dtype, out.numbers.is_contiguous()
-                return Turn(places[0], places[1], places[2], new_dims, columns, options)
+                return Turn(
+                    places[0], places[1], places[2], new_dims, columns, is_reversed, options
+                )
     return None
 
 

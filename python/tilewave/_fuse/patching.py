@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from functools import update_wrapper
+from inspect import signature
 from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,7 +18,15 @@ import torch
 from torch import nn
 
 from tilewave import _device
-from tilewave._internals.fuse import next_node_number, number_of, running_node
+from tilewave._fuse import tensors
+from tilewave._fuse.saving import watch
+from tilewave._internals.fuse import (
+    is_in_custom_forward,
+    is_plain_eager,
+    next_node_number,
+    number_of,
+    running_node,
+)
 from tilewave._locks import state_lock
 from tilewave._untraced import outside_dynamo
 
@@ -33,28 +42,22 @@ class Site:
     def __init__(self) -> None:
         self.routes: dict[object, Route] = {}  # By the function that each stands in for.
         self.is_automatic = False
-        self._fusions = 0
-        # The thread that last changed `_fusions`, and the number of its next autograd node.
-        self._toggled = 0, 0
+        self.fusions = 0
+        self._has_trained = False
+        # The thread of its last call, and the number of that thread's next autograd node then.
+        self._last_call = threading.get_ident(), next_node_number()
         # From which node on its calls were fused, or were not.
         self._changes = deque([(0, False)], maxlen=_KEPT_CHANGES)
         self._in_inner_checkpoint: bool | None = None
 
-    def add_fusions(self, count: int) -> None:
-        was_fused = self._fusions > 0
-        self._fusions += count
-        if was_fused != (self._fusions > 0):
-            self._toggled = threading.get_ident(), next_node_number()
-
-    def is_fused(self) -> bool:
+    def is_fused(self, module: nn.Module) -> bool:
         """For the call that is beginning. A recomputation does as its forward pass did."""
         if (node := running_node()) is None:
-            fused = self._fusions > 0 or (self.is_automatic and _is_on_hopper())
-            if fused != self._changes[-1][1]:
-                # Another thread's numbers say nothing about this one's nodes.
-                thread, first = self._toggled
-                self._changes.append((first if thread == threading.get_ident() else 0, fused))
-            self._in_inner_checkpoint = None
+            fused = self.fusions > 0 or (self.is_automatic and _is_on_hopper())
+            if fused and not is_plain_eager():
+                tensors.count_handed_back(type(module).__name__, tensors.NOT_EAGER)
+                fused = False
+            self._note_call(fused)
             return fused
         number, inner = number_of(node), self._in_inner_checkpoint
         before = (was for first, was in reversed(self._changes) if first <= number)
@@ -62,6 +65,19 @@ class Site:
         # The node of a reentrant checkpoint within another is made in the backward pass.
         self._in_inner_checkpoint = None if torch.is_grad_enabled() else fused
         return fused
+
+    def _note_call(self, fused: bool) -> None:
+        last_thread, last_number = self._last_call
+        thread, number = self._last_call = threading.get_ident(), next_node_number()
+        self._in_inner_checkpoint = None
+        if fused and not self._has_trained and (torch.is_grad_enabled() or is_in_custom_forward()):
+            self._has_trained = watch.is_on = True
+        if fused == self._changes[-1][1]:
+            return
+        # A reentrant checkpoint has made its node already, and any other kind is yet to. Another
+        # thread's numbers say nothing about this one's.
+        first = last_number if is_in_custom_forward() else number
+        self._changes.append((first if thread == last_thread else 0, fused))
 
 
 _hopper_answers: list[bool] = []
@@ -78,9 +94,9 @@ sites: WeakKeyDictionary[nn.Module, Site] = WeakKeyDictionary()
 _originals: dict[object, Any] = {}  # By wrapper.
 
 
-def own_forward(kind: type) -> Any:
-    forward = kind.forward  # type: ignore[attr-defined]
-    return _originals.get(forward, forward) if type(forward) is FunctionType else forward
+def unwrapped(method: Any) -> Any:
+    """A class's own method, if `method` is our wrapper of it."""
+    return _originals.get(method, method) if type(method) is FunctionType else method
 
 
 def add_route(module: nn.Module, name: str, route: Route) -> Site:
@@ -95,7 +111,7 @@ def add_route(module: nn.Module, name: str, route: Route) -> Site:
             _originals[wrapper] = function
             setattr(owner, name, member.getter(wrapper) if is_property else wrapper)
         site = sites.setdefault(module, Site())
-        site.routes[_originals.get(function, function)] = route
+        site.routes[unwrapped(function)] = route
         return site
 
 
@@ -108,7 +124,9 @@ def _serve(route: Route, module: nn.Module, args: tuple[Any, ...], kwargs: dict[
 def _route_of(module: nn.Module, original: object) -> Route | None:
     site = sites.get(module) if isinstance(module, nn.Module) else None
     return (
-        site.routes.get(original) if site and original in site.routes and site.is_fused() else None
+        site.routes.get(original)
+        if site and original in site.routes and site.is_fused(module)
+        else None
     )
 
 
@@ -126,4 +144,5 @@ def _wrapper_of(original: FunctionType) -> FunctionType:
         forward.__code__.replace(), original.__globals__, closure=forward.__closure__
     )
     update_wrapper(wrapper, original)
+    vars(wrapper)["__signature__"] = signature(original)  # For getfullargspec.
     return wrapper

@@ -1,21 +1,20 @@
 """Traces a function once for each kind of call, and runs the kernels that match."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewave._fuse import symbols, tensors
+from tilewave._fuse import tensors
 from tilewave._fuse.match_activation import match_program
 from tilewave._fuse.match_norm import match_norm
 from tilewave._fuse.match_rotary import match_rotary
 from tilewave._fuse.sandbox import SCALARS, Guards, Sandbox
 from tilewave._fuse.symbols import Symbol, Trace, Unproven
 from tilewave._fuse.tensors import Signature, is_plain, signature_of
-from tilewave._internals.fuse import is_plain_eager
+from tilewave._internals.fuse import is_plain_eager, without_modes
 
 # Takes the module, the call's tensors, and all its arguments. Gives NotImplemented to hand back.
 _Run = Callable[[Any, list[Tensor], tuple[Any, ...], dict[str, Any]], Any]
@@ -33,7 +32,6 @@ class Plan:
     kind: str = ""  # "norm", "rotary" or "activation", if a kernel matches.
     run: _Run | None = None
     reason: str = ""  # Why there is no `run`.
-    has_curve: bool = False
 
 
 _TOO_MANY = Plan(Guards(), reason="its attributes or arguments keep changing")
@@ -86,9 +84,8 @@ class Planner:
                 return plan
         if len(plans) >= _MAX_PLANS or len(self.plans) >= _MAX_KINDS_OF_CALL:
             return _TOO_MANY
-        # A new thread has none of the caller's modes, which must not see the trace's operators.
-        with ThreadPoolExecutor(1) as thread:
-            plan = thread.submit(self._trace, module, arguments, keywords, autocast).result()
+        with without_modes():
+            plan = self._trace(module, arguments, keywords, autocast)
         self.plans.setdefault(key, []).append(plan)
         return plan
 
@@ -122,8 +119,7 @@ class Planner:
         except Unproven as refusal:
             plan.reason = f"it {refusal}"
         except Exception as error:
-            plan.reason = f"tracing it raised {type(error).__name__}"
-        plan.has_curve = any(each.made_by in symbols.CURVES for each in trace.symbols)
+            plan.reason = f"tracing it raised {error!r}".partition("\\n")[0]
         return plan
 
     def _match(self, result: Any, sandbox: Sandbox) -> tuple[str, _Run]:

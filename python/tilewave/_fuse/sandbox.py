@@ -7,6 +7,7 @@ call: while the guards hold, the code would do the same again.
 
 import builtins
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from tilewave._fuse import functions, symbols
-from tilewave._fuse.patching import own_forward
+from tilewave._fuse.patching import unwrapped
 from tilewave._fuse.symbols import Symbol, Trace, Unproven, refuse
 from tilewave._fuse.tensors import is_plain, signature_of
 from tilewave._internals.fuse import has_hooks
@@ -50,12 +51,22 @@ def _describe(value: Any) -> object:
     return value if callable(value) or value is _MISSING or kind is ModuleType else kind
 
 
+def _runs_code(owner: object, name: str) -> bool:
+    """Whether reading this attribute may do anything, as a property's getter may."""
+    stored = getattr_static(type(owner), name, None)
+    if hasattr(stored, "__get__") and type(stored) not in (FunctionType, staticmethod):
+        return True
+    fallback = getattr(type(owner), "__getattr__", None)
+    is_stored = getattr_static(owner, name, _MISSING) is not _MISSING
+    return not is_stored and fallback not in (None, nn.Module.__getattr__)
+
+
 def _forward_if_bare(module: Any) -> Any:
     """Its class's own `forward`, if calling the module runs that and nothing else."""
     kind = type(module)
     if kind.__call__ is not nn.Module.__call__ or "forward" in vars(module) or has_hooks(module):
         return None
-    return own_forward(kind)
+    return unwrapped(kind.forward)
 
 
 @dataclass
@@ -162,10 +173,11 @@ class Sandbox:
             raise Unproven("sets a variable outside itself")
         if any(step.opname in ("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH") for step in steps):
             raise Unproven("has a `with` or a `try`")
-        if "super" in code.co_names:
-            raise Unproven("uses super")
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
 
         def look_up(name: str) -> Any:
+            if name == "super" and "__class__" in cells and name not in function.__globals__:
+                return partial(self._super, cells["__class__"].cell_contents)
             if name in function.__globals__:
                 return self._guarded(partial(function.__globals__.get, name, _MISSING), name)
             if name not in _BUILTINS:
@@ -173,14 +185,31 @@ class Sandbox:
             return _BUILTINS[name]
 
         closure = tuple(
-            CellType(self._guarded(partial(getattr, cell, "cell_contents"), ""))
-            for cell in function.__closure__ or ()
+            CellType(
+                None
+                if name == "__class__"
+                else self._guarded(partial(getattr, cell, "cell_contents"), name)
+            )
+            for name, cell in cells.items()
         )
         copy = functions.with_globals(function, look_up, closure, builtins={})
         copy.__defaults__ = self._admit(function.__defaults__)
         keywords = function.__kwdefaults__ or {}
         copy.__kwdefaults__ = {name: self._admit(each) for name, each in keywords.items()}
         return copy
+
+    def _super(self, kind: Any) -> Any:
+        caller = sys._getframe(1)
+        owner = self._object("", self._module)
+        if caller.f_locals[caller.f_code.co_varnames[0]] is not owner:
+            raise Unproven("uses super in a submodule")
+        parent = super(kind, type(self._module))
+
+        def read(name: str) -> Any:
+            method = self._guarded(lambda: unwrapped(getattr(parent, name)), f"super().{name}")
+            return partial(method, owner)
+
+        return _stand_in(read, refuse("calls super"))
 
     def _tensor(self, path: str, tensor: Tensor) -> Symbol:
         if tensor.dim() != 1 or not tensor.is_floating_point():
@@ -193,9 +222,8 @@ class Sandbox:
             whole = f"{path}.{name}".lstrip(".")
             if path and whole not in self._stand_ins:
                 self._guard(path, type)
-            # It may compute anything, and other things at each call.
-            if isinstance(getattr_static(type(real), name, None), property):
-                raise Unproven(f"reads the property `{whole}`")
+            if _runs_code(real, name):
+                raise Unproven(f"reads `{whole}`, which is computed")
             value = getattr(real, name, _MISSING)
             self._guard(whole, _describe)
             if value is _MISSING:

@@ -8,12 +8,13 @@ from types import FunctionType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from tilewave._fuse import attention, functions, loss
 from tilewave._fuse.match_activation import SINGLE_KERNEL
 from tilewave._fuse.namespaces import substituting
-from tilewave._fuse.patching import Route, Site, add_route, own_forward
+from tilewave._fuse.patching import Route, Site, add_route, unwrapped
 from tilewave._fuse.plans import Plan, planner_of
 from tilewave._fuse.tensors import Signature
 
@@ -39,7 +40,7 @@ def survey(module: nn.Module, *, is_complete: bool = True) -> Findings:
 
 def _survey(module: nn.Module, is_complete: bool) -> Findings:
     findings, name = Findings(), type(module).__name__
-    forward = own_forward(type(module))
+    forward = unwrapped(type(module).forward)
     if "forward" in vars(module):
         findings.left.append((name, "another library has replaced its `forward`"))
     elif type(forward) is FunctionType and forward is not nn.Module.forward:
@@ -49,10 +50,11 @@ def _survey(module: nn.Module, is_complete: bool) -> Findings:
             findings.fused.append((name, plan.kind))
         else:
             _survey_globals(module, forward, findings)
-            is_leaf = not any(True for _ in module.children())
-            is_own = not forward.__module__.startswith("torch.")
-            is_notable = plan and (plan.has_curve or is_leaf) and SINGLE_KERNEL not in plan.reason
-            if plan and is_notable and is_own and not findings.fused:
+            # Containers of blocks, and PyTorch's own layers, would only lengthen the list.
+            is_small = not any(True for child in module.children() for _ in child.children())
+            is_listed = is_small and not forward.__module__.startswith("torch.")
+            is_new = not (findings.fused or findings.left)
+            if plan and is_listed and is_new and SINGLE_KERNEL not in plan.reason:
                 findings.left.append((name, plan.reason))
 
     modeling = sys.modules.get("transformers.modeling_utils")
@@ -84,7 +86,7 @@ def _plan_of(function: FunctionType, module: nn.Module | None) -> Plan:
     count, dtype, width = len(_required(function)), torch.bfloat16, _WIDTH
     if module is not None:
         count -= 1
-        if isinstance(shape := getattr(module, "normalized_shape", None), tuple) and shape:
+        if isinstance(shape := vars(module).get("normalized_shape"), tuple) and shape:
             width = shape[-1]
         for vector in module.parameters(recurse=False):
             if vector.dim() == 1 and vector.is_floating_point():
@@ -112,7 +114,7 @@ def _survey_globals(module: nn.Module, forward: FunctionType, findings: Findings
     name, names = type(module).__name__, inner.__code__.co_names
     found: list[tuple[str, str]] = []
     replaced: list[object] = []
-    for value in (inner.__globals__.get(each) for each in names):
+    for value in map(inner.__globals__.get, sorted(functions.globals_read(inner.__code__))):
         if attention.is_registry(value):
             found.append((name, "attention"))
             replaced.append(value)
@@ -121,7 +123,7 @@ def _survey_globals(module: nn.Module, forward: FunctionType, findings: Findings
             replaced.append(value)
         elif type(value) is FunctionType and {"cos", "freqs_cis"} & {*_required(value)}:
             findings.left.append((value.__name__, plan.reason))
-    if "cross_entropy" in names:
+    if "cross_entropy" in names and F.cross_entropy is loss.STOCK_CROSS_ENTROPY:
         found.append((name, "loss"))
         replaced.append(loss.STOCK_CROSS_ENTROPY)
     if "linear" in names and any(map(loss.is_odd_head, module.parameters())):
@@ -133,7 +135,9 @@ def _survey_globals(module: nn.Module, forward: FunctionType, findings: Findings
         findings.site = add_route(module, "forward", route)
         findings.fused += found
     else:
-        findings.left.append((name, "its `forward` sets globals, or a decorator hides it"))
+        findings.left.append(
+            (name, "its `forward` sets globals, defines functions or is hidden by a decorator")
+        )
 
 
 @cache
@@ -154,7 +158,9 @@ class _Identities(tuple[Any, ...]):
 @cache
 def _route_with(forward: FunctionType, replaced: _Identities) -> Route | None:
     substitutes = {id(each): _substitute_for(each) for each in replaced}
-    if functions.sets_globals(unwrap(forward)):
+    if functions.sets_globals(unwrap(forward)) or functions.shares_globals(
+        unwrap(forward).__code__
+    ):
         return None
     copy = functions.redecorated(forward, lambda inner: substituting(inner, substitutes))
     return copy and (lambda module, args, kwargs: copy(module, *args, **kwargs))

@@ -27,6 +27,7 @@ _WIDENED = {"pow": "pow.Tensor_Scalar", "sum": "sum.dim_IntList"} | {
 }
 # Of a sample's rows, so that a term which matters only to tiny or huge inputs shows.
 _SCALES = 1, 1e-8, 3, 1e-5, 0.3, 1e-2, 30, 1e4
+_MAX_TRACED_WIDTH = 2**18
 
 
 class Unproven(Exception):
@@ -54,6 +55,8 @@ class Trace:
 
     def source(self, dtype: torch.dtype, rank: int, width: int, hidden: int) -> "Symbol":
         """A tensor from outside. Its first two dimensions are transposed, to see who keeps that."""
+        if width > _MAX_TRACED_WIDTH:
+            raise Unproven(f"has rows of more than {_MAX_TRACED_WIDTH} elements")
         shape = *[self.size] * (rank - 1), width
         rows = torch.randn(shape, generator=self.random, dtype=torch.float64).view(-1, width) + 0.25
         rows *= rows.new_tensor([[_SCALES[row % len(_SCALES)]] for row in range(len(rows))])
@@ -226,10 +229,15 @@ def _to(x: Symbol, *given: Any, **named: Any) -> Symbol:
 def _reshape(x: Symbol, *sizes: Any) -> Symbol:
     if len(sizes) == 1 and isinstance(sizes[0], tuple | list):
         (sizes,) = sizes
-    kept = [size.hidden_dim for size in sizes[: x.hidden] if isinstance(size, HiddenSize)]
-    if kept != list(range(x.hidden)):
+    # The hidden sizes must come first and in their order, with nothing but ones among them.
+    places = [at for at, size in enumerate(sizes) if isinstance(size, HiddenSize)]
+    hidden = max(places, default=-1) + 1
+    if [sizes[at].hidden_dim for at in places] != list(range(x.hidden)) or any(
+        sizes[at] != 1 for at in range(hidden) if at not in places
+    ):
         raise Unproven("mixes rows")
-    return _rearranged(x.numbers.reshape(*x.numbers.shape[: x.hidden], *sizes[x.hidden :]), x)
+    shape = [x.numbers.size(s.hidden_dim) if isinstance(s, HiddenSize) else s for s in sizes]
+    return _rearranged(x.numbers.reshape(shape), x, hidden=hidden)
 
 
 def _chunk(x: Symbol, chunks: int, dim: int = 0) -> tuple[Symbol, ...]:
@@ -282,6 +290,12 @@ def _silu(x: Symbol, inplace: bool = False) -> Symbol:
     return _computed("silu", F.silu, x)
 
 
+def _dropout(x: Symbol, p: float = 0.5, training: bool = True, inplace: bool = False) -> Symbol:
+    if training and p != 0:
+        raise Unproven("calls F.dropout")
+    return x
+
+
 def _unary(name: str) -> Callable[[Symbol], Symbol]:
     return lambda x: _computed(name, getattr(torch, name), x)
 
@@ -331,7 +345,9 @@ FUNCTIONS: dict[int, Callable[..., Any]] = {
     id(F.tanh): _SHARED["tanh"],
     id(F.silu): _silu,
     id(F.gelu): lambda x, **options: _computed("gelu", lambda t: F.gelu(t, **options), x),
+    id(F.dropout): _dropout,
     id(F.rms_norm): _rms_norm,
+    id(torch.rms_norm): _rms_norm,
     id(F.layer_norm): lambda x, normalized_shape, weight=None, bias=None, eps=1e-5: _norm(
         "layer_norm", x, normalized_shape, weight, bias, eps
     ),

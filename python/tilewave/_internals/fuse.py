@@ -1,6 +1,7 @@
 """What `fuse` needs. Importing this never fails: `fuse` calls `PART.check` first."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,7 +26,24 @@ _GLOBAL_HOOKS = [
     PART.declare(f"torch.nn.modules.module:_global_{kind}_hooks").peek()
     for kind in ("forward", "forward_pre", "backward", "backward_pre")
 ]
+_is_forward_ad_enabled = PART.declare("torch._C:_is_fwd_grad_enabled")
+_WithoutFunctionModes = PART.declare("torch._C:DisableTorchFunction")
+_WithoutDispatchModes = PART.declare("torch._C:_DisableTorchDispatch")
+# Inside a backward pass: has a function called when the pass ends.
+after_backward = PART.declare("torch.autograd:Variable._execution_engine.queue_callback")
 PART.declare("torch.autograd.forward_ad:_current_level")
+
+
+def is_in_custom_forward() -> bool:
+    """That of an `autograd.Function`, such as a reentrant checkpoint's."""
+    return not (_is_forward_ad_enabled() or torch.is_inference_mode_enabled())
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Hides operators from the caller's modes, such as a selective checkpoint's or a device's."""
+    with _WithoutFunctionModes(), _WithoutDispatchModes():
+        yield
 
 
 def number_of(node: Any) -> int:

@@ -17,8 +17,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import layer_forms
 import tilewave
-from fusing import Calls, results_of
-from layer_forms import WIDTH, caller_of, heads_and_tables, rows, whole
+from fusing import Calls, relative_error, results_of
+from layer_forms import NORMS, WIDTH, Layer, caller_of, heads_and_tables, rows, whole
+from tilewave._fuse import saving
 
 pytestmark = pytest.mark.kernels
 
@@ -40,6 +41,7 @@ class Mlp(nn.Module):
         self.act = nn.SiLU()
 
     def forward(self, x):
+        x = x if self.gate.training == self.training else -x
         return self.down(self.act(self.gate(x)) * self.up(x))
 
 
@@ -78,12 +80,12 @@ def test_only_a_module_can_be_fused():
 
 def test_nothing_is_stored_on_the_model_and_nothing_keeps_it_alive(cpu):
     model, x = block(cpu), small_rows(cpu)
-    before = pickle.dumps(model), repr(model), inspect.signature(model[0].forward)
+    before = pickle.dumps(model), repr(model), inspect.getfullargspec(model[0].forward)
     state = torch.get_rng_state()
     fusion = tilewave.fuse(model)
     model(x)
     assert torch.equal(state, torch.get_rng_state())
-    assert (pickle.dumps(model), repr(model), inspect.signature(model[0].forward)) == before
+    assert (pickle.dumps(model), repr(model), inspect.getfullargspec(model[0].forward)) == before
     twin = copy.deepcopy(model)
     twin[0].weight.data.zero_()
     assert not twin[0](x).any()
@@ -214,6 +216,94 @@ def test_a_recomputation_takes_the_route_of_its_forward_pass(device, reentrant):
         calls = Calls()
         loss.backward()
         assert calls.fused == expected * (2 if reentrant == "nested" else 1)
+
+
+def test_a_recomputation_is_handed_back_if_its_forward_pass_was(cpu):
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **kwargs or {})
+
+    model, x = block(cpu), small_rows(cpu)
+    tilewave.fuse(model)
+    assert fused_calls(model, x) == 2
+    calls = Calls()
+    with Mode():
+        loss = checkpoint(model, x, use_reentrant=False).sum()
+    loss.backward()
+    assert (calls.fused, calls.reasons.total()) == (0, 2)
+
+
+class InPlace(nn.Module):
+    """Its own code saves float32 copies, so it may change what its norm and its loss were given."""
+
+    def __init__(self, reentrant):
+        super().__init__()
+        self.norm, self.reentrant, self.edits = Layer(NORMS["llama"]), reentrant, True
+
+    def residual(self, x):
+        x = x * 2
+        if self.edits:
+            x += self.norm(x)
+        else:
+            x = x + self.norm(x)
+        return x.sin()
+
+    def forward(self, x):
+        if self.reentrant is None:
+            logits = self.residual(x)
+        else:
+            logits = checkpoint(self.residual, x, use_reentrant=self.reentrant)
+        loss = F.cross_entropy(logits, torch.arange(len(x), device=x.device))
+        if self.edits:
+            logits.detach().zero_()
+        return loss
+
+
+def gradient_of(model, x):
+    x.grad = None
+    model(x).backward()
+    return x.grad
+
+
+@pytest.fixture
+def nothing_watched(monkeypatch):
+    monkeypatch.setattr(saving.watch, "changed", set())
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_an_input_may_be_changed_in_place(device, nothing_watched, reentrant):
+    model, x = InPlace(reentrant).to(device, torch.bfloat16), rows(device, 8, WIDTH)
+    stock = gradient_of(model, x)
+    tilewave.fuse(model)
+    for _ in range(3):
+        calls = Calls()
+        assert relative_error(gradient_of(model, x), stock) < 0.03
+        assert calls.fused >= 2
+
+
+@pytest.mark.parametrize("reentrant", [None, False])
+def test_a_change_in_place_that_begins_late_is_an_error(device, nothing_watched, reentrant):
+    model, x = InPlace(reentrant).to(device, torch.bfloat16), rows(device, 8, WIDTH)
+    tilewave.fuse(model)
+    model.edits = False
+    gradient_of(model, x)
+    assert not saving.watch.changed
+    model.edits = True
+    for _ in range(2):  # Of the loss and of the norm.
+        with pytest.raises(RuntimeError, match=r"tilewave\.fuse.*changed in place"):
+            gradient_of(model, x)
+        saving.watch.changed.add(torch.ops.tilewave._cross_entropy.default)
+
+
+def test_features_from_inference_mode_can_be_trained_on(device):
+    norm = Layer(NORMS["llama"]).to(device, torch.bfloat16)
+    with torch.inference_mode():
+        x = rows(device).detach()
+    stock = torch.autograd.grad(norm(x).sum(), norm.w)
+    with tilewave.fuse(norm):
+        torch.testing.assert_close(
+            torch.autograd.grad(norm(x).sum(), norm.w), stock, rtol=0.02, atol=0.05
+        )
 
 
 def test_transforms_and_second_derivatives_work(device):

@@ -1,5 +1,7 @@
 """Which layers `fuse` recognises, and that those which only look alike are left alone."""
 
+from functools import cached_property
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,7 +19,6 @@ from layer_forms import (
     caller_of,
     heads_and_tables,
     rows,
-    swapped,
     unit,
     whole,
 )
@@ -119,11 +120,44 @@ def test_trained_tables_get_their_gradient(device):
     assert "trained" in assert_left_alone(caller_of(whole), q, k, cos.requires_grad_(), sin)
 
 
-def test_a_rotation_the_other_way_is_left_alone(device):
-    def backwards(q, k, cos, sin):
-        return tuple(x * cos[:, None] - swapped(x) * sin[:, None] for x in (q, k))
+def test_a_reflection_is_left_alone(device):
+    def reflects(q, k, cos, sin):
+        return tuple(
+            x * cos[:, None] + torch.cat(x.chunk(2, -1)[::-1], -1) * sin[:, None] for x in (q, k)
+        )
 
-    assert "backwards" in assert_left_alone(caller_of(backwards), *heads_and_tables(device))
+    assert "reflects" in assert_left_alone(caller_of(reflects), *heads_and_tables(device))
+
+
+def test_a_subclass_that_calls_its_base_is_fused(device):
+    class InFloat32(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x.float()).type(x.dtype)
+
+    assert_fused_is_as_accurate(InFloat32(WIDTH).to(device), rows(device))
+
+
+def test_an_activation_is_contiguous_if_its_code_makes_it_so(device):
+    layer = Layer(lambda self, x: (x * torch.sigmoid(x)).contiguous()).to(device)
+    assert_fused_is_as_accurate(layer, rows(device).transpose(0, 1))
+
+
+def test_a_forward_whose_inner_function_is_compiled_is_left_alone(cpu, fresh_compiler):
+    class Model(nn.Module):
+        def forward(self, x):
+            x = torch.compile(lambda x: torch.cos(x) * WIDTH, backend="eager", fullgraph=True)(x)
+            return F.cross_entropy(x[0], torch.arange(5))
+
+    assert "defines functions" in assert_left_alone(Model(), rows(cpu))
+
+
+def test_a_cached_property_is_not_computed_early(cpu):
+    class Scale(Layer):
+        scale = cached_property(lambda self: self.w.detach().exp())
+
+    layer = Scale(lambda self, x: x * self.scale)
+    assert "which is computed" in str(tilewave.fuse(layer))
+    assert "scale" not in vars(layer)
 
 
 class Reversal(torch.autograd.Function):

@@ -67,6 +67,7 @@ MLPS = {
     "llama": lambda self, x: self.c(self.f(self.a(x)) * self.b(x)),
     "up first": lambda self, x: self.c(self.b(x) * F.gelu(self.a(x))),
     "gemma": lambda self, x: self.c(F.gelu(self.a(x), approximate="tanh") * self.b(x)),
+    "no dropout": lambda self, x: F.dropout(self.c(self.f(self.a(x)) * self.b(x)), 0.0),
     "joined": halves,
     "plain": lambda self, x: self.c(spelt_out(self.a(x))),
 }
@@ -111,6 +112,11 @@ def half_of_the_table(q, k, cos, sin):
     return one_for_each_pair(q, k, *(t[..., : t.size(-1) // 2] for t in (cos, sin)))
 
 
+def the_other_way(q, k, cos, sin):
+    cos, sin = (t.view(*t.shape[:1], 1, *t.shape[1:]) for t in (cos, sin))
+    return q * cos - swapped(q) * sin, k * cos - swapped(k) * sin
+
+
 # With the share of a head that their tables are wide.
 ROTARIES = {
     whole: 1,
@@ -120,6 +126,7 @@ ROTARIES = {
     one_for_each_pair: 0.5,
     one_for_both_halves: 0.5,
     half_of_the_table: 1,
+    the_other_way: 1,
 }
 
 
