@@ -13,6 +13,9 @@ using GateHalf = std::optional<std::int64_t>;
 // What goes to f, and what multiplies the result.
 Tensors gate_and_up(const at::Tensor& x, const at::Tensor& up, GateHalf gate_half) {
   if (!gate_half) return {x, up};
+  TORCH_CHECK_VALUE(x.size(-1) % 2 == 0 && !up.defined(),
+                    "activation: gate_half needs an even width and no up, but x has sizes ",
+                    x.sizes());
   const std::int64_t width = x.size(-1) / 2;
   return {x.narrow(-1, *gate_half * width, width), x.narrow(-1, (1 - *gate_half) * width, width)};
 }

@@ -38,6 +38,8 @@ CrossEntropy loss_call(Launch& launch, const at::Tensor& logits, const at::Tenso
 
 LossAndSaved loss_kernel(const at::Tensor& logits, const at::Tensor& labels, std::int64_t reduction,
                          std::int64_t ignore_index) {
+  TORCH_CHECK_VALUE(logits.dim() == 2, "cross_entropy: logits has sizes ", logits.sizes(),
+                    ", but must be [rows, vocabulary]");
   const CrossEntropyOptions options = loss_options(reduction, ignore_index);
   const at::TensorOptions floats = logits.options().dtype(at::kFloat);
   const std::int64_t rows = logits.size(0);

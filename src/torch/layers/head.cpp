@@ -77,7 +77,8 @@ struct Head : torch::autograd::Function<Head> {
     if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(2)) {
       results[2] = grads[0].sum(0);
     }
-    if (has_layer_kernels(grads[0]) && !serves_backward(grads[0])) {
+    if (!is_plain_backward(grads[0])) {
+      if (has_layer_kernels(grads[0])) layers_handed_back.add();
       if (context->needs_input_grad(0)) results[0] = grads[0].mm(weight);
       if (context->needs_input_grad(1)) results[1] = grads[0].t().mm(x);
       return results;

@@ -34,11 +34,16 @@ inline bool serves_forward(const at::Tensor& input) {
 }
 
 // Whether a backward pass may work on the memory of `grad`, unseen by autograd and the dispatcher.
+inline bool is_plain_backward(const at::Tensor& grad) {
+  return grad.has_storage() && !is_traced(grad) && !is_transformed(grad) && !has_tangent(grad) &&
+         !grad._is_zerotensor() && !grad.is_neg() && !at::GradMode::is_enabled() &&
+         !c10::impl::dispatch_mode_enabled();
+}
+
+// Whether a backward pass is the kernel's. It counts one on a GPU that is not.
 inline bool serves_backward(const at::Tensor& grad) {
   if (!has_layer_kernels(grad)) return false;
-  const bool is_plain = grad.has_storage() && !is_traced(grad) && !is_transformed(grad) &&
-                        !has_tangent(grad) && !grad._is_zerotensor() && !grad.is_neg();
-  if (is_plain && !at::GradMode::is_enabled() && !c10::impl::dispatch_mode_enabled()) return true;
+  if (is_plain_backward(grad)) return true;
   layers_handed_back.add();
   return false;
 }
