@@ -17,6 +17,13 @@ add_executable(
   gemm/order_test.cpp
   gemm/planner_test.cpp
   gemm/products_test.cpp
+  layers/activation_test.cpp
+  layers/arguments_test.cpp
+  layers/buffers.cpp
+  layers/cross_entropy_test.cpp
+  layers/norm_test.cpp
+  layers/rotary_test.cpp
+  layers/rows_test.cpp
   plan/mask_blocks_test.cpp
   plan/packing_test.cpp
   plan/plan_test.cpp
@@ -37,6 +44,11 @@ target_compile_options(tilewave_tests PRIVATE -Wall -Wextra -Wno-missing-field-i
 add_test(NAME cpu COMMAND tilewave_tests --gtest_filter=-*Gpu*)
 add_test(NAME gpu COMMAND tilewave_tests --gtest_filter=*Gpu*)
 set_tests_properties(gpu PROPERTIES LABELS gpu SKIP_REGULAR_EXPRESSION "needs a Hopper GPU")
+# The layers' kernels as GPUs after Hopper get them: from the PTX, which is also the source of 8.x's.
+add_test(NAME gpu_from_ptx COMMAND tilewave_tests
+         --gtest_filter=ActivationGpu.*:CrossEntropyGpu.*:NormGpu.*:RotaryGpu.*)
+set_tests_properties(gpu_from_ptx PROPERTIES LABELS gpu ENVIRONMENT CUDA_FORCE_PTX_JIT=1
+                                             SKIP_REGULAR_EXPRESSION "needs a GPU")
 
 # Never built: it puts the example among the compile commands, where clang-tidy finds its files.
 add_library(tilewave_lint_example OBJECT EXCLUDE_FROM_ALL
