@@ -18,6 +18,7 @@ add_executable(
   gemm/planner_test.cpp
   gemm/products_test.cpp
   layers/activation_test.cpp
+  layers/adamw_test.cpp
   layers/arguments_test.cpp
   layers/buffers.cpp
   layers/cross_entropy_test.cpp
