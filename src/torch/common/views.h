@@ -45,8 +45,9 @@ inline TensorView view_of(const char* operation, const char* name, const at::Ten
       view.strides[std::max<std::int64_t>(own, 0)] = strides[dim];
       continue;
     }
-    TORCH_CHECK_VALUE(sizes[dim] <= 1 || strides[dim] == view.sizes[0] * view.strides[0], operation,
-                      ": ", name, " has sizes ", sizes, " and strides ", strides,
+    const bool merges = sizes[dim] == 1 || strides[dim] == view.sizes[0] * view.strides[0];
+    TORCH_CHECK_VALUE(merges || tensor.numel() == 0, operation, ": ", name, " has sizes ", sizes,
+                      " and strides ", strides,
                       ", but all before its last three dimensions must merge into one");
     view.sizes[0] *= sizes[dim];
   }

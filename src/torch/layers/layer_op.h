@@ -63,11 +63,14 @@ Tensors gradients_of(const Definition& definition, Tensors inputs, const at::Ten
   return differentiate({definition(inputs)}, {grad}, wanted, create_graph);
 }
 
+// Whether the core takes a tensor with these strides, even if it is not contiguous.
+inline bool is_viewable(at::IntArrayRef strides) {
+  return !strides.empty() && strides.size() <= 4 && strides.back() == 1;
+}
+
 // `tensor`, or a copy if the core cannot take its rows. It may be undefined.
 inline at::Tensor with_rows(const at::Tensor& tensor) {
-  constexpr std::int64_t kViewRank = 4;
-  if (!tensor.defined() || (tensor.dim() <= kViewRank && tensor.stride(-1) == 1)) return tensor;
-  return tensor.contiguous();
+  return !tensor.defined() || is_viewable(tensor.strides()) ? tensor : tensor.contiguous();
 }
 
 inline TensorView optional_view(const Launch& launch, const char* name, const at::Tensor& tensor) {
@@ -77,12 +80,12 @@ inline TensorView optional_view(const Launch& launch, const char* name, const at
 // With the dimensions in the order of those of `like`, as an elementwise operator's result has.
 inline at::Tensor result_like(const at::Tensor& like, at::ScalarType dtype,
                               bool contiguous = false) {
-  const bool keeps_order = !contiguous && like.dim() <= 4 && like.stride(-1) == 1;
+  const bool keeps_order = !contiguous && is_viewable(like.strides());
   at::Tensor result =
       at::empty_like(like, like.options().dtype(dtype),
                      keeps_order ? at::MemoryFormat::Preserve : at::MemoryFormat::Contiguous);
   // Overlapping rows, such as those of unfold(), can put another dimension last.
-  return result.stride(-1) == 1 || !keeps_order ? result : result_like(like, dtype, true);
+  return !keeps_order || is_viewable(result.strides()) ? result : result_like(like, dtype, true);
 }
 
 // Registers an operator's kernel for every device, and the function that gives it a gradient.

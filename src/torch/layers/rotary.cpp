@@ -28,8 +28,9 @@ at::Tensor rotary_definition(const at::Tensor& x, const Tensors& tables,
                                 : tensor.narrow(-1, which * half, half))
         .to(at::kFloat);
   };
+  const at::Tensor wide = x.to(at::kFloat);  // Once, so that its gradient is rounded once.
   const auto product = [&](std::int64_t of_x, const at::Tensor& table, std::int64_t of_table) {
-    const at::Tensor exact = side(x, of_x) * side(table, of_table);
+    const at::Tensor exact = side(wide, of_x) * side(table, of_table);
     return options.rounds_products ? exact.to(dtype) : exact;
   };
   const Tensors sides = {product(0, tables[0], 0) - product(1, tables[1], 0),
@@ -94,8 +95,8 @@ struct Rotate : torch::autograd::Function<Rotate> {
     for (at::Tensor& table : tables) table = broadcastable(table, data["new_dims"].toDimVector());
     if (serves_backward(grad)) {
       const at::DimVector strides = data["strides"].toDimVector();
-      results[0] = strides.back() == 1 ? at::empty_strided(grad.sizes(), strides, like_x)
-                                       : at::empty(grad.sizes(), like_x);
+      results[0] = is_viewable(strides) ? at::empty_strided(grad.sizes(), strides, like_x)
+                                        : at::empty(grad.sizes(), like_x);
       launch_rotary(rotary_backward, grad, tables, results[0], options);
       return results;
     }
