@@ -10,6 +10,7 @@ import torch
 import tilewave
 from tilewave._library import ops
 from tilewave.bench.kernels import Calls, Kernel, Shape
+from tilewave.bench.layer_table import LAYERS
 from tilewave.bench.products.shapes import LAYOUTS, Sizes, operands, standard_sizes
 from tilewave.distributed import _model
 
@@ -90,4 +91,4 @@ ADAMW = Kernel(
     costs={"over_copy": ("tilewave", "copy")},
 )
 
-KERNELS = [GEMM, ADAMW]
+KERNELS = [GEMM, ADAMW, *LAYERS]

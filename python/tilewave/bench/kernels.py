@@ -40,6 +40,8 @@ class Kernel:
     served: Callable[[], int]  # Its counter in `tilewave.stats()`.
     unit: str  # "TFLOP/s" or "GB/s".
     work: Callable[[Shape], float]  # Of a call, in that unit times seconds.
+    # For a layout whose calls do a multiple of `work`.
+    multiples: Mapping[str, float] = field(default_factory=dict)
     usual_rate: float  # In that unit. It sets the number of calls in a sustained turn.
     # More columns: by how much the first contender is slower than the second.
     costs: Mapping[str, tuple[str, str]] = field(default_factory=dict)
@@ -91,12 +93,15 @@ class Kernel:
             if name == "tilewave" and self.served() == served:
                 raise RuntimeError("tilewave's kernel did not serve the call")
 
+    def _work(self, shape: Shape, layout: str) -> float:
+        return self.work(shape) * self.multiples.get(layout, 1)
+
     def _measure(self, gpu: Gpu, shape: Shape, layout: str, arguments: argparse.Namespace) -> Json:
         calls = self.calls(shape, layout, flags.DTYPES[arguments.dtype], gpu.device)
         self.check(calls)
         bursts = _BURSTS
         if arguments.sustained:
-            count = int(_SUSTAINED_TURN_SECONDS * self.usual_rate / self.work(shape))
+            count = int(_SUSTAINED_TURN_SECONDS * self.usual_rate / self._work(shape, layout))
             count = max(bursts.calls, min(_MOST_CALLS, count))
             bursts = bursts._replace(calls=count, rest_seconds=0)
         turns = {name: partial(bursts.turn, gpu, call) for name, call in calls.items()}
@@ -121,7 +126,8 @@ class Kernel:
         table = figures_table(" x ".join(self.dims), "layout", *names, "speed-up", *self.costs)
         for case in report["cases"]:
             shape = tuple(case[dim] for dim in self.dims)
-            rates = (f"{self.work(shape) / case['ms'][name] * 1e3:.0f}" for name in names)
+            work = self._work(shape, case["layout"])
+            rates = (f"{work / case['ms'][name] * 1e3:.0f}" for name in names)
             table.add_row(flags.shape_text(shape), case["layout"], *rates, *ratios(case))
         table.add_row("geometric mean", "", "", "", *ratios(report["geometric_mean"]))
         console.print(table)

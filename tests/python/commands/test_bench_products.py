@@ -35,7 +35,8 @@ def test_a_new_kernel_is_a_row(monkeypatch, capsys):
         calls=calls,
         served=served.__len__,
         unit="GB/s",
-        work=lambda shape: 4 * shape[0] * shape[1] / 1e9,
+        work=lambda shape: 2 * shape[0] * shape[1] / 1e9,
+        multiples={"forward": 2},
         usual_rate=3000,
         costs={"fusing": ("fused", "tilewave")},
     )
@@ -83,6 +84,14 @@ def test_gemm_reports_each_layout(capsys):
 @pytest.mark.gpu
 def test_adamw_is_timed_beside_a_copy(capsys):
     cases = bench(capsys, "adamw --shape 3x512x1024")[0]["cases"]
+    assert [list(case["ms"]) for case in cases] == [["PyTorch", "tilewave", "copy"]] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("command", ["norm", "rotary", "swiglu", "loss"])
+def test_a_layer_is_timed_beside_a_copy(command, capsys):
+    shape = "64x4x128" if command == "rotary" else "64x1000"
+    cases = bench(capsys, f"{command} --shape {shape}")[0]["cases"]
     assert [list(case["ms"]) for case in cases] == [["PyTorch", "tilewave", "copy"]] * 2
 
 
