@@ -72,9 +72,10 @@ class RowOrder {
     inner_ = static_cast<unsigned>(view.sizes[dims_[2]]);
     count = static_cast<unsigned>(view.sizes[dims_[0]]) * middle_ * inner_;
     const auto has_one_stride = [&](const TensorView& each) {
-      const auto [outer, middle, inner] = of(each).stride_bytes;
-      return (middle_ == 1 || middle == inner * inner_) &&
-             (count == middle_ * inner_ || outer == inner * inner_ * middle_);
+      const Rows rows = of(each);
+      const std::int64_t inner = rows.stride_bytes[2];
+      return (middle_ == 1 || rows.stride_bytes[1] == inner * inner_) &&
+             (count == middle_ * inner_ || rows.stride_bytes[0] == inner * inner_ * middle_);
     };
     if (has_one_stride(view) && std::ranges::all_of(others, has_one_stride)) inner_ = count;
   }
