@@ -34,11 +34,16 @@ inline bool serves_forward(const at::Tensor& input) {
 }
 
 // Whether a backward pass may work on the memory of `grad`, unseen by autograd and the dispatcher.
+inline bool is_plain_backward(const at::Tensor& grad) {
+  return grad.has_storage() && !is_traced(grad) && !is_transformed(grad) && !has_tangent(grad) &&
+         !grad._is_zerotensor() && !grad.is_neg() && !at::GradMode::is_enabled() &&
+         !c10::impl::dispatch_mode_enabled();
+}
+
+// Whether a backward pass is the kernel's. It counts one on a GPU that is not.
 inline bool serves_backward(const at::Tensor& grad) {
   if (!has_layer_kernels(grad)) return false;
-  const bool is_plain = grad.has_storage() && !is_traced(grad) && !is_transformed(grad) &&
-                        !has_tangent(grad) && !grad._is_zerotensor() && !grad.is_neg();
-  if (is_plain && !at::GradMode::is_enabled() && !c10::impl::dispatch_mode_enabled()) return true;
+  if (is_plain_backward(grad)) return true;
   layers_handed_back.add();
   return false;
 }
@@ -58,11 +63,14 @@ Tensors gradients_of(const Definition& definition, Tensors inputs, const at::Ten
   return differentiate({definition(inputs)}, {grad}, wanted, create_graph);
 }
 
+// Whether the core takes a tensor with these strides, even if it is not contiguous.
+inline bool is_viewable(at::IntArrayRef strides) {
+  return !strides.empty() && strides.size() <= 4 && strides.back() == 1;
+}
+
 // `tensor`, or a copy if the core cannot take its rows. It may be undefined.
 inline at::Tensor with_rows(const at::Tensor& tensor) {
-  constexpr std::int64_t kViewRank = 4;
-  if (!tensor.defined() || (tensor.dim() <= kViewRank && tensor.stride(-1) == 1)) return tensor;
-  return tensor.contiguous();
+  return !tensor.defined() || is_viewable(tensor.strides()) ? tensor : tensor.contiguous();
 }
 
 inline TensorView optional_view(const Launch& launch, const char* name, const at::Tensor& tensor) {
@@ -72,12 +80,12 @@ inline TensorView optional_view(const Launch& launch, const char* name, const at
 // With the dimensions in the order of those of `like`, as an elementwise operator's result has.
 inline at::Tensor result_like(const at::Tensor& like, at::ScalarType dtype,
                               bool contiguous = false) {
-  const bool keeps_order = !contiguous && like.dim() <= 4 && like.stride(-1) == 1;
+  const bool keeps_order = !contiguous && is_viewable(like.strides());
   at::Tensor result =
       at::empty_like(like, like.options().dtype(dtype),
                      keeps_order ? at::MemoryFormat::Preserve : at::MemoryFormat::Contiguous);
   // Overlapping rows, such as those of unfold(), can put another dimension last.
-  return result.stride(-1) == 1 || !keeps_order ? result : result_like(like, dtype, true);
+  return !keeps_order || is_viewable(result.strides()) ? result : result_like(like, dtype, true);
 }
 
 // Registers an operator's kernel for every device, and the function that gives it a gradient.
