@@ -27,8 +27,8 @@ def _enable() -> None:
 def _everything() -> None:
     from tilewave._fuse.fusion import fuse_every_model
 
-    fuse_every_model()
     _enable()
+    fuse_every_model()
 
 
 def _attention() -> None:
@@ -52,7 +52,8 @@ def _if_set(variable: str, starts: dict[str, Callable[[], None]], otherwise: str
         if setting in starts:
             starts[setting]()
             return
-        problem = f"{variable} must be {' or '.join(['0', *starts])}, got {setting!r}"
+        *others, last = "0", *starts
+        problem = f"{variable} must be {', '.join(others)} or {last}, got {setting!r}"
     except Exception as error:
         problem = f"{type(error).__name__}: {error}".partition("\n")[0]
     if sys.stderr is not None:

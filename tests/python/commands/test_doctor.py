@@ -119,3 +119,4 @@ def test_on_the_gpu(capsys):
     assert status == 0, lines
     assert re.match(r"\d+\.\d+.*for CUDA up to \d+\.\d", lines["Driver"])
     assert (lines["GEMM"], "match" in lines["Attention"]) == ("matches cuBLAS", True)
+    assert "as accurate as PyTorch's" in lines["Layers"]

@@ -155,7 +155,7 @@ def test_without_the_variable_only_the_entry_point_is_imported(python):
 
 @pytest.mark.parametrize(
     ("setting", "problem"),
-    [("0", None), ("on", "TILEWAVE must be 0 or 1, got 'on'"), ("1", "OSError: broken")],
+    [("0", None), ("on", "TILEWAVE must be 0, 1 or attention, got 'on'"), ("1", "OSError: broken")],
 )
 def test_the_entry_point_never_raises(setting, problem, monkeypatch, capsys):
     def enable():
@@ -173,6 +173,7 @@ def test_the_summary_holds_every_counter():
         "handed_back": {"forward": 3, "backward": 1},
         "reasons": {"float64": 3, "nested": 1},
         "copies": 5,
+        "layers": {"served": 20, "handed_back": 0},
         "gemm": {"served": 0, "handed_back": 0},
         "overlap": {"signalled": 6, "baseline": 7, "plain": 0},
         "optimizer": {"served": 4, "handed_back": 2},
@@ -180,7 +181,7 @@ def test_the_summary_holds_every_counter():
     assert summary_line(counts, "2") == (
         "tilewave (rank 2): served 9 forward, 8 backward; "
         "handed back 3 forward, 1 backward (float64: 3, nested: 1); copies 5; "
-        "overlap 6 signalled, 7 baseline; optimizer 4 served, 2 handed back"
+        "fused layers 20 served; overlap 6 signalled, 7 baseline; optimizer 4 served, 2 handed back"
     )
 
 
