@@ -68,8 +68,8 @@ struct RotaryOptions {
   bool rounds_products = false;  // Each product is rounded to the dtype of the result.
 };
 
-// All are [batch, heads, tokens, dim]. The tables have one head, a batch and tokens that may be 1,
-// and rotary_dim columns, or half as many: one for each pair.
+// All are [batch, heads, tokens, dim]. The tables have one dtype, one head, a batch and tokens that
+// may be 1, and rotary_dim columns, or half as many: one for each pair.
 struct Rotary {
   TensorView x;
   TensorView cos;

@@ -30,15 +30,22 @@ struct Sigmoid {
   }
 };
 
-// p is the normal distribution function.
+// p is the normal distribution function, by formula 26.2.17 of Abramowitz and Stegun. Its error,
+// under 7.5e-8, is that of rounding 1 + erf, and erff's instructions would set the kernel's pace.
 struct Normal {
+  __device__ static float density(float x) { return kSqrtTwoOverPi / 2 * __expf(-0.5F * x * x); }
+
   __device__ float p(float x) const {
-    return 0.5F + 0.5F * erff(x * (std::numbers::sqrt2_v<float> / 2));
+    const float t = __fdividef(1, 1 + 0.2316419F * fabsf(x));
+    float series = 1.330274429F;
+    for (const float next : {-1.821255978F, 1.781477937F, -0.356563782F, 0.319381530F}) {
+      series = series * t + next;
+    }
+    const float tail = series * t * density(x);
+    return x < 0 ? tail : 1 - tail;
   }
 
-  __device__ float slope(float x, float /*p*/) const {
-    return x * (kSqrtTwoOverPi / 2) * __expf(-0.5F * x * x);
-  }
+  __device__ float slope(float x, float /*p*/) const { return x * density(x); }
 };
 
 template <class Use>

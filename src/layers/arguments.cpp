@@ -136,7 +136,7 @@ void check(const Rotary& call, const RotaryOptions& options) {
   const Rule table{{{given[0] == 1 ? 1 : batch, 1, given[2] == 1 ? 1 : tokens,
                      given[3] == turned / 2 ? turned / 2 : turned}}};
   views.check("cos", call.cos, table);
-  views.check("sin", call.sin, table);
+  views.check("sin", call.sin, table.in(call.cos.dtype));
 }
 
 void check(const ActivationForward& call, Activation activation) {

@@ -129,6 +129,14 @@ __device__ void store_floats(const Floats<kCount>& floats, Row row, int column) 
   Chunk<T, kCount>::round(floats, row.dtype).store(row, column);
 }
 
+// Has the L2 cache fetch a chunk. Single elements are not worth it.
+template <class T>
+__device__ void prefetch(Row row, int column) {
+  if constexpr (!std::is_same_v<T, AnyFloat>) {
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(reinterpret_cast<T*>(row.data) + column));
+  }
+}
+
 // The element types that a kernel is built for. A chunk of the wider one fills an access.
 template <class InElement, class OutElement, int kElements>
 struct Types {

@@ -54,7 +54,7 @@ __device__ void store_partials(const Floats<kCount> (&sums)[kHeld], float* share
     const int first = (static_cast<int>(blockIdx.y) * kHeld + chunk) * lanes * kCount;
     for (int at = thread; at < lanes * kCount && first + at < width; at += lanes * rows) {
       float sum = 0;
-#pragma unroll 1
+#pragma unroll 8
       for (int row = 0; row < rows; ++row) sum += shared[row * lanes * kCount + at];
       partials[first + at] = sum;
     }
@@ -77,10 +77,11 @@ __global__ void __launch_bounds__(kMaxNormLanes) norm_backward_kernel(const Para
     return chunk == kNotHeld ? gain_at<kCount>(params.weight, params.options.weight_offset, column)
                              : floats_of<kCount>([&](int i) { return held_gain(chunk, i); });
   };
-#pragma unroll
-  for (int chunk = 0; chunk < kHeld; ++chunk) {
+  const int rows_per_block = static_cast<int>(blockDim.y);
+#pragma unroll 1
+  for (int chunk = static_cast<int>(threadIdx.y); chunk < kHeld; chunk += rows_per_block) {
     const int column = column_of<kHeld, kCount>(chunk);
-    if (threadIdx.y != 0 || column >= width) continue;
+    if (column >= width) break;
     const Floats<kCount> w = gain(column, kNotHeld);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) held_gain(chunk, i) = w[i];
@@ -98,6 +99,15 @@ __global__ void __launch_bounds__(kMaxNormLanes) norm_backward_kernel(const Para
     };
     const LaneTile<kHeld, kCount, decltype(load)> tile(number < params.order.count ? width : 0,
                                                        load);
+    // LayerNorm holds less and reduces twice, so its own loads would leave the memory idle.
+    if (kCenters && number + step < params.order.count) {
+      const RowIndex next = params.order[number + step];
+      const Row next_x = params.x[next], next_dy = params.grad_out[next];
+      tile.for_held([&](const Loaded& /*loaded*/, int column, int /*chunk*/) {
+        prefetch<typename T::In>(next_x, column);
+        prefetch<typename T::Out>(next_dy, column);
+      });
+    }
     const float mean = kCenters ? tile.mean(width) : 0;
 
     constexpr int kSums = kCenters ? 3 : 2;

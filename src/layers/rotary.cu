@@ -38,16 +38,32 @@ struct Pairing {
   }
 };
 
-template <int kCount, bool kInterleaved>
-__device__ Floats<kCount> load_table(const Params& params, Row table, int column) {
-  if (!params.has_table_of_pairs) return load_floats<kCount>(table, column);
-  if constexpr (kInterleaved) {
-    const auto pairs = load_floats<larger(1, kCount / 2)>(table, column / 2);
-    return floats_of<kCount>([&](int index) { return pairs[index / 2]; });
-  } else {
-    const int half = params.rotary_dim / 2;
-    return load_floats<kCount>(table, column < half ? column : column - half);
-  }
+template <int kCount>
+struct Tables {
+  Floats<kCount> cos[2], sin[2];  // For each of a thread's chunks.
+};
+
+// An entry serves kShared neighbours. All four loads are issued before any is widened, since each
+// waits in the queue behind the loads of x.
+template <class Element, int kCount, int kShared>
+__device__ Tables<kCount> load_tables_of(Row cos, Row sin, const int (&columns)[2]) {
+  using Entries = Chunk<Element, larger(1, kCount / kShared)>;
+  const int first = columns[0] / kShared, second = columns[1] / kShared;
+  const Entries loaded[4] = {Entries::load(cos, first), Entries::load(cos, second),
+                             Entries::load(sin, first), Entries::load(sin, second)};
+  const auto spread = [&](int which) {
+    const auto entries = loaded[which].widen();
+    return floats_of<kCount>([&](int index) { return entries[index / kShared]; });
+  };
+  return {{spread(0), spread(1)}, {spread(2), spread(3)}};
+}
+
+template <int kCount, int kShared = 1>
+__device__ Tables<kCount> load_tables(Row cos, Row sin, const int (&columns)[2]) {
+  if (cos.dtype == DType::kFloat32)
+    return load_tables_of<float, kCount, kShared>(cos, sin, columns);
+  if (cos.dtype == DType::kFloat16) return load_tables_of<Half, kCount, kShared>(cos, sin, columns);
+  return load_tables_of<BFloat16, kCount, kShared>(cos, sin, columns);
 }
 
 template <class T, bool kInterleaved>
@@ -83,20 +99,22 @@ __global__ void __launch_bounds__(kThreads) rotary_kernel(const Params params) {
     }
   }
 
-  Floats<kCount> cos[2] = {}, s[2] = {};
+  Tables<kCount> tables{};
+  Floats<kCount> s[2] = {};
   if (turns) {
-    Floats<kCount> sin[2];
-#pragma unroll
-    for (int chunk = 0; chunk < 2; ++chunk) {
-      cos[chunk] = load_table<kCount, kInterleaved>(params, params.cos[row(0)], columns[chunk]);
-      sin[chunk] = load_table<kCount, kInterleaved>(params, params.sin[row(0)], columns[chunk]);
+    const Row cos = params.cos[row(0)], sin = params.sin[row(0)];
+    if (kInterleaved && params.has_table_of_pairs) {
+      tables = load_tables<kCount, 2>(cos, sin, columns);
+    } else {
+      tables = load_tables<kCount>(
+          cos, sin, {columns[0], params.has_table_of_pairs ? columns[0] : columns[1]});
     }
 #pragma unroll
     for (int chunk = 0; chunk < 2; ++chunk) {
       s[chunk] = floats_of<kCount>([&](int i) {
         const float value = params.is_backward
-                                ? -sin[Pairs::other_chunk(chunk)][Pairs::other_index(i)]
-                                : sin[chunk][i];
+                                ? -tables.sin[Pairs::other_chunk(chunk)][Pairs::other_index(i)]
+                                : tables.sin[chunk][i];
         return Pairs::is_first(chunk, i) ? -value : value;
       });
     }
@@ -112,7 +130,7 @@ __global__ void __launch_bounds__(kThreads) rotary_kernel(const Params params) {
       if (columns[chunk] >= params.dim) continue;
       Floats<kCount> result = x[chunk];
       if (turns) {
-        auto own = floats_of<kCount>([&](int i) { return x[chunk][i] * cos[chunk][i]; });
+        auto own = floats_of<kCount>([&](int i) { return x[chunk][i] * tables.cos[chunk][i]; });
         auto other = floats_of<kCount>([&](int i) {
           return x[Pairs::other_chunk(chunk)][Pairs::other_index(i)] * s[chunk][i];
         });

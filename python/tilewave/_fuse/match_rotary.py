@@ -29,7 +29,11 @@ class Turn:
     def fits(self, tensors: list[Tensor]) -> bool:
         """The trace knew no sizes but the widths, and not which tensors need a gradient."""
         cos, sin, shape = tensors[self.cos], tensors[self.sin], tensors[self.x].shape
-        if cos.shape != sin.shape or cos.requires_grad or sin.requires_grad:
+        if (
+            (cos.shape, cos.dtype) != (sin.shape, sin.dtype)
+            or cos.requires_grad
+            or sin.requires_grad
+        ):
             return False
         if not has_rows(tensors[self.x]):
             return False

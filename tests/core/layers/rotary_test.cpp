@@ -22,7 +22,7 @@ void check_both_passes(const Form& form, const Sizes& sizes, const RotaryOptions
   };
   // The tables are random, so no two of their columns are equal.
   const Buffer& cos = input(table, kDtypes[random.between(0, 2)]);
-  const Buffer& sin = input(table, kDtypes[random.between(0, 2)]);
+  const Buffer& sin = input(table, cos.view().dtype);
   const Buffer &x = input(sizes, form.in), &dy = input(sizes, form.out);
   const Buffer& out = buffers.result(sizes, form.out, form.place(random));
   const Buffer& dx = buffers.result(sizes, form.in, form.place(random));
