@@ -49,12 +49,16 @@ class Registry:
         return _in_place_of(self._real.get_interface(*args, **kwargs))
 
 
+def is_a_models_own(function: FunctionType) -> bool:
+    return str(function.__module__).startswith("transformers.models.")
+
+
 def _in_place_of(function: Any) -> Any:
     if type(function) is not FunctionType or hasattr(function, "__wrapped__"):
         return function
     if function.__module__ == _SDPA_MODULE:
         return partial(_attend_as_sdpa, function)
-    if function.__module__.startswith("transformers.models."):
+    if is_a_models_own(function):
         return partial(_attend_with_sinks, function)
     return function
 
@@ -115,7 +119,7 @@ def _attend_with_sinks(function: FunctionType, module: Any, *args: Any, **kwargs
         )
         and kwargs.get("scaling") is not None
         and not _are_weights_wanted(module, kwargs)
-        and _computes_sinks(function)
+        and computes_sinks(function)
     ):
         query, key, value, mask = args
         dropout = kwargs.get("dropout", 0.0) if module.training else 0.0
@@ -137,7 +141,7 @@ def _are_weights_wanted(module: Any, kwargs: dict[str, Any]) -> bool:
 
 
 @cache
-def _computes_sinks(function: FunctionType) -> bool:
+def computes_sinks(function: FunctionType) -> bool:
     """It has no other option, reads nothing else of its module, and gives the right numbers."""
     reads_others = any(
         step.opname.startswith("LOAD_") and "kwargs" in str(step.argval)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tilewave._fuse import attention, functions, loss
+from tilewave._fuse import attention, functions, hub, loss
 from tilewave._fuse.match_activation import SINGLE_KERNEL
 from tilewave._fuse.namespaces import substituting
 from tilewave._fuse.patching import Route, Site, add_route, unwrapped
@@ -118,11 +118,17 @@ def _survey_globals(module: nn.Module, forward: FunctionType, findings: Findings
         if attention.is_registry(value):
             found.append((name, "attention"))
             replaced.append(value)
-        elif type(value) is FunctionType and (plan := _plan_of_function(value)).kind:
-            found.append((value.__name__, plan.kind))
+        elif type(function := hub.function_in(value)) is not FunctionType:
+            continue
+        elif (plan := _plan_of_function(function)).kind:
+            found.append((function.__name__, plan.kind))
             replaced.append(value)
-        elif type(value) is FunctionType and {"cos", "freqs_cis"} & {*_required(value)}:
-            findings.left.append((value.__name__, plan.reason))
+        elif attention.is_a_models_own(function) and "sinks" in function.__code__.co_names:
+            attention.computes_sinks(
+                function
+            )  # Now, or a meter would count its products in a step.
+        elif {"cos", "freqs_cis"} & {*_required(function)}:
+            findings.left.append((function.__name__, plan.reason))
     if "cross_entropy" in names and F.cross_entropy is loss.STOCK_CROSS_ENTROPY:
         found.append((name, "loss"))
         replaced.append(loss.STOCK_CROSS_ENTROPY)
@@ -163,7 +169,11 @@ def _route_with(forward: FunctionType, replaced: _Identities) -> Route | None:
     ):
         return None
     copy = functions.redecorated(forward, lambda inner: substituting(inner, substitutes))
-    return copy and (lambda module, args, kwargs: copy(module, *args, **kwargs))
+
+    def route(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return (forward if hub.has_replaced_functions(module) else copy)(module, *args, **kwargs)
+
+    return route if copy else None
 
 
 def _substitute_for(real: Any) -> Any:
@@ -173,5 +183,12 @@ def _substitute_for(real: Any) -> Any:
         return loss.linear
     if attention.is_registry(real):
         return attention.Registry(real)
-    planner = planner_of(real)
-    return lambda *args, **kwargs: planner(None, args, kwargs)
+    function = hub.function_in(real)
+    planner = planner_of(function)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if function is not real and hub.is_replaced(real):
+            return real(*args, **kwargs)
+        return planner(None, args, kwargs)
+
+    return call

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections import defaultdict
+from types import MethodType
 
 import pytest
 import torch
@@ -141,6 +142,18 @@ def test_outputs_and_the_config_stay(device, family):
     assert fused.logits.is_contiguous()
     assert len(fused.attentions) == 2
     torch.testing.assert_close(dict(fused), dict(stock), rtol=1e-4, atol=1e-4)
+
+
+def test_a_function_from_the_hub_is_not_displaced(cpu):
+    model, inputs = tiny_model("llama"), batch(cpu, 2, 24)
+    for layer in model.model.layers:
+        if not (wrappers := vars(layer.self_attn).get("_kernel_funcs")):
+            pytest.skip("transformers does not use the `kernels` package")
+        for wrapper in wrappers.values():
+            wrapper.forward = MethodType(lambda self, q, k, *_: (k.repeat(1, 2, 1, 1), k), wrapper)
+    stock = model(**inputs).logits
+    with tilewave.fuse(model):
+        torch.testing.assert_close(model(**inputs).logits, stock)
 
 
 def attention_calls():
