@@ -17,7 +17,7 @@ from torch import Tensor
 import tilewave
 from tilewave import _device
 from tilewave._fuse import functions, tensors
-from tilewave._fuse.namespaces import substituting
+from tilewave._fuse.namespaces import Substitute, substituting
 from tilewave._internals.fuse import forward_hooks, is_plain_eager, without_modes
 
 _STOCK_SDPA = F.scaled_dot_product_attention
@@ -57,9 +57,9 @@ def _in_place_of(function: Any) -> Any:
     if type(function) is not FunctionType or hasattr(function, "__wrapped__"):
         return function
     if function.__module__ == _SDPA_MODULE:
-        return partial(_attend_as_sdpa, function)
+        return Substitute(function, partial(_attend_as_sdpa, function))
     if is_a_models_own(function):
-        return partial(_attend_with_sinks, function)
+        return Substitute(function, partial(_attend_with_sinks, function))
     return function
 
 
@@ -137,7 +137,21 @@ def _are_weights_wanted(module: Any, kwargs: dict[str, Any]) -> bool:
         bool(kwargs.get("output_attentions"))
         or getattr(getattr(module, "config", None), "output_attentions", True)
         or not all(home.startswith("transformers.") for home in homes)
+        or not _is_called_by_transformers()
     )
+
+
+def _is_called_by_transformers() -> bool:
+    """Whether the attention module returns to one of its layers, which drop the weights."""
+    frame, has_left_module = sys._getframe().f_back, False
+    while frame is not None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("transformers", "torch", "tilewave", "kernels"):
+            break
+        if has_left_module and package == "transformers":
+            return True
+        frame, has_left_module = frame.f_back, has_left_module or package == "torch"
+    return False
 
 
 @cache

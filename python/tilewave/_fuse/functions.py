@@ -3,6 +3,7 @@
 import dis
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import pairwise
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -63,6 +64,15 @@ def shares_globals(code: CodeType) -> bool:
         shares_globals(inner) if inner.co_name in _COMPREHENSIONS else globals_read(inner)
         for inner in code.co_consts
         if isinstance(inner, CodeType)
+    )
+
+
+@cache
+def compares_identities(code: CodeType) -> bool:
+    """But for `is None` and the like. No stand-in can pass for the real object there."""
+    return any(
+        step.opname == "IS_OP" and before.opname != "LOAD_CONST"
+        for before, step in pairwise(instructions_of(code))
     )
 
 

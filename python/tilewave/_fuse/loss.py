@@ -49,7 +49,7 @@ def _float32_loss(
         raise _HandBack("it is not given one int64 label for each row")
     operator: Callable[..., tuple[Tensor, Tensor]] = ops._cross_entropy.default
     options = target, _REDUCTIONS.index(reduction), ignore_index
-    return call_saving(operator, lambda logits: operator(logits, *options)[0], input)
+    return call_saving(None, cross_entropy, lambda logits: operator(logits, *options)[0], input)
 
 
 def cross_entropy(input: Any, target: Any, *args: Any, **kwargs: Any) -> Tensor:

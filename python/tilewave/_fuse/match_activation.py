@@ -1,5 +1,6 @@
 """Recognises activations, alone or between the submodules of an MLP, which are still called."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewave._fuse import symbols
+from tilewave._fuse.sandbox import Sandbox
 from tilewave._fuse.saving import call_saving
 from tilewave._fuse.symbols import Symbol, Unproven, agree, operators_of, sources_of
 from tilewave._fuse.tensors import MAX_WIDTH, count_handed_back, is_plain
@@ -42,7 +44,7 @@ class _Activation:
     takes_arguments: bool
     traced: tuple[torch.dtype, torch.device]  # What the trace took its inputs to be.
 
-    def __call__(self, sources: list[Any]) -> Tensor | None:
+    def __call__(self, module: Any, sources: list[Any]) -> Tensor | None:
         """None if a submodule gave what the trace did not expect."""
         x, up = sources[self.x], None if self.up is None else sources[self.up]
         for each in (x,) if self.up is None else (x, sources[self.up]):
@@ -59,10 +61,12 @@ class _Activation:
         def on(x: Tensor) -> Tensor:
             if up is None:
                 return operator(x, None, *options)
-            return call_saving(self, lambda kept: operator(x, kept, *options), up)
+            return call_saving(module, self, lambda kept: operator(x, kept, *options), up)
 
         # Only the layer's own code has a submodule's result, and it changes nothing in place.
-        out = call_saving(self, on, x) if self.takes_arguments else operator(x, up, *options)
+        out = (
+            call_saving(module, self, on, x) if self.takes_arguments else operator(x, up, *options)
+        )
         return out.contiguous() if self.is_contiguous else out
 
 
@@ -75,6 +79,9 @@ class Program:
 
     steps: list[tuple[str, int | _Activation]]
     forward: Callable[..., Any]
+    child_dtype: (
+        torch.dtype | None
+    )  # What the trace took results to be, if the code may have asked.
 
     def __call__(
         self, module: Any, sources: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -83,10 +90,12 @@ class Program:
         for name, operand in self.steps:
             if isinstance(operand, int):
                 x = sources[operand]
-            elif (x := operand(sources)) is None:
+            elif (x := operand(module, sources)) is None:
                 return self._finish(module, sources[given:], args, kwargs)
             if name:
                 sources.append(getattr(module, name)(x))
+                if self.child_dtype and getattr(sources[-1], "dtype", None) is not self.child_dtype:
+                    return self._finish(module, sources[given:], args, kwargs)
         return x
 
     def _finish(
@@ -116,17 +125,18 @@ class Program:
         return self.forward(*([] if module is None else [resumed]), *args, **kwargs)
 
 
-def match_program(
-    out: Symbol, calls: dict[int, tuple[str, Symbol]], forward: Callable[..., Any]
-) -> Program | None:
-    """`calls` has the submodule and the input behind each source that is not an argument."""
-    named = [*calls.values(), ("", out)]
+def match_program(out: Symbol, sandbox: Sandbox, forward: Callable[..., Any]) -> Program | None:
+    named = [*sandbox.calls.values(), ("", out)]
     steps = [(name, step) for name, x in named if (step := _explain(x)) is not None]
     if len(steps) < len(named) or all(isinstance(step, int) for _, step in steps):
         return None
     if all(sum(name != "copy" for name in operators_of(x)) <= 1 for _, x in named):
         raise Unproven(SINGLE_KERNEL)
-    return Program(steps, forward)
+    # An activation runs when its result is needed, so no other step may have touched its inputs.
+    uses = Counter(source for _, x in named for source in sources_of(x))
+    if any(uses[source] > 1 for _, x in named if operators_of(x) for source in sources_of(x)):
+        raise Unproven("uses an activation's input or result twice")
+    return Program(steps, forward, sandbox.child_dtype if sandbox.may_read_dtypes else None)
 
 
 def _explain(symbol: Symbol) -> int | _Activation | None:

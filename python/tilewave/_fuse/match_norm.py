@@ -73,6 +73,6 @@ def _run(x: int, weight: Run, bias: Run, options: tuple[Any, ...]) -> Run:
         if not has_rows(tensors[x]):
             return NotImplemented
         others = weight(module, tensors), bias(module, tensors), *options
-        return call_saving(run, lambda rows: norm(rows, *others), tensors[x])
+        return call_saving(module, run, lambda rows: norm(rows, *others), tensors[x])
 
     return run

@@ -19,7 +19,7 @@ from torch import nn
 
 from tilewave import _device
 from tilewave._fuse import tensors
-from tilewave._fuse.saving import watch
+from tilewave._fuse.saving import watch_functions_again
 from tilewave._internals.fuse import (
     is_in_custom_forward,
     is_plain_eager,
@@ -71,8 +71,9 @@ class Site:
         thread, number = self._last_call = threading.get_ident(), next_node_number()
         self._in_inner_checkpoint = None
         if fused and not self._has_trained and (torch.is_grad_enabled() or is_in_custom_forward()):
-            self._has_trained = watch.is_on = True
-        if fused == self._changes[-1][1]:
+            self._has_trained = True
+            watch_functions_again()
+        if fused == self._changes[-1][1] and thread == last_thread:
             return
         # A reentrant checkpoint has made its node already, and any other kind is yet to. Another
         # thread's numbers say nothing about this one's.

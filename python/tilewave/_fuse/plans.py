@@ -127,7 +127,7 @@ class Planner:
             if not sandbox.calls and (norm := match_norm(result, sandbox.attributes)):
                 return "norm", lambda module, given, args, kwargs: norm(module, given)
             if not sandbox.attributes and (
-                program := match_program(result, sandbox.calls, self._function)
+                program := match_program(result, sandbox, self._function)
             ):
                 return "activation", program
         is_tuple = type(result) is tuple

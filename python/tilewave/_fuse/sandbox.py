@@ -92,6 +92,11 @@ class Guards:
         return True
 
 
+class _FixedList(list[Any]):
+    append = extend = insert = pop = remove = clear = reverse = sort = refuse("changes a list")
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = refuse("changes a list")
+
+
 def _stand_in(read: Callable[[str], Any], call: Callable[..., Any]) -> Any:
     class StandIn:
         def __getattribute__(self, name: str) -> Any:
@@ -111,7 +116,8 @@ class Sandbox:
         self.attributes: dict[int, str] = {}
         # or the name of a submodule and the symbol that it was called with.
         self.calls: dict[int, tuple[str, Symbol]] = {}
-        self._trace, self._module, self._child_dtype = trace, module, child_dtype
+        self._trace, self._module, self.child_dtype = trace, module, child_dtype
+        self.may_read_dtypes = False
         self._stand_ins: dict[object, Any] = {}
 
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -123,9 +129,10 @@ class Sandbox:
         if type(value) in SCALARS:
             return value
         if type(value) in _SEQUENCES and (path is not None or type(value) is not list):
-            return tuple(self._admit(each, label=label) for each in value)
+            items = (self._admit(each, label=label) for each in value)
+            return _FixedList(items) if type(value) is list else tuple(items)
         if id(value) in symbols.FUNCTIONS:
-            return symbols.FUNCTIONS[id(value)]
+            return self._once(id(value), lambda: partial(symbols.FUNCTIONS[id(value)]))
         if getattr(value, "__self__", None) is math:
             return value
         if type(value) is partial:
@@ -173,6 +180,15 @@ class Sandbox:
             raise Unproven("sets a variable outside itself")
         if any(step.opname in ("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH") for step in steps):
             raise Unproven("has a `with` or a `try`")
+        if functions.compares_identities(code):
+            raise Unproven("compares objects")
+        names = {step.argval for step in steps if type(step.argval) is str}
+        if any(name.startswith("__") for name in names - {*code.co_freevars}) or (
+            "__class__" in code.co_names
+        ):
+            raise Unproven("looks into Python's objects")
+        self.may_read_dtypes |= not names.isdisjoint(("dtype", "to", "type_as"))
+
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
 
         def look_up(name: str) -> Any:
@@ -252,7 +268,7 @@ class Sandbox:
                 return result
         self.calls[len(self._trace.sources)] = name, x
         rank = x.numbers.dim()
-        return self._trace.source(self._child_dtype, rank, _CHILD_WIDTH, hidden=rank)
+        return self._trace.source(self.child_dtype, rank, _CHILD_WIDTH, hidden=rank)
 
     def _activation_of(self, name: str, child: nn.Module, x: Symbol) -> Symbol | None:
         first = len(self._trace.symbols)

@@ -13,13 +13,14 @@ from torch import nn
 
 from tilewave._fuse import attention, functions, hub, loss
 from tilewave._fuse.match_activation import SINGLE_KERNEL
-from tilewave._fuse.namespaces import substituting
+from tilewave._fuse.namespaces import Substitute, substituting
 from tilewave._fuse.patching import Route, Site, add_route, unwrapped
 from tilewave._fuse.plans import Plan, planner_of
 from tilewave._fuse.tensors import Signature
 
 # Guesses, for the survey alone. Each real call is traced with its own.
 _DEVICE, _WIDTH = torch.device("meta"), 64
+_NOT_COPIED = "its `forward` sets globals, defines functions, uses `is` or has an opaque decorator"
 
 
 @dataclass
@@ -141,9 +142,7 @@ def _survey_globals(module: nn.Module, forward: FunctionType, findings: Findings
         findings.site = add_route(module, "forward", route)
         findings.fused += found
     else:
-        findings.left.append(
-            (name, "its `forward` sets globals, defines functions or is hidden by a decorator")
-        )
+        findings.left.append((name, _NOT_COPIED))
 
 
 @cache
@@ -164,9 +163,10 @@ class _Identities(tuple[Any, ...]):
 @cache
 def _route_with(forward: FunctionType, replaced: _Identities) -> Route | None:
     substitutes = {id(each): _substitute_for(each) for each in replaced}
-    if functions.sets_globals(unwrap(forward)) or functions.shares_globals(
-        unwrap(forward).__code__
-    ):
+    code = unwrap(forward).__code__
+    if functions.shares_globals(code) or functions.compares_identities(code):
+        return None
+    if functions.sets_globals(unwrap(forward)):
         return None
     copy = functions.redecorated(forward, lambda inner: substituting(inner, substitutes))
 
@@ -178,9 +178,9 @@ def _route_with(forward: FunctionType, replaced: _Identities) -> Route | None:
 
 def _substitute_for(real: Any) -> Any:
     if real is loss.STOCK_CROSS_ENTROPY:
-        return loss.cross_entropy
+        return Substitute(real, loss.cross_entropy)
     if real is loss.STOCK_LINEAR:
-        return loss.linear
+        return Substitute(real, loss.linear)
     if attention.is_registry(real):
         return attention.Registry(real)
     function = hub.function_in(real)
@@ -191,4 +191,4 @@ def _substitute_for(real: Any) -> Any:
             return real(*args, **kwargs)
         return planner(None, args, kwargs)
 
-    return call
+    return Substitute(real, call)

@@ -29,8 +29,6 @@ _GLOBAL_HOOKS = [
 _is_forward_ad_enabled = PART.declare("torch._C:_is_fwd_grad_enabled")
 _WithoutFunctionModes = PART.declare("torch._C:DisableTorchFunction")
 _WithoutDispatchModes = PART.declare("torch._C:_DisableTorchDispatch")
-# Inside a backward pass: has a function called when the pass ends.
-after_backward = PART.declare("torch.autograd:Variable._execution_engine.queue_callback")
 PART.declare("torch.autograd.forward_ad:_current_level")
 
 

@@ -5,6 +5,7 @@ import gc
 import inspect
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -12,7 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrize
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 from torch.utils.flop_counter import FlopCounterMode
 
 import layer_forms
@@ -238,11 +243,11 @@ class InPlace(nn.Module):
 
     def __init__(self, reentrant):
         super().__init__()
-        self.norm, self.reentrant, self.edits = Layer(NORMS["llama"]), reentrant, True
+        self.norm, self.reentrant, self.edits = Layer(NORMS["llama"]), reentrant, {"x", "logits"}
 
     def residual(self, x):
         x = x * 2
-        if self.edits:
+        if "x" in self.edits:
             x += self.norm(x)
         else:
             x = x + self.norm(x)
@@ -254,7 +259,7 @@ class InPlace(nn.Module):
         else:
             logits = checkpoint(self.residual, x, use_reentrant=self.reentrant)
         loss = F.cross_entropy(logits, torch.arange(len(x), device=x.device))
-        if self.edits:
+        if "logits" in self.edits:
             logits.detach().zero_()
         return loss
 
@@ -267,7 +272,7 @@ def gradient_of(model, x):
 
 @pytest.fixture
 def nothing_watched(monkeypatch):
-    monkeypatch.setattr(saving.watch, "changed", set())
+    monkeypatch.setattr(saving, "_of_functions", {})
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
@@ -275,24 +280,51 @@ def test_an_input_may_be_changed_in_place(device, nothing_watched, reentrant):
     model, x = InPlace(reentrant).to(device, torch.bfloat16), rows(device, 8, WIDTH)
     stock = gradient_of(model, x)
     tilewave.fuse(model)
-    for _ in range(3):
+    for step in range(3):
+        model.norm.eps += 1e-9 * step  # A new plan must not forget.
         calls = Calls()
         assert relative_error(gradient_of(model, x), stock) < 0.03
         assert calls.fused >= 2
 
 
 @pytest.mark.parametrize("reentrant", [None, False])
-def test_a_change_in_place_that_begins_late_is_an_error(device, nothing_watched, reentrant):
+@pytest.mark.parametrize("edited", ["x", "logits"])
+def test_a_change_in_place_that_begins_late_is_an_error(device, nothing_watched, reentrant, edited):
     model, x = InPlace(reentrant).to(device, torch.bfloat16), rows(device, 8, WIDTH)
     tilewave.fuse(model)
-    model.edits = False
+    model.edits = set()
     gradient_of(model, x)
-    assert not saving.watch.changed
-    model.edits = True
-    for _ in range(2):  # Of the loss and of the norm.
-        with pytest.raises(RuntimeError, match=r"tilewave\.fuse.*changed in place"):
-            gradient_of(model, x)
-        saving.watch.changed.add(torch.ops.tilewave._cross_entropy.default)
+    model.edits = {edited}
+    with pytest.raises(RuntimeError, match=r"tilewave\.fuse.*changed in place"):
+        gradient_of(model, x)
+
+
+def test_another_thread_may_go_on_training(cpu):
+    model, x = block(cpu), small_rows(cpu)
+    model(x)
+    tilewave.fuse(model)
+
+    def train():
+        calls = Calls()
+        checkpoint(model, x, use_reentrant=False).sum().backward()
+        return calls.fused
+
+    with ThreadPoolExecutor(1) as thread:
+        assert train() == thread.submit(train).result() == 4
+
+
+def test_another_model_does_not_disturb_a_selective_checkpoint(cpu):
+    model, other, x = block(cpu), block(cpu), small_rows(cpu)
+    saves_all = partial(
+        create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.PREFER_SAVE
+    )
+    (stock,) = torch.autograd.grad(model(x).sum(), x)
+    with tilewave.fuse(model), tilewave.fuse(other):
+        for step in range(3):
+            loss = checkpoint(model, x, use_reentrant=False, context_fn=saves_all).sum()
+            if step == 1:
+                other(x)
+            torch.testing.assert_close(torch.autograd.grad(loss, x)[0], stock, rtol=1e-3, atol=1e-3)
 
 
 def test_features_from_inference_mode_can_be_trained_on(device):

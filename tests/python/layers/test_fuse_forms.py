@@ -151,6 +151,42 @@ def test_a_forward_whose_inner_function_is_compiled_is_left_alone(cpu, fresh_com
     assert "defines functions" in assert_left_alone(Model(), rows(cpu))
 
 
+@pytest.mark.parametrize("by_identity", [False, True])
+def test_a_forward_that_compares_functions_takes_its_branch(cpu, by_identity):
+    class ByValue(nn.Module):
+        def forward(self, x):
+            return F.cross_entropy(x[0], torch.arange(5)) * (
+                2 if self.loss == F.cross_entropy else 1
+            )
+
+    class ByIdentity(nn.Module):
+        def forward(self, x):
+            return F.cross_entropy(x[0], torch.arange(5)) * (
+                2 if self.loss is F.cross_entropy else 1
+            )
+
+    model = (ByIdentity if by_identity else ByValue)()
+    model.loss = F.cross_entropy
+    assert_fused_is_as_accurate(model, rows(cpu), calls=int(not by_identity))
+
+
+def test_a_list_compares_as_it_would(cpu):
+    layer = Layer(lambda self, x: unit(x, 1e-6 if self.options == ["small"] else 0.1))
+    layer.options = ["small"]
+    assert_fused_is_as_accurate(layer, rows(cpu, dtype=torch.float32))
+
+
+def test_code_that_asks_for_a_submodules_dtype_gets_the_real_one(cpu):
+    def formula(self, x):
+        y = self.c(self.f(self.a(x)) * self.b(x))
+        return y if y.dtype == x.dtype else y.to(x.dtype)
+
+    layer = Layer(formula, projections=True).bfloat16()
+    layer.c.register_forward_hook(lambda module, inputs, y: y.float())
+    with tilewave.fuse(layer):
+        assert layer(rows(cpu)).dtype is torch.bfloat16
+
+
 def test_a_cached_property_is_not_computed_early(cpu):
     class Scale(Layer):
         scale = cached_property(lambda self: self.w.detach().exp())
@@ -202,6 +238,8 @@ LOOK_ALIKES = {
     "only the first rows": lambda self, x: unit(x[:, :1000], self.eps),
     "other without grad": lambda self, x: unit(x, 1e-6 if torch.is_grad_enabled() else 1e-5),
     "other by type": lambda self, x: unit(x, 1e-6 if isinstance(x, torch.Tensor) else 1e-5),
+    "other by class": lambda self, x: unit(x, 1e-6 if self.__class__.__name__ == "Layer" else 0.1),
+    "other by identity": lambda self, x: unit(x, 1e-6 if self.formula is self.formula else 0.1),
     "in place": in_place,
     "on failure": on_failure,
     "another swish": lambda self, x: x * torch.sigmoid(1.7 * x),
@@ -220,6 +258,7 @@ MLP_LOOK_ALIKES = {
     "relu": lambda self, x: self.c(F.relu(self.a(x)) * self.b(x)),
     "a sigmoid for the gate": lambda self, x: self.c(torch.sigmoid(self.a(x)) * self.b(x)),
     "one added to up": lambda self, x: self.c(self.f(self.a(x)) * (self.b(x) + 1)),
+    "used twice": lambda self, x: (self.c(h := self.f(self.a(x)) * self.b(x)), self.c(h))[1],
     "a scaled result": lambda self, x: self.c(self.f(self.a(x)) * self.b(x)) * 0.5,
     "a residual": lambda self, x: x + self.c(self.f(self.a(x)) * self.b(x)),
 }

@@ -170,6 +170,9 @@ def test_sinks_are_served_unless_a_hook_would_miss_the_weights(device):
     model(**inputs)
     assert attention_calls() == 1
     assert weights[0].shape == (4, 4, 48, 48)
+    x = torch.randn(1, 5, 64, device=device)
+    tables = model.model.rotary_emb(x, torch.arange(5, device=device)[None])
+    assert model.model.layers[1].self_attn(x, tables, None)[1].shape == (1, 4, 5, 5)
 
 
 def test_kv_heads_are_not_repeated_under_a_mask(cpu, monkeypatch):
