@@ -95,10 +95,13 @@ def _without_repeats(function: FunctionType) -> FunctionType:
 
 
 def _attend_as_sdpa(function: FunctionType, module: Any, *args: Any, **kwargs: Any) -> Any:
-    given = (*args, kwargs.get("attention_mask"))[:4]
+    given = args if len(args) > 3 else (*args, kwargs.get("attention_mask"))
     if (
         len(given) == 4
         and _kernels_take(*given)
+        # In a row that an additive mask hides whole, PyTorch's kernels differ from the definition.
+        and (given[3] is None or given[3].dtype is torch.bool)
+        and kwargs.get("position_bias") is None
         and F.scaled_dot_product_attention is _STOCK_SDPA  # Context parallelism replaces it.
         and torch.backends.cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]
     ):

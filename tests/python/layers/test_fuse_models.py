@@ -175,6 +175,15 @@ def test_sinks_are_served_unless_a_hook_would_miss_the_weights(device):
     assert model.model.layers[1].self_attn(x, tables, None)[1].shape == (1, 4, 5, 5)
 
 
+@pytest.mark.parametrize("family", ["doge", "inkling_text"])
+def test_an_additive_mask_keeps_the_meaning_that_pytorchs_kernel_gives_it(device, family):
+    """On a GPU that is 0 for a row of left padding, and by definition the mean of the values."""
+    model = tiny_model(family).to(device)
+    with tilewave.fuse(model):
+        model(**batch(device, 2, 24, padded=True))
+    assert attention_calls() == 0
+
+
 def test_kv_heads_are_not_repeated_under_a_mask(cpu, monkeypatch):
     model, heads, attend = tiny_model("llama"), [], tilewave.scaled_dot_product_attention
 
