@@ -101,17 +101,22 @@ def test_nothing_is_stored_on_the_model_and_nothing_keeps_it_alive(cpu):
     assert "norm: 1 x Norm" in str(fusion)
 
 
+def test_a_fused_model_can_still_be_traced_and_exported(cpu):
+    model, x = block(cpu), small_rows(cpu)
+    stock = model(x)
+    with tilewave.fuse(model):
+        for graph in torch.fx.symbolic_trace(model), torch.export.export(model, (x,)).module():
+            assert torch.equal(graph(x), stock)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_a_fused_class_can_still_be_scripted_and_traced(cpu):
+def test_a_fused_model_can_still_be_scripted(cpu):
     model, x = block(cpu), small_rows(cpu)
     stock = model(x)
     with tilewave.fuse(model):
         graphs = torch.jit.script(model), torch.jit.trace(model, x, check_trace=False)
-        for graph in (
-            *graphs,
-            torch.fx.symbolic_trace(model),
-            torch.export.export(model, (x,)).module(),
-        ):
+        for graph in graphs:
             assert torch.equal(graph(x), stock)
     assert "looking at it raised" in str(tilewave.fuse(graphs[0]))
 
