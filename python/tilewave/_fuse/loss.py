@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewave._fuse import tensors
-from tilewave._fuse.saving import call_saving
+from tilewave._fuse.saving import to_save
 from tilewave._fuse.tensors import is_plain, signature_of
 from tilewave._internals.fuse import is_plain_eager
 from tilewave._library import ops
@@ -48,8 +48,7 @@ def _float32_loss(
     ):
         raise _HandBack("it is not given one int64 label for each row")
     operator: Callable[..., tuple[Tensor, Tensor]] = ops._cross_entropy.default
-    options = target, _REDUCTIONS.index(reduction), ignore_index
-    return call_saving(None, cross_entropy, lambda logits: operator(logits, *options)[0], input)
+    return operator(to_save(input), target, _REDUCTIONS.index(reduction), ignore_index)[0]
 
 
 def cross_entropy(input: Any, target: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tilewave._fuse import symbols
 from tilewave._fuse.sandbox import Sandbox
-from tilewave._fuse.saving import call_saving
+from tilewave._fuse.saving import to_save
 from tilewave._fuse.symbols import Symbol, Unproven, agree, operators_of, sources_of
 from tilewave._fuse.tensors import MAX_WIDTH, count_handed_back, is_plain
 from tilewave._library import ops
@@ -44,7 +44,7 @@ class _Activation:
     takes_arguments: bool
     traced: tuple[torch.dtype, torch.device]  # What the trace took its inputs to be.
 
-    def __call__(self, module: Any, sources: list[Any]) -> Tensor | None:
+    def __call__(self, sources: list[Any]) -> Tensor | None:
         """None if a submodule gave what the trace did not expect."""
         x, up = sources[self.x], None if self.up is None else sources[self.up]
         for each in (x,) if self.up is None else (x, sources[self.up]):
@@ -55,18 +55,10 @@ class _Activation:
             return None
         if self.gate_half is not None and width % 2:
             return None
-        options = self.gate_half, self.kind, self.dtype
-        operator: Callable[..., Tensor] = ops._activation.default
-
-        def on(x: Tensor) -> Tensor:
-            if up is None:
-                return operator(x, None, *options)
-            return call_saving(module, self, lambda kept: operator(x, kept, *options), up)
-
         # Only the layer's own code has a submodule's result, and it changes nothing in place.
-        out = (
-            call_saving(module, self, on, x) if self.takes_arguments else operator(x, up, *options)
-        )
+        if self.takes_arguments:
+            x, up = to_save(x), None if up is None else to_save(up)
+        out: Tensor = ops._activation.default(x, up, self.gate_half, self.kind, self.dtype)
         return out.contiguous() if self.is_contiguous else out
 
 
@@ -90,7 +82,7 @@ class Program:
         for name, operand in self.steps:
             if isinstance(operand, int):
                 x = sources[operand]
-            elif (x := operand(module, sources)) is None:
+            elif (x := operand(sources)) is None:
                 return self._finish(module, sources[given:], args, kwargs)
             if name:
                 sources.append(getattr(module, name)(x))

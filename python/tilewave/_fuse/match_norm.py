@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewave._fuse import symbols
-from tilewave._fuse.saving import call_saving
+from tilewave._fuse.saving import to_save
 from tilewave._fuse.symbols import Symbol, agree, operators_of, sources_of
 from tilewave._fuse.tensors import has_rows
 from tilewave._library import ops
@@ -51,9 +51,10 @@ def match_norm(out: Symbol, attributes: dict[int, str]) -> Run | None:
                     out.dtype,
                     out.numbers.is_contiguous(),
                 )
-                return _run(
-                    rows[0], _reader(weight, attributes), _reader(bias, attributes), options
-                )
+                readers = _reader(weight, attributes), _reader(bias, attributes)
+                # PyTorch's own LayerNorm saves its input itself, unless autocast widens it.
+                copies_x = operators_of(out) != ["layer_norm"] or out.dtype is not x.dtype
+                return _run(rows[0], *readers, options, copies_x, copies_weight=offset != 0)
     return None
 
 
@@ -66,13 +67,16 @@ def _reader(source: int | None, attributes: dict[int, str]) -> Run:
     return lambda module, tensors: read(module)
 
 
-def _run(x: int, weight: Run, bias: Run, options: tuple[Any, ...]) -> Run:
+def _run(
+    x: int, weight: Run, bias: Run, options: tuple[Any, ...], copies_x: bool, copies_weight: bool
+) -> Run:
     norm = ops._norm.default
 
     def run(module: Any, tensors: list[Tensor]) -> Any:
         if not has_rows(tensors[x]):
             return NotImplemented
-        others = weight(module, tensors), bias(module, tensors), *options
-        return call_saving(module, run, lambda rows: norm(rows, *others), tensors[x])
+        rows, gain = tensors[x], weight(module, tensors)
+        rows, gain = to_save(rows) if copies_x else rows, to_save(gain) if copies_weight else gain
+        return norm(rows, gain, bias(module, tensors), *options)
 
     return run

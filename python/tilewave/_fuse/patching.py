@@ -19,7 +19,6 @@ from torch import nn
 
 from tilewave import _device
 from tilewave._fuse import tensors
-from tilewave._fuse.saving import watch_functions_again
 from tilewave._internals.fuse import (
     is_in_custom_forward,
     is_plain_eager,
@@ -43,7 +42,6 @@ class Site:
         self.routes: dict[object, Route] = {}  # By the function that each stands in for.
         self.is_automatic = False
         self.fusions = 0
-        self._has_trained = False
         # The thread of its last call, and the number of that thread's next autograd node then.
         self._last_call = threading.get_ident(), next_node_number()
         # From which node on its calls were fused, or were not.
@@ -70,9 +68,6 @@ class Site:
         last_thread, last_number = self._last_call
         thread, number = self._last_call = threading.get_ident(), next_node_number()
         self._in_inner_checkpoint = None
-        if fused and not self._has_trained and (torch.is_grad_enabled() or is_in_custom_forward()):
-            self._has_trained = True
-            watch_functions_again()
         if fused == self._changes[-1][1] and thread == last_thread:
             return
         # A reentrant checkpoint has made its node already, and any other kind is yet to. Another

@@ -70,15 +70,12 @@ struct Activate : torch::autograd::Function<Activate> {
     static const auto op = find_op<activation_kernel>("tilewave::_activation");
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     context->save_for_backward({x, up.value_or(at::Tensor())});
-    watch_input(context, "x", x);
-    watch_input(context, "up", up.value_or(at::Tensor()));
     context->saved_data["gate_half"] = gate_half;
     context->saved_data["kind"] = kind;
     return op.call(x, up, gate_half, kind, dtype);
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
-    for (const char* name : {"x", "up"}) check_unchanged(context, name, "an activation");
     const auto gate_half = context->saved_data["gate_half"].toOptional<std::int64_t>();
     const auto kind = static_cast<Activation>(context->saved_data["kind"].toInt());
     const auto definition = [&](const Tensors& inputs) {

@@ -80,7 +80,6 @@ struct Loss : torch::autograd::Function<Loss> {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const auto [loss, saved] = op.call(logits, labels, reduction, ignore_index);
     context->save_for_backward({logits, labels, saved});
-    watch_input(context, "logits", logits);
     context->mark_non_differentiable({saved});
     context->set_materialize_grads(false);
     context->saved_data["reduction"] = reduction;
@@ -91,7 +90,6 @@ struct Loss : torch::autograd::Function<Loss> {
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
     Tensors results(4);
     if (!grads[0].defined()) return results;
-    check_unchanged(context, "logits", "the loss");
     auto& data = context->saved_data;
     const auto options = loss_options(data["reduction"].toInt(), data["ignore"].toInt());
     const Tensors saved = context->get_saved_variables();

@@ -4,7 +4,6 @@
 // gives the gradients where a kernel cannot: for a second derivative, under vmap and in a trace.
 #pragma once
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty_like.h>
@@ -47,26 +46,6 @@ inline bool serves_backward(const at::Tensor& grad) {
   if (is_plain_backward(grad)) return true;
   layers_handed_back.add();
   return false;
-}
-
-// A kernel saves inputs that a model's own code would not, so a program may change them in place.
-// Autograd would notice too, but not under saved-tensor hooks, such as a checkpoint's.
-inline void watch_input(AutogradContext* context, const char* name, const at::Tensor& input) {
-  if (!input.defined() || input.is_inference()) return;
-  const at::Tensor counter = at::detail::empty_cpu({0}, at::kByte);
-  counter.unsafeGetTensorImpl()->set_version_counter(
-      input.unsafeGetTensorImpl()->version_counter());
-  context->saved_data[name] = c10::ivalue::Tuple::create(counter, input._version());
-}
-
-inline void check_unchanged(AutogradContext* context, const char* name, const char* layer) {
-  const auto found = context->saved_data.find(name);
-  if (found == context->saved_data.end()) return;
-  const auto& watched = found->second.toTupleRef().elements();
-  TORCH_CHECK(watched[0].toTensor()._version() == watched[1].toInt(),
-              "tilewave.fuse: the input of ", layer,
-              " was changed in place before the backward pass, and was not in the first step. "
-              "Change a clone of it, or do not fuse the model (TILEWAVE=attention).");
 }
 
 // The gradients of definition(inputs), for those of the inputs that require one.

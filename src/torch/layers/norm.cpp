@@ -71,7 +71,6 @@ struct Norm : torch::autograd::Function<Norm> {
     static const auto op = find_op<norm_kernel>("tilewave::_norm");
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     context->save_for_backward({x, weight.value_or(at::Tensor()), bias.value_or(at::Tensor())});
-    watch_input(context, "x", x);
     context->saved_data["eps"] = eps;
     context->saved_data["centers"] = subtracts_mean;
     context->saved_data["offset"] = offset;
@@ -79,7 +78,6 @@ struct Norm : torch::autograd::Function<Norm> {
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
-    check_unchanged(context, "x", "a norm");
     auto& data = context->saved_data;
     const NormOptions options =
         norm_options(data["eps"].toDouble(), data["centers"].toBool(), data["offset"].toDouble());

@@ -24,7 +24,6 @@ import layer_forms
 import tilewave
 from fusing import Calls, relative_error, results_of
 from layer_forms import NORMS, WIDTH, Layer, caller_of, heads_and_tables, rows, whole
-from tilewave._fuse import saving
 
 pytestmark = pytest.mark.kernels
 
@@ -248,15 +247,14 @@ class InPlace(nn.Module):
 
     def __init__(self, reentrant):
         super().__init__()
-        self.norm, self.reentrant, self.edits = Layer(NORMS["llama"]), reentrant, {"x", "logits"}
+        self.norm, self.reentrant, self.alias = Layer(NORMS["gemma"]), reentrant, None
 
     def residual(self, x):
         x = x * 2
-        if "x" in self.edits:
-            x += self.norm(x)
-        else:
-            x = x + self.norm(x)
-        return x.sin()
+        y = x + self.norm(x)
+        if self.alias:
+            self.alias(x).cos_()
+        return y.sin()
 
     def forward(self, x):
         if self.reentrant is None:
@@ -264,44 +262,38 @@ class InPlace(nn.Module):
         else:
             logits = checkpoint(self.residual, x, use_reentrant=self.reentrant)
         loss = F.cross_entropy(logits, torch.arange(len(x), device=x.device))
-        if "logits" in self.edits:
-            logits.detach().zero_()
+        if self.alias:
+            self.alias(logits).mul_(4)
         return loss
 
 
-def gradient_of(model, x):
-    x.grad = None
-    model(x).backward()
-    return x.grad
-
-
-@pytest.fixture
-def nothing_watched(monkeypatch):
-    monkeypatch.setattr(saving, "_of_functions", {})
-
-
 @pytest.mark.parametrize("reentrant", [None, False, True])
-def test_an_input_may_be_changed_in_place(device, nothing_watched, reentrant):
+@pytest.mark.parametrize("alias", [torch.Tensor.detach, lambda x: x.data], ids=["detach", "data"])
+def test_an_input_may_be_changed_in_place_in_any_step(device, reentrant, alias):
     model, x = InPlace(reentrant).to(device, torch.bfloat16), rows(device, 8, WIDTH)
-    stock = gradient_of(model, x)
+
+    def gradient():
+        x.grad = None
+        model(x).backward()
+        return x.grad
+
+    stock = gradient()
     tilewave.fuse(model)
-    for step in range(3):
-        model.norm.eps += 1e-9 * step  # A new plan must not forget.
+    for edit in None, None, alias:
+        model.alias = edit
         calls = Calls()
-        assert relative_error(gradient_of(model, x), stock) < 0.03
+        assert relative_error(gradient(), stock) < 0.03
         assert calls.fused >= 2
 
 
-@pytest.mark.parametrize("reentrant", [None, False])
-@pytest.mark.parametrize("edited", ["x", "logits"])
-def test_a_change_in_place_that_begins_late_is_an_error(device, nothing_watched, reentrant, edited):
-    model, x = InPlace(reentrant).to(device, torch.bfloat16), rows(device, 8, WIDTH)
-    tilewave.fuse(model)
-    model.edits = set()
-    gradient_of(model, x)
-    model.edits = {edited}
-    with pytest.raises(RuntimeError, match=r"tilewave\.fuse.*changed in place"):
-        gradient_of(model, x)
+def test_a_weight_with_an_offset_may_be_changed_before_the_backward_pass(device):
+    norm, x = Layer(NORMS["gemma"]).to(device), rows(device, dtype=torch.float32)
+    stock = norm(x).sum()
+    with tilewave.fuse(norm):
+        fused = norm(x).sum()
+    norm.w.detach().add_(1)
+    grads = [torch.autograd.grad(loss, x) for loss in (fused, stock)]
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
 
 
 def test_another_thread_may_go_on_training(cpu):

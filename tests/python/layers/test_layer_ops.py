@@ -321,7 +321,7 @@ def test_an_input_that_changed_fails_the_backward_pass(layer, device):
     call = make(layer, device)
     out = call.ours(*call.inputs)
     call.inputs[0].detach().add_(1)
-    with pytest.raises(RuntimeError, match=r"changed in place|modified by an inplace"):
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
 
 
