@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary
 
 from torch.nn.attention import current_flash_attention_impl
 
-from tilewave._library import build, ops
+from tilewave._internals.attention import outermost_forward
+from tilewave._library import build, implement, ops
 from tilewave._locks import state_lock
 from tilewave._untraced import P, R, untraced
 
@@ -88,6 +89,7 @@ class _Setting(AbstractContextManager[None]):
 
 
 _overrides = _Overrides()
+implement("_outermost_forward", outermost_forward)
 
 
 @untraced

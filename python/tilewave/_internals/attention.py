@@ -1,9 +1,11 @@
 """What eager attention needs, and so `import tilewave`."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from tilewave._internals import Part
 
@@ -24,6 +26,7 @@ PART.declare("torch._C._functorch:TransformType.Vmap")
 PART.declare("torch._C._functorch:RandomnessType.Different")
 PART.declare("torch:ops.aten.mm.default._schema")
 PART.declare("torch:Tensor._version")
+PART.declare("torch.autograd.function:BackwardCFunction._sequence_nr")
 
 
 def skip_in_dynamo(function: Callable[..., object], *, callees_too: bool) -> None:
@@ -53,3 +56,14 @@ def arguments_of(overload: Any) -> Any:
 def version_of(source: object) -> int:
     """It rises with each change of a tensor in place."""
     return source._version if isinstance(source, Tensor) and not source.is_inference() else 0
+
+
+def outermost_forward() -> int | None:
+    """The number of the node of the outermost `autograd.Function` whose `forward` this thread runs."""
+    frame, number = inspect.currentframe(), None
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_argcount:
+            context = frame.f_locals.get(frame.f_code.co_varnames[0])
+            if isinstance(context, BackwardCFunction):
+                number = context._sequence_nr()  # type: ignore[attr-defined]
+    return number

@@ -18,6 +18,7 @@
 #include <utility>
 
 #include "common/node_id.h"
+#include "common/python_ops.h"
 #include "common/state_lock.h"
 
 namespace tilewave::binding {
@@ -89,11 +90,19 @@ class LogWriter {
 
   void toggled(bool setting) { note(setting, at::sequence_number::peek()); }
 
-  // Another thread's toggle fell somewhere since this one last looked. A non-reentrant checkpoint
-  // is recomputed by a node made after its attention call, so the change is dated as late as can
-  // be. A reentrant one's node is made before the call, so there it is dated as early as can be.
-  void observed(bool setting) {
-    note(setting, is_in_custom_forward() ? last_look_ : at::sequence_number::peek());
+  // Gives the setting that holds for this call, since another thread may have toggled it since this
+  // one last looked. A non-reentrant checkpoint is recomputed by a node made after its attention
+  // call, so the change is dated as late as can be. A reentrant one's node is made before its
+  // calls, and recomputes them all under one setting: that of the first.
+  bool observed(bool setting) {
+    std::uint64_t from = at::sequence_number::peek();
+    if (setting != setting_ && is_in_custom_forward()) {
+      const c10::IValue node = call_python(python_op("tilewave::_outermost_forward"), {});
+      from = node.isNone() ? last_look_ : static_cast<std::uint64_t>(node.toInt());
+      if (from < last_look_) return setting_;
+    }
+    note(setting, from);
+    return setting;
   }
 
  private:
@@ -112,11 +121,7 @@ class LogWriter {
 std::atomic<bool> present_setting = false;
 thread_local LogWriter log_writer;
 
-bool observe_setting() {
-  const bool setting = present_setting;
-  log_writer.observed(setting);
-  return setting;
-}
+bool observe_setting() { return log_writer.observed(present_setting); }
 
 // One run of an autograd node. A reentrant checkpoint's node makes new nodes and runs them in a
 // backward of its own. The log dates those to the backward, so they inherit its setting
@@ -192,6 +197,7 @@ HandBackScope::~HandBackScope() { handing_back = was_active_; }
 TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   library.def("_set_enabled", &set_enabled);
   library.def("_is_enabled", &is_enabled);
+  library.def("_outermost_forward() -> int?");
 }
 
 }  // namespace tilewave::binding

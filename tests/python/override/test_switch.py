@@ -221,6 +221,45 @@ def test_recomputation_follows_a_forward_on_a_worker_thread(backward, settings, 
     assert calls_seen() == sum(settings)
 
 
+def switch_elsewhere(enabled):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(switched, enabled).result()
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_a_reentrant_checkpoint_keeps_its_setting_when_another_thread_toggles(backward, enabled):
+    """Or its recomputation would drop other weights than its forward pass did."""
+
+    def block(x):
+        x = attend(Identity.apply(x))
+        if not torch.is_grad_enabled():
+            switch_elsewhere(not enabled)
+        return attend(Identity.apply(x))
+
+    with switched(enabled):
+        first = checkpoint(block, leaf(), use_reentrant=True)
+        assert calls_seen() == 2 * enabled
+        second = checkpoint(attend, leaf(), use_reentrant=True)
+        assert calls_seen() == (not enabled)
+        backward(first)
+        assert calls_seen() == 2 * enabled
+        backward(second)
+        assert calls_seen() == (not enabled)
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_another_thread_may_toggle_between_two_kinds_of_checkpoint(backward, enabled):
+    with switched(enabled):
+        first = checkpoint(lambda x: attend(x).square(), leaf(), use_reentrant=False)
+        switch_elsewhere(not enabled)
+        second = checkpoint(attend, leaf(), use_reentrant=True)
+        assert calls_seen() == 1
+        backward(first)
+        assert calls_seen() == enabled
+        backward(second)
+        assert calls_seen() == (not enabled)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_evaluation_on_the_worker_does_not_change_its_earlier_forward(mode):
     with ThreadPoolExecutor(1) as worker:
