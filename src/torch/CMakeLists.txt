@@ -3,7 +3,9 @@
 set(attention_sources
   attention/allocation.cpp
   attention/attend.cpp
-  attention/autograd.cpp
+  attention/autograd/nodes.cpp
+  attention/autograd/refills.cpp
+  attention/autograd/second_derivative.cpp
   attention/check.cpp
   attention/compiler.cpp
   attention/fallback/fallback.cpp
@@ -17,7 +19,6 @@ set(attention_sources
   attention/masks.cpp
   attention/ops.cpp
   attention/sdpa.cpp
-  attention/second_derivative.cpp
   attention/staging.cpp
   attention/transforms.cpp
   common/autocast.cpp

@@ -168,3 +168,32 @@ def test_output_and_additive_mask_may_change_where_pytorch_is_unfused(attention,
     results = result, *torch.autograd.grad(out, inputs, tensors[3])
     assert_accurate(results, sdpa_call(*tensors, attn_mask=original))
     assert_served(forward=1, backward=1, copies=None)
+
+
+def refillable_call(kind):
+    """The call as a function of q, and the buffer that it reads."""
+    case = Case(q_len=64, kv_len=64)
+    q, k, v, _ = case.tensors()
+    if kind == "the mask":
+        mask = random_mask((64, 64), "bias", q.dtype)
+        return partial(tilewave.attention, k=k, v=v, mask=mask), q, mask
+    starts = torch.tensor([0, 20, 64], dtype=torch.int32, device="cuda")
+    q, k, v = (each[0].transpose(0, 1) for each in (q, k, v))
+    lengths = {"cu_seqlens_q": starts, "cu_seqlens_k": starts}
+    return partial(tilewave.attention, k=k, v=v, **lengths), q, starts
+
+
+@pytest.mark.gpu
+@every_hook
+@pytest.mark.parametrize("kind", ["the mask", "cu_seqlens_q"])
+def test_a_refilled_bias_or_length_is_never_read_by_the_backward_pass(kind, hooks):
+    attend, q, buffer = refillable_call(kind)
+    expected = torch.autograd.grad(attend(q.requires_grad_()).square().sum(), q)
+    with HOOKS[hooks]():
+        loss = attend(q).square().sum()
+    buffer[1] += 9 * torch.rand_like(buffer[1], dtype=torch.float32).add(1).to(buffer.dtype)
+    if hooks == "save_on_cpu":
+        torch.testing.assert_close(torch.autograd.grad(loss, q), expected)
+    else:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()

@@ -16,7 +16,7 @@
 #include <optional>
 #include <utility>
 
-#include "attention/autograd.h"
+#include "attention/autograd/nodes.h"
 #include "attention/fallback/unfused.h"
 #include "attention/masks.h"
 #include "override/backend_restriction.h"

@@ -1,4 +1,4 @@
-#include "attention/autograd.h"
+#include "attention/autograd/nodes.h"
 
 #include <ATen/FuncTorchTLS.h>
 #include <ATen/ops/zeros_like.h>
@@ -11,10 +11,11 @@
 #include <type_traits>
 #include <utility>
 
+#include "attention/autograd/refills.h"
+#include "attention/autograd/second_derivative.h"
 #include "attention/call.h"
 #include "attention/masks.h"
 #include "attention/ops.h"
-#include "attention/second_derivative.h"
 #include "attention/transforms.h"
 
 namespace tilewave::binding {
@@ -142,6 +143,7 @@ struct AttentionGradients : torch::autograd::Function<AttentionGradients<kEngine
 variable_list input_gradients(Engine engine, AutogradContext* context, const Upstream& upstream) {
   const Record record = Record::of(context);
   const Call& call = record.call;
+  refuse_refills(context, call);
   // A second derivative may reach the mask even if this pass does not.
   const bool mask_needs_grad =
       call.mask.defined() &&
@@ -166,6 +168,7 @@ struct Attention : torch::autograd::Function<Attention<kEngine>> {
     *saved = transforms->call_below_autograd(
         [&] { return forward_op(kEngine, call, seeded.dropout_state); });
     save_record(context, call, kEngine == Engine::kKernels ? *saved : seeded);
+    if (kEngine == Engine::kKernels) watch_for_refills(context, call);
     variable_list outputs{std::move(saved->out)};
     if (call.differentiable_lse) outputs.push_back(std::move(saved->lse));
     return outputs;

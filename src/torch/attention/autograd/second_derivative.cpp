@@ -1,4 +1,4 @@
-#include "attention/second_derivative.h"
+#include "attention/autograd/second_derivative.h"
 
 #include <ATen/ops/full_like.h>
 #include <ATen/ops/ones_like.h>
