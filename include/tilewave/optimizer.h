@@ -35,8 +35,9 @@ struct AdamWOptions {
 };
 
 // Enqueues the step on `stream`, on the current device, and never waits for it. All arrays are of
-// `dtype`, float16 or bfloat16, and none overlaps another. The arithmetic is in float32, with the
-// roundings of PyTorch's fused AdamW. `tensors` need not outlive the call, even in a CUDA graph.
+// `dtype`, float16, bfloat16 or float32, and none overlaps another. The arithmetic is in float32,
+// with the roundings of PyTorch's fused AdamW. `tensors` need not outlive the call, even in a CUDA
+// graph.
 //
 // Throws std::invalid_argument for bad input, before any launch, and std::runtime_error if CUDA
 // fails or the device is not a Hopper GPU.

@@ -3,6 +3,7 @@
 // coefficients while the loads are under way, and the one barrier guards those.
 #include <cstdint>
 #include <span>
+#include <type_traits>
 
 #include "layers/adamw_plan.h"
 #include "layers/adamw_update.cuh"
@@ -15,8 +16,12 @@ namespace tilewave::optimizer {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kPieceElements = 8;
-constexpr int kPieces = kBlockElements / (kThreads * kPieceElements);  // For each thread and array.
+
+// An element's bits, and how many elements a piece of 16 bytes has.
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 2, std::uint16_t, std::uint32_t>;
+template <class T>
+constexpr int kPieceElements = sizeof(uint4) / sizeof(T);
 
 struct Params {
   Hyperparameters hyper;
@@ -31,75 +36,78 @@ struct Arrays {
   Array param, grad, exp_avg, exp_avg_sq;
 };
 using Pieces = Arrays<uint4>;
-using Addresses = Arrays<std::uint16_t*>;
 
 // A thread's piece of a full chunk whose arrays are all aligned: one access of 16 bytes.
 struct WholePiece {
   int piece;
 
-  __device__ uint4 load(const std::uint16_t* chunk) const {
-    return reinterpret_cast<const uint4*>(chunk)[(piece * kThreads) + threadIdx.x];
+  __device__ uint4 load(const void* chunk) const {
+    return static_cast<const uint4*>(chunk)[(piece * kThreads) + threadIdx.x];
   }
-  __device__ void store(std::uint16_t* chunk, uint4 value) const {
-    reinterpret_cast<uint4*>(chunk)[(piece * kThreads) + threadIdx.x] = value;
+  __device__ void store(void* chunk, uint4 value) const {
+    static_cast<uint4*>(chunk)[(piece * kThreads) + threadIdx.x] = value;
   }
 };
 
-// Of any other chunk: eight elements kThreads apart, so that a warp's accesses still coalesce.
+// Of any other chunk: elements kThreads apart, so that a warp's accesses still coalesce.
+template <class Element>
 struct ScatteredPiece {
+  static constexpr int kPerWord = kPieceElements<Element> / 4;
+
   int first;
   int end;
 
-  __device__ uint4 load(const std::uint16_t* chunk) const {
-    std::uint32_t pairs[4] = {};
+  __device__ uint4 load(const Element* chunk) const {
+    std::uint32_t words[4] = {};
 #pragma unroll
-    for (int i = 0; i < kPieceElements; ++i) {
+    for (int i = 0; i < kPieceElements<Element>; ++i) {
       const int at = first + (i * kThreads);
       const std::uint32_t element = at < end ? chunk[at] : 0;
-      pairs[i / 2] |= element << (i % 2 * 16);
+      words[i / kPerWord] |= element << (i % kPerWord * 16);
     }
-    return {pairs[0], pairs[1], pairs[2], pairs[3]};
+    return {words[0], words[1], words[2], words[3]};
   }
-  __device__ void store(std::uint16_t* chunk, uint4 value) const {
-    const std::uint32_t pairs[] = {value.x, value.y, value.z, value.w};
+  __device__ void store(Element* chunk, uint4 value) const {
+    const std::uint32_t words[] = {value.x, value.y, value.z, value.w};
 #pragma unroll
-    for (int i = 0; i < kPieceElements; ++i) {
+    for (int i = 0; i < kPieceElements<Element>; ++i) {
       const int at = first + (i * kThreads);
-      if (at < end) chunk[at] = pairs[i / 2] >> (i % 2 * 16);
+      if (at < end) chunk[at] = words[i / kPerWord] >> (i % kPerWord * 16);
     }
   }
 };
 
-template <class Piece>
+template <class Piece, class Addresses>
 __device__ __forceinline__ Pieces load(Piece piece, const Addresses& at) {
   return {piece.load(at.param), piece.load(at.grad), piece.load(at.exp_avg),
           piece.load(at.exp_avg_sq)};
 }
 
-template <class T, bool kUnscales, class Piece>
+template <class T, bool kUnscales, class Piece, class Addresses>
 __device__ __forceinline__ void update(Piece piece, const Addresses& at, Pieces values,
                                        const Hyperparameters& hyper, const Coefficients& own) {
   auto& [p, g, m, v] = values;
-  update_pair<T, kUnscales>(p.x, g.x, m.x, v.x, hyper, own);
-  update_pair<T, kUnscales>(p.y, g.y, m.y, v.y, hyper, own);
-  update_pair<T, kUnscales>(p.z, g.z, m.z, v.z, hyper, own);
-  update_pair<T, kUnscales>(p.w, g.w, m.w, v.w, hyper, own);
+  update_word<T, kUnscales>(p.x, g.x, m.x, v.x, hyper, own);
+  update_word<T, kUnscales>(p.y, g.y, m.y, v.y, hyper, own);
+  update_word<T, kUnscales>(p.z, g.z, m.z, v.z, hyper, own);
+  update_word<T, kUnscales>(p.w, g.w, m.w, v.w, hyper, own);
   piece.store(at.param, p);
   if constexpr (kUnscales) piece.store(at.grad, g);
   piece.store(at.exp_avg, m);
   piece.store(at.exp_avg_sq, v);
 }
 
-// Four blocks to an SM, each with 32 KiB of loads. Unscaling would spill in their 64 registers.
+// An SM has 128 KiB of loads under way. At 16 bits, unscaling would spill in 64 registers.
 template <class T, bool kUnscales>
-__global__ void __launch_bounds__(kThreads, kUnscales ? 3 : 4)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 2 : 4 - int{kUnscales})
     adamw_kernel(const __grid_constant__ Params params) {
+  constexpr int kPieces = kBlockElements / (kThreads * kPieceElements<T>);  // Of each array.
   __shared__ Coefficients shared;
   const Chunk chunk = params.group.chunk(static_cast<int>(blockIdx.x));
   const AdamWTensor& tensor = params.group.tensors[chunk.tensor];
-  const auto start = [&](void* array) { return static_cast<std::uint16_t*>(array) + chunk.begin; };
-  const Addresses at{start(tensor.param), start(tensor.grad), start(tensor.exp_avg),
-                     start(tensor.exp_avg_sq)};
+  const auto start = [&](void* array) { return static_cast<Bits<T>*>(array) + chunk.begin; };
+  const Arrays<Bits<T>*> at{start(tensor.param), start(tensor.grad), start(tensor.exp_avg),
+                            start(tensor.exp_avg_sq)};
   const auto bits = [](void* array) { return reinterpret_cast<std::uintptr_t>(array); };
   const bool is_whole =
       chunk.count == kBlockElements &&
@@ -130,9 +138,9 @@ __global__ void __launch_bounds__(kThreads, kUnscales ? 3 : 4)
     }
   } else {
     const Coefficients own = share_coefficients();
-    ScatteredPiece piece{.first = static_cast<int>(threadIdx.x), .end = chunk.count};
+    ScatteredPiece<Bits<T>> piece{.first = static_cast<int>(threadIdx.x), .end = chunk.count};
 #pragma unroll 1
-    for (; piece.first < piece.end; piece.first += kThreads * kPieceElements) {
+    for (; piece.first < piece.end; piece.first += kThreads * kPieceElements<T>) {
       update<T, kUnscales>(piece, at, load(piece, at), params.hyper, own);
     }
   }
@@ -153,8 +161,9 @@ void adamw(std::span<const AdamWTensor> tensors, DType dtype, const AdamWOptions
   using namespace optimizer;
   check(tensors, dtype, options);
   bind_current_device();
-  auto* const kernel =
-      dtype == DType::kFloat16 ? kernel_for<__half>(options) : kernel_for<__nv_bfloat16>(options);
+  auto* kernel = kernel_for<float>(options);
+  if (dtype == DType::kFloat16) kernel = kernel_for<__half>(options);
+  if (dtype == DType::kBFloat16) kernel = kernel_for<__nv_bfloat16>(options);
   Params params{.hyper = {.lr = static_cast<float>(options.lr),
                           .beta1 = static_cast<float>(options.beta1),
                           .beta2 = static_cast<float>(options.beta2),

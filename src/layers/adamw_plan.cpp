@@ -13,7 +13,6 @@
 namespace tilewave::optimizer {
 namespace {
 
-constexpr int kElementBytes = 2;
 constexpr std::int64_t kMaxBlocks = std::numeric_limits<int>::max();
 constexpr std::int64_t kMaxSize = kMaxBlocks * kBlockElements;
 constexpr std::array kArrayNames{"param", "grad", "exp_avg", "exp_avg_sq"};
@@ -51,8 +50,9 @@ void check_disjoint(std::vector<Extent>& extents) {
 }  // namespace
 
 void check(std::span<const AdamWTensor> tensors, DType dtype, const AdamWOptions& options) {
-  require(dtype == DType::kFloat16 || dtype == DType::kBFloat16,
-          "adamw: the tensors must be float16 or bfloat16, but are ", dtype_name(dtype));
+  require(dtype < DType::kBool, "adamw: the tensors must be float16, bfloat16 or float32, but are ",
+          dtype_name(dtype));
+  const int bytes_each = element_bytes(dtype);
   check_options(options);
   std::vector<Extent> extents;
   extents.reserve(tensors.size() * kArrayNames.size());
@@ -68,9 +68,9 @@ void check(std::span<const AdamWTensor> tensors, DType dtype, const AdamWOptions
     check_address("step", tensor.step, sizeof(float));
     const std::array arrays{tensor.param, tensor.grad, tensor.exp_avg, tensor.exp_avg_sq};
     for (std::size_t array = 0; array < arrays.size(); ++array) {
-      check_address(kArrayNames[array], arrays[array], kElementBytes);
+      check_address(kArrayNames[array], arrays[array], bytes_each);
       const auto begin = reinterpret_cast<std::uintptr_t>(arrays[array]);
-      extents.push_back({begin, begin + (tensor.size * kElementBytes), kArrayNames[array], index});
+      extents.push_back({begin, begin + (tensor.size * bytes_each), kArrayNames[array], index});
     }
   }
   check_disjoint(extents);

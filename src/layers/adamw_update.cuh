@@ -1,4 +1,4 @@
-// AdamW's arithmetic, on 16-bit elements in pairs:
+// AdamW's arithmetic, on one word of each array: a float, or a pair of 16-bit elements.
 //
 //   m = beta1 m + (1 - beta1) g
 //   v = beta2 v + (1 - beta2) g^2
@@ -73,46 +73,73 @@ __device__ __forceinline__ std::uint32_t narrow(const float (&values)[2]) {
   }
 }
 
+// One element's step, up to the quotient that is taken from the parameter.
+struct Step {
+  float unscaled, m, v, decayed, numerator;
+
+  template <bool kUnscales>
+  __device__ __forceinline__ static Step of(float p, float grad, float m, float v,
+                                            const Hyperparameters& hyper, const Coefficients& own) {
+    if constexpr (kUnscales) grad = __fdiv_rn(grad, own.grad_scale);
+    const float g = __fmul_rn(grad, hyper.grad_sign);
+    const float square = __fmul_rn(g, g);
+    m = fmaf(hyper.beta1, m, fmaf(-hyper.beta1, g, g));
+    v = fmaf(hyper.beta2, v, fmaf(-hyper.beta2, square, square));
+    // A decay of 0 would still turn an infinity into NaN.
+    if (hyper.weight_decay != 0) p = fmaf(-own.decay, p, p);
+    return {grad, m, v, p, __fmul_rn(own.step_size, m)};
+  }
+
+  __device__ __forceinline__ float param(const Hyperparameters& hyper,
+                                         const Coefficients& own) const {
+    const float denominator = __fadd_rn(__fdiv_rn(__fsqrt_rn(v), own.root_correction), hyper.eps);
+    return __fsub_rn(decayed, __fdiv_rn(numerator, denominator));
+  }
+};
+
+template <class T, bool kUnscales>
+  requires std::is_same_v<T, float>
+__device__ __forceinline__ void update_word(std::uint32_t& param, std::uint32_t& grad,
+                                            std::uint32_t& exp_avg, std::uint32_t& exp_avg_sq,
+                                            const Hyperparameters& hyper, const Coefficients& own) {
+  const Step step =
+      Step::of<kUnscales>(__uint_as_float(param), __uint_as_float(grad), __uint_as_float(exp_avg),
+                          __uint_as_float(exp_avg_sq), hyper, own);
+  param = __float_as_uint(step.param(hyper, own));
+  grad = __float_as_uint(step.unscaled);
+  exp_avg = __float_as_uint(step.m);
+  exp_avg_sq = __float_as_uint(step.v);
+}
+
 // A correctly rounded root and two divisions would double the instructions, and far more for zeros
 // and subnormals, which the state of an unused embedding is full of. So the quotient is bracketed
 // first. Rounding is monotonic: if both ends give the same 16 bits, so does the exact value.
 template <class T, bool kUnscales>
-__device__ __forceinline__ void update_pair(std::uint32_t& param, std::uint32_t& grad,
+  requires(sizeof(T) == 2)
+__device__ __forceinline__ void update_word(std::uint32_t& param, std::uint32_t& grad,
                                             std::uint32_t& exp_avg, std::uint32_t& exp_avg_sq,
                                             const Hyperparameters& hyper, const Coefficients& own) {
   // The two approximations and the roundings on both routes come to 10 * 2^-24.
   constexpr float kMargin = 0x1p-19F;
-  float p[2], unscaled[2], m[2], v[2], numerator[2], shorter[2], longer[2];
+  Step steps[2];
+  float shorter[2], longer[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    unscaled[i] = widen<T>(grad, i);
-    if constexpr (kUnscales) unscaled[i] = __fdiv_rn(unscaled[i], own.grad_scale);
-    const float g = __fmul_rn(unscaled[i], hyper.grad_sign);
-    const float square = __fmul_rn(g, g);
-    m[i] = fmaf(hyper.beta1, widen<T>(exp_avg, i), fmaf(-hyper.beta1, g, g));
-    v[i] = fmaf(hyper.beta2, widen<T>(exp_avg_sq, i), fmaf(-hyper.beta2, square, square));
-    p[i] = widen<T>(param, i);
-    // A decay of 0 would still turn an infinity into NaN.
-    if (hyper.weight_decay != 0) p[i] = fmaf(-own.decay, p[i], p[i]);
-
-    numerator[i] = __fmul_rn(own.step_size, m[i]);
+    steps[i] = Step::of<kUnscales>(widen<T>(param, i), widen<T>(grad, i), widen<T>(exp_avg, i),
+                                   widen<T>(exp_avg_sq, i), hyper, own);
+    const float p = steps[i].decayed, numerator = steps[i].numerator;
     const float reciprocal = approximate_reciprocal(
-        fmaf(approximate_sqrt(v[i]), own.inverse_root_correction, hyper.eps));
-    shorter[i] = __fsub_rn(p[i], __fmul_rn(numerator[i], __fmul_rn(reciprocal, 1 - kMargin)));
-    longer[i] = __fsub_rn(p[i], __fmul_rn(numerator[i], __fmul_rn(reciprocal, 1 + kMargin)));
+        fmaf(approximate_sqrt(steps[i].v), own.inverse_root_correction, hyper.eps));
+    shorter[i] = __fsub_rn(p, __fmul_rn(numerator, __fmul_rn(reciprocal, 1 - kMargin)));
+    longer[i] = __fsub_rn(p, __fmul_rn(numerator, __fmul_rn(reciprocal, 1 + kMargin)));
   }
-  if constexpr (kUnscales) grad = narrow<T>(unscaled);
-  exp_avg = narrow<T>(m);
-  exp_avg_sq = narrow<T>(v);
+  const auto& [low, high] = steps;
+  if constexpr (kUnscales) grad = narrow<T>({low.unscaled, high.unscaled});
+  exp_avg = narrow<T>({low.m, high.m});
+  exp_avg_sq = narrow<T>({low.v, high.v});
   param = narrow<T>(shorter);
-  if (param == narrow<T>(longer)) return;
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const float denominator =
-        __fadd_rn(__fdiv_rn(__fsqrt_rn(v[i]), own.root_correction), hyper.eps);
-    p[i] = __fsub_rn(p[i], __fdiv_rn(numerator[i], denominator));
-  }
-  param = narrow<T>(p);
+  if (param != narrow<T>(longer))
+    param = narrow<T>({low.param(hyper, own), high.param(hyper, own)});
 }
 
 }  // namespace tilewave::optimizer

@@ -110,7 +110,7 @@ TEST(AdamWChecks, AdjacentAndEmptyArraysPass) {
 TEST(AdamWChecks, OptionsOutOfRangeAreRefused) {
   const std::vector<AdamWTensor> tensors = tensors_of({8});
   const double nan = std::numeric_limits<double>::quiet_NaN();
-  EXPECT_TRUE(is_refused(call(tensors, {}, DType::kFloat32), {"adamw", "are float32"}));
+  EXPECT_TRUE(is_refused(call(tensors, {}, DType::kBool), {"adamw", "are bool"}));
   EXPECT_TRUE(is_refused(call(tensors, {.beta1 = 1}), {"betas", "1 and 0.999"}));
   EXPECT_TRUE(is_refused(call(tensors, {.beta2 = -0.5}), {"betas", "0.9 and -0.5"}));
   for (const double eps : {-1e-8, 1e-40, 1e31, nan}) {

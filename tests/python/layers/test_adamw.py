@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tilewave
-from checks import every_half_dtype
+from checks import every_dtype
 from tilewave._library import ops
 
 ARRAYS = ("param", "grad", "exp_avg", "exp_avg_sq")
@@ -59,7 +59,7 @@ def assert_same(ours, theirs, note=""):
     """Bit for bit, but for the payloads of NaN."""
     __tracebackhide__ = True
     for name, mine, expected in zip(ARRAYS, ours, theirs, strict=True):
-        bits = torch.int16 if mine.itemsize == 2 else torch.int32
+        bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[mine.itemsize]
         ulps = (mine.view(bits).long() - expected.view(bits).long()).abs()
         ulps[mine.isnan() & expected.isnan()] = 0
         assert not ulps.any(), (
@@ -85,7 +85,7 @@ def check(state, change=None, served=1, **options):
     return ours.memory
 
 
-@every_half_dtype
+@every_dtype
 def test_any_length_and_alignment(dtype):
     sizes = [1, 2, 7, 128, 0, 257, 2049, CHUNK - 1, CHUNK, CHUNK + 1, 3 * CHUNK, 100_003]
     one_shifted = [(1, 0, 0, 0), (0, 2, 0, 0), (0, 0, 4, 0), (0, 0, 0, 7)]
@@ -101,7 +101,7 @@ def test_many_tensors_each_at_its_own_step(count):
     check(State(torch.randint(1, 3 * CHUNK, (count,)).tolist()))
 
 
-@every_half_dtype
+@every_dtype
 def test_options(dtype):
     state = State([16 * CHUNK + 5] * 5, dtype)
     state.steps[:] = scalar([1, 2, 10, 1000, 1e6])
@@ -121,7 +121,7 @@ def test_options(dtype):
     assert_same(check(state, grad_scale=scalar(2), found_inf=scalar(1)), state.memory)
 
 
-@every_half_dtype
+@every_dtype
 def test_terms_that_cancel(dtype):
     state = State([256 * CHUNK + 100], dtype)
     param, grad, exp_avg, _ = state.memory
@@ -136,7 +136,7 @@ def test_terms_that_cancel(dtype):
     assert check(state)[2].abs().median() < exp_avg.abs().median() / 100
 
 
-@every_half_dtype
+@every_dtype
 def test_any_bits(dtype):
     state = State([256 * CHUNK, 8 * CHUNK - 1], dtype)
     state.memory.view(torch.int16).random_(-(2**15), 2**15)
@@ -229,9 +229,10 @@ def test_pytorchs_optimizers_reach_it(make_optimizer):
 
 
 @pytest.mark.gpu
-def test_grad_scaler():
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_grad_scaler(dtype):
     def scaled():
-        return train(torch.optim.AdamW, torch.float16, torch.amp.GradScaler("cuda", init_scale=64))
+        return train(torch.optim.AdamW, dtype, torch.amp.GradScaler("cuda", init_scale=64))
 
     expected = scaled()
     with tilewave.enable():
@@ -279,7 +280,7 @@ def test_other_calls_are_handed_back_even_in_strict_mode(monkeypatch):
         lists[1][1] = lists[1][0]
 
     monkeypatch.setenv("TILEWAVE_STRICT", "1")
-    check(State([100], torch.float32), served=0)
+    check(State([100], torch.float64), served=0)
     check(State([100]), with_maxima, served=0, amsgrad=True)
     check(State([100, 100]), share_a_gradient, served=0)
     check(State([100]), served=0, eps=1e-40)
