@@ -37,7 +37,8 @@ struct NormForward {
   TensorView out;
   TensorView weight;  // Optional, as is `bias`: one row each. A bias needs `subtracts_mean`.
   TensorView bias;
-  // Optional, both or neither, in the dtype of x: sum = x + residual is stored and normed.
+  // Optional, in the dtype of x: sum = x + residual is stored and normed. Without a residual, `sum`
+  // gets a copy of x.
   TensorView residual;
   TensorView sum;
 };
@@ -121,9 +122,11 @@ struct CrossEntropy {
   TensorView logits;                     // [1, 1, rows, vocabulary]
   const std::int64_t* labels = nullptr;  // One for each row.
   float* saved = nullptr;
+  TensorView copy;  // Optional: the forward pass copies the logits here as it reads them.
 };
 
 // `loss` and `grad_loss` are one float in device memory, or with kNone one for each row.
+// `grad_logits` may be the same view as the logits.
 void cross_entropy_forward(const CrossEntropy& call, float* loss,
                            const CrossEntropyOptions& options, cudaStream_t stream);
 void cross_entropy_backward(const CrossEntropy& call, const float* grad_loss,

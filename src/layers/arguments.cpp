@@ -109,7 +109,7 @@ void check(const NormForward& call, const NormOptions& options) {
   views.check("bias", call.bias, views.one_row.optional());
   views.check("residual", call.residual, like_x);
   views.check("sum", call.sum, like_x.result());
-  views.check_together("residual and sum", call.residual, call.sum);
+  require(is_present(call.sum) || !is_present(call.residual), "norm: a residual needs a sum");
   check_options(options, call.bias);
 }
 
@@ -159,6 +159,7 @@ void check(const CrossEntropy& call, const float* loss, const TensorView* grad_l
   const auto [batch, heads, rows, width] = call.logits.sizes;
   require(batch == 1 && heads == 1 && width > 0, "cross_entropy: logits has sizes ",
           views.whole.sizes, ", but must be [1, 1, rows, vocabulary], with a vocabulary");
+  views.check("copy", call.copy, views.whole.in(call.logits.dtype).optional().result());
   if (grad_logits != nullptr) {
     views.check("grad_logits", *grad_logits, views.whole.in(call.logits.dtype).result());
   }

@@ -22,7 +22,7 @@ template <class T>
 constexpr int kCountOf = kChunkBytes / sizeof(T);
 
 struct Params {
-  Rows logits, grad_logits;
+  Rows logits, copy, grad_logits;
   const std::int64_t* labels;
   float *maxima, *log_sums, *losses;  // One for each row.
   float* divisor;                     // Of the reduced loss.
@@ -65,6 +65,20 @@ __device__ Chunk<T, kCountOf<T>> load_shifted(Row row, int column, int offset) {
   return result;
 }
 
+// How a row is read while another is written. Chunks are aligned where they are stored.
+template <class T>
+struct RowPair {
+  static constexpr int kCount = kCountOf<T>;
+
+  // The margin keeps load_shifted within the row.
+  __device__ RowPair(Row from, Row to, int width)
+      : offset((offset_of<T>(from, 0) + kCount - offset_of<T>(to, 0)) % kCount),
+        split(split_row(width, kCount, offset_of<T>(to, 0), offset == 0 ? 0 : kCount)) {}
+
+  int offset;  // For load_shifted.
+  RowSplit split;
+};
+
 struct RunningSum {
   float maximum = -FLT_MAX;  // Finite, so that logits of -inf add 0 and not NaN.
   float sum = 0;
@@ -89,32 +103,46 @@ __global__ void __launch_bounds__(kBlockThreads) cross_entropy_kernel(const Para
   const unsigned number = blockIdx.x;
   const int thread = static_cast<int>(threadIdx.x);
   const std::int64_t label = params.labels[number];
-  if (label == params.options.ignore_index) {
-    if (thread == 0) params.losses[number] = 0;
-    return;
-  }
-  const Row row = params.logits[{0, 0, number}];
+  const bool is_ignored = label == params.options.ignore_index;
+  if (is_ignored && thread == 0) params.losses[number] = 0;
+  if (is_ignored && !params.copy) return;
+  const Row row = params.logits[{0, 0, number}], copy = params.copy[{0, 0, number}];
+  const RowPair<T> pair(row, params.copy ? copy : row, params.width);
+  const RowSplit& split = pair.split;
   const auto logits = [&]<int kSome>(const Chunk<T, kSome>& chunk) {
     const Floats<kSome> z = chunk.widen();
     return floats_of<kSome>([&](int i) { return capped<kCapped>(z[i], params.options.softcap); });
   };
-  const RowSplit split = split_row(params.width, kCount, offset_of<T>(row, 0), 0);
-  const auto load = [&](int at) { return Chunk<T, kCount>::load(row, split.head + at * kCount); };
 
   RunningSum running;
-  if (thread < split.singles) running.add(logits(Chunk<T, 1>::load(row, split.single(thread))));
-  int at = thread;
-  for (; at + (kChunks - 1) * kBlockThreads < split.chunks; at += kChunks * kBlockThreads) {
-    Chunk<T, kCount> held[kChunks];
+  const auto take = [&](const auto& chunk, int column) {
+    if (params.copy) chunk.store(copy, column);
+    running.add(logits(chunk));
+  };
+  const auto take_chunks = [&](const auto& load) {
+    constexpr int kStep = kBlockThreads * kCount;
+    int column = split.head + thread * kCount;
+    for (; column + (kChunks - 1) * kStep < split.tail_begin; column += kChunks * kStep) {
+      Chunk<T, kCount> held[kChunks];
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) held[chunk] = load(at + chunk * kBlockThreads);
+      for (int chunk = 0; chunk < kChunks; ++chunk) held[chunk] = load(column + chunk * kStep);
 #pragma unroll
-    for (const auto& chunk : held) running.add(logits(chunk));
+      for (int chunk = 0; chunk < kChunks; ++chunk) take(held[chunk], column + chunk * kStep);
+    }
+    for (; column < split.tail_begin; column += kStep) take(load(column), column);
+  };
+  if (thread < split.singles) {
+    take(Chunk<T, 1>::load(row, split.single(thread)), split.single(thread));
   }
-  for (; at < split.chunks; at += kBlockThreads) running.add(logits(load(at)));
+  if (pair.offset == 0) {
+    take_chunks([&](int column) { return Chunk<T, kCount>::load(row, column); });
+  } else {
+    take_chunks([&](int column) { return load_shifted<T>(row, column, pair.offset); });
+  }
+  if (is_ignored) return;
 
   const auto higher = [](float a, float b) { return fmaxf(a, b); };
-  running.raise_to(reduce_lanes(Floats<1>{running.maximum}, higher)[0]);
+  running.raise_to(reduce_lanes(Floats<1>{running.maximum}, higher, -FLT_MAX)[0]);
   const float log_sum = logf(sum_lanes(Floats<1>{running.sum})[0]);
   if (thread != 0) return;
   assert(label >= 0 && label < params.width && "a label must be a column or ignore_index");
@@ -144,10 +172,9 @@ __global__ void __launch_bounds__(kBlockThreads)
   constexpr int kCount = kCountOf<T>;
   const unsigned number = blockIdx.x;
   const Row row = params.logits[{0, 0, number}], out = params.grad_logits[{0, 0, number}];
-  // Chunks are aligned where they are stored. The margin keeps load_shifted within the row.
-  const int offset = (offset_of<T>(row, 0) + kCount - offset_of<T>(out, 0)) % kCount;
-  const RowSplit split =
-      split_row(params.width, kCount, offset_of<T>(out, 0), offset == 0 ? 0 : kCount);
+  const RowPair<T> pair(row, out, params.width);
+  const RowSplit& split = pair.split;
+  const int offset = pair.offset;
   const auto column_at = [&](int chunk) { return split.head + column_of<kChunks, kCount>(chunk); };
   const bool has_single = blockIdx.y == 0 && static_cast<int>(threadIdx.x) < split.singles;
   const int single = split.single(static_cast<int>(threadIdx.x));
@@ -197,6 +224,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 Params params_of(const CrossEntropy& call, const CrossEntropyOptions& options) {
   const std::int64_t rows = call.logits.sizes[2];
   return {.logits = rows_of(call.logits),
+          .copy = rows_of(call.copy),
           .grad_logits = {},
           .labels = call.labels,
           .maxima = call.saved,

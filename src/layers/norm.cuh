@@ -23,7 +23,7 @@ class LaneTile {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const int column = column_of<kChunks, kCount>(chunk);
-      held_[chunk] = column < width_ ? load_(column) : Loaded{};
+      if (column < width_) held_[chunk] = load_(column);
     }
   }
 

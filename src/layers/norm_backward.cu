@@ -20,6 +20,12 @@ namespace {
 template <class T, bool kCenters>
 constexpr int kChunks = kCenters && T::kCount == 8 ? 2 : 4;
 
+// At 16 bits LayerNorm is bound by its instructions, so it spends no reduction on the mean. It
+// centres the row on the mean of its first chunk, and corrects the sums. Since that chunk is part
+// of the row, the variance loses at most log2(width / 8) of its 24 bits.
+template <class T, bool kCenters>
+constexpr bool kGuessesMean = kCenters && T::kCount == 8;
+
 // A tile's gains are floats in shared memory, which is what bounds its width.
 constexpr int kSharedFloats = 8192;
 
@@ -69,9 +75,12 @@ __global__ void __launch_bounds__(kMaxNormLanes) norm_backward_kernel(const Para
     T::OutChunk grad_out;
   };
   const int width = params.order.width;
-  __shared__ float shared[kSharedFloats];
+  // A lane's gains are in groups of 16 bytes, and a warp's groups are adjacent.
+  constexpr int kGroup = smaller(kCount, 4);
+  alignas(kChunkBytes) __shared__ float shared[kSharedFloats];
   const auto held_gain = [&](int chunk, int i) -> float& {
-    return shared[(chunk * kCount + i) * kMaxLanes<T, kCenters> + threadIdx.x];
+    const int group = (chunk * kCount + i) / kGroup;
+    return shared[(group * kMaxLanes<T, kCenters> + threadIdx.x) * kGroup + i % kGroup];
   };
   const auto gain = [&](int column, int chunk) {
     return chunk == kNotHeld ? gain_at<kCount>(params.weight, params.options.weight_offset, column)
@@ -90,6 +99,7 @@ __global__ void __launch_bounds__(kMaxNormLanes) norm_backward_kernel(const Para
 
   Floats<kCount> grad_weight[kHeld] = {}, grad_bias[kHeld] = {};
 
+  const float share = 1 / static_cast<float>(width);
   const unsigned step = gridDim.x * blockDim.y;
   for (unsigned number = first_row(); number - threadIdx.y < params.order.count; number += step) {
     const RowIndex row = params.order[number];
@@ -99,8 +109,8 @@ __global__ void __launch_bounds__(kMaxNormLanes) norm_backward_kernel(const Para
     };
     const LaneTile<kHeld, kCount, decltype(load)> tile(number < params.order.count ? width : 0,
                                                        load);
-    // LayerNorm holds less and reduces twice, so its own loads would leave the memory idle.
-    if (kCenters && number + step < params.order.count) {
+    // The memory would idle during the arithmetic. With float32 or narrow rows it does not.
+    if (kCount == 8 && blockDim.x >= kWarpSize && number + step < params.order.count) {
       const RowIndex next = params.order[number + step];
       const Row next_x = params.x[next], next_dy = params.grad_out[next];
       tile.for_held([&](const Loaded& /*loaded*/, int column, int /*chunk*/) {
@@ -108,9 +118,16 @@ __global__ void __launch_bounds__(kMaxNormLanes) norm_backward_kernel(const Para
         prefetch<typename T::Out>(next_dy, column);
       });
     }
-    const float mean = kCenters ? tile.mean(width) : 0;
+    float mean = 0;
+    if constexpr (kGuessesMean<T, kCenters>) {
+      if (number < params.order.count) {
+        for (const float x : T::InChunk::load(x_row, 0).widen().values) mean += x * (1.0F / kCount);
+      }
+    } else if constexpr (kCenters) {
+      mean = tile.mean(width);
+    }
 
-    constexpr int kSums = kCenters ? 3 : 2;
+    constexpr int kSums = 2 + int{kCenters} + int{kGuessesMean<T, kCenters>};
     const auto add = [&](const Loaded& loaded, int column, int chunk, Floats<kSums>& sums) {
       const Floats<kCount> x = loaded.x.widen(), dy = loaded.grad_out.widen();
       const Floats<kCount> w = gain(column, chunk);
@@ -120,12 +137,19 @@ __global__ void __launch_bounds__(kMaxNormLanes) norm_backward_kernel(const Para
         sums[0] += centered * centered;
         sums[1] += g * centered;
         if constexpr (kCenters) sums[2] += g;
+        if constexpr (kGuessesMean<T, kCenters>) sums[3] += centered;
       }
     };
-    const Floats<kSums> sums = tile.template sum<kSums>(add);
-    const float share = 1 / static_cast<float>(width);
+    Floats<kSums> sums = tile.template sum<kSums>(add);
+    if constexpr (kGuessesMean<T, kCenters>) {
+      const float miss = sums[3] * share;
+      mean += miss;
+      sums[0] -= miss * sums[3];
+      sums[1] -= miss * sums[2];
+    }
     const float r = rsqrtf(sums[0] * share + params.options.eps);
-    const float mean_gn = sums[1] * share * r, mean_g = kCenters ? sums[kSums - 1] * share : 0;
+    const float r_mean_gn = sums[1] * share * r * r;
+    const float r_mean_g = kCenters ? sums[smaller(2, kSums - 1)] * share * r : 0;
 
     tile.for_held([&](const Loaded& loaded, int column, int chunk) {
       const Floats<kCount> x = loaded.x.widen(), dy = loaded.grad_out.widen();
@@ -134,7 +158,7 @@ __global__ void __launch_bounds__(kMaxNormLanes) norm_backward_kernel(const Para
         const float n = (x[i] - mean) * r;
         grad_weight[chunk][i] += dy[i] * n;
         if constexpr (kCenters) grad_bias[chunk][i] += dy[i];
-        return r * (dy[i] * w[i] - mean_g - n * mean_gn);
+        return fmaf(dy[i] * w[i], r, -fmaf(n, r_mean_gn, r_mean_g));
       });
       if (params.grad_sum) {
         const Floats<kCount> more = T::InChunk::load(params.grad_sum[row], column).widen();

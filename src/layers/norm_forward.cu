@@ -40,6 +40,12 @@ __global__ void __launch_bounds__(kMaxNormLanes) norm_forward_kernel(const Param
   const LaneTile<kChunks, kCount, decltype(load)> tile(first_row() < params.order.count ? width : 0,
                                                        load);
 
+  if (params.sum) {
+    const Row sum_row = params.sum[row];
+    tile.for_held(
+        [&](const Loaded& loaded, int column, int /*chunk*/) { loaded.x.store(sum_row, column); });
+  }
+
   const float mean = options.subtracts_mean ? tile.mean(width) : 0;
   const auto add_squares = [&](const Loaded& loaded, int /*column*/, int /*chunk*/,
                                Floats<1>& sums) {
@@ -49,7 +55,6 @@ __global__ void __launch_bounds__(kMaxNormLanes) norm_forward_kernel(const Param
   const float scale = rsqrtf(squares / static_cast<float>(width) + options.eps);
 
   tile.for_held([&](const Loaded& loaded, int column, int /*chunk*/) {
-    if constexpr (kHasResidual) loaded.x.store(params.sum[row], column);
     const Floats<kCount> x = loaded.x.widen();
     Floats<kCount> out = floats_of<kCount>([&](int i) { return (x[i] - mean) * scale; });
     if (options.rounds_normed) out = InChunk::round(out, dtype).widen();

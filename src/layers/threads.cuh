@@ -34,15 +34,22 @@ __device__ int column_of(int chunk, unsigned tile = blockIdx.y) {
 }
 
 // Combines the values of a row's lanes, in a fixed order, and gives every lane the result. All
-// threads of the block must call it.
+// threads of the block must call it. Combining with `neutral` changes nothing.
 template <int kCount, class Combine>
-__device__ Floats<kCount> reduce_lanes(Floats<kCount> values, const Combine& combine) {
+__device__ Floats<kCount> reduce_lanes(Floats<kCount> values, const Combine& combine,
+                                       float neutral) {
   const int lanes = static_cast<int>(blockDim.x);
-  for (int distance = smaller(lanes, kWarpSize) / 2; distance > 0; distance /= 2) {
+  const auto exchange = [&](int distance) {
     const auto other = [&](int index) { return __shfl_xor_sync(~0U, values[index], distance); };
     values = floats_of<kCount>([&](int index) { return combine(values[index], other(index)); });
+  };
+  if (lanes < kWarpSize) {
+    for (int distance = lanes / 2; distance > 0; distance /= 2) exchange(distance);
+    return values;
   }
-  if (lanes <= kWarpSize) return values;
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) exchange(distance);
+  if (lanes == kWarpSize) return values;
 
   __shared__ Floats<kCount> of_warps[kWarpSize];
   const int warps = lanes / kWarpSize;
@@ -50,17 +57,21 @@ __device__ Floats<kCount> reduce_lanes(Floats<kCount> values, const Combine& com
   __syncthreads();  // An earlier call's values have been read.
   if (threadIdx.x % kWarpSize == 0) of_row[threadIdx.x / kWarpSize] = values;
   __syncthreads();
-  values = of_row[0];
-#pragma unroll 1
-  for (int warp = 1; warp < warps; ++warp) {
-    values = floats_of<kCount>([&](int i) { return combine(values[i], of_row[warp][i]); });
+  // Each group of lanes reads all the warps' values, one for each lane, and combines those.
+  const int group = 2 << (31 - __clz(warps - 1));
+  const int warp = static_cast<int>(threadIdx.x) & (group - 1);
+  values = warp < warps ? of_row[warp] : floats_of<kCount>([&](int /*index*/) { return neutral; });
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    if (distance >= group) break;
+    exchange(distance);
   }
   return values;
 }
 
 template <int kCount>
 __device__ Floats<kCount> sum_lanes(const Floats<kCount>& values) {
-  return reduce_lanes(values, [](float a, float b) { return a + b; });
+  return reduce_lanes(values, [](float a, float b) { return a + b; }, 0);
 }
 
 }  // namespace tilewave::layers

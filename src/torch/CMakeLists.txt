@@ -64,6 +64,7 @@ if(TILEWAVE_HAS_KERNELS)
     layers/cross_entropy.cpp
     layers/head.cpp
     layers/norm.cpp
+    layers/projection.cpp
     layers/rotary.cpp)
   set_source_files_properties(${layer_sources} PROPERTIES UNITY_GROUP layers)
   list(APPEND torch_libraries c10_cuda torch_cuda)

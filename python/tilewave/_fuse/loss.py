@@ -1,4 +1,4 @@
-"""Cross-entropy, and the head whose odd vocabulary would slow its products down."""
+"""Cross-entropy, called directly or through the `loss_function` of a transformers model."""
 
 from collections.abc import Callable
 from functools import cache, partial, update_wrapper
@@ -10,18 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewave._fuse import tensors
-from tilewave._fuse.saving import to_save
+from tilewave._fuse.saving import needs_copy
 from tilewave._fuse.tensors import is_plain, signature_of
 from tilewave._internals.fuse import is_plain_eager
 from tilewave._library import ops
 
-STOCK_CROSS_ENTROPY, STOCK_LINEAR = F.cross_entropy, F.linear
+STOCK_CROSS_ENTROPY = F.cross_entropy
 _REDUCTIONS = "none", "sum", "mean"  # In the order of the core's Reduction.
 _DEFAULTS = {"weight": None, "size_average": None, "reduce": None, "label_smoothing": 0}
-
-# Below these, the launches of the head's dozen products cost more than the slow kernel does.
-_MIN_VOCABULARY = 1024
-_MIN_LOGITS = 2**23
 
 
 class _HandBack(Exception):
@@ -47,8 +43,8 @@ def _float32_loss(
         or reduction not in _REDUCTIONS
     ):
         raise _HandBack("it is not given one int64 label for each row")
-    operator: Callable[..., tuple[Tensor, Tensor]] = ops._cross_entropy.default
-    return operator(to_save(input), target, _REDUCTIONS.index(reduction), ignore_index)[0]
+    operator: Callable[..., tuple[Tensor, ...]] = ops._cross_entropy.default
+    return operator(input, target, _REDUCTIONS.index(reduction), ignore_index, needs_copy())[0]
 
 
 def cross_entropy(input: Any, target: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -112,29 +108,3 @@ def fused_loss(function: Any) -> Any:
     """What a model's `loss_function` gives. transformers' own may run twice, as they are pure."""
     is_stock = getattr(function, "__module__", "") == "transformers.loss.loss_utils"
     return _on_logits(function) if is_stock and not hasattr(function, "__wrapped__") else function
-
-
-def is_odd_head(weight: Tensor) -> bool:
-    if weight.dim() != 2:
-        return False
-    vocabulary, width = weight.shape
-    return vocabulary >= _MIN_VOCABULARY and vocabulary % 8 != 0 and width % 8 == 0 and width > 0
-
-
-def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
-    """In place of `F.linear`."""
-    given = (input, weight) if bias is None else (input, weight, bias)
-    if is_plain_eager() and all(map(is_plain, given)) and is_odd_head(weight):
-        vocabulary, width = weight.shape
-        autocast = tensors.autocast_dtype()
-        dtypes = {autocast if autocast and t.dtype in tensors.DTYPES else t.dtype for t in given}
-        if (
-            dtypes in ({torch.bfloat16}, {torch.float16})
-            and tensors.has_kernels(input.device)
-            and input.size(-1) == width
-            and input.numel() // width * vocabulary >= _MIN_LOGITS
-            and (bias is None or bias.shape == (vocabulary,))
-        ):
-            logits: Tensor = ops._head.default(input.reshape(-1, width), weight, bias)
-            return logits.view(*input.shape[:-1], vocabulary)
-    return STOCK_LINEAR(input, weight, bias)

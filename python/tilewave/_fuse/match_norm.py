@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewave._fuse import symbols
-from tilewave._fuse.saving import to_save
+from tilewave._fuse.saving import needs_copy, to_save
 from tilewave._fuse.symbols import Symbol, agree, operators_of, sources_of
 from tilewave._fuse.tensors import has_rows
 from tilewave._library import ops
@@ -75,8 +75,7 @@ def _run(
     def run(module: Any, tensors: list[Tensor]) -> Any:
         if not has_rows(tensors[x]):
             return NotImplemented
-        rows, gain = tensors[x], weight(module, tensors)
-        rows, gain = to_save(rows) if copies_x else rows, to_save(gain) if copies_weight else gain
-        return norm(rows, gain, bias(module, tensors), *options)
+        gain = to_save(weight(module, tensors)) if copies_weight else weight(module, tensors)
+        return norm(tensors[x], gain, bias(module, tensors), *options, copies_x and needs_copy())[0]
 
     return run

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewave._fuse import tensors
+from tilewave._fuse.linear import sharing_inputs
 from tilewave._fuse.match_activation import match_program
 from tilewave._fuse.match_norm import match_norm
 from tilewave._fuse.match_rotary import match_rotary
@@ -129,7 +130,11 @@ class Planner:
             if not sandbox.attributes and (
                 program := match_program(result, sandbox, self._function)
             ):
-                return "activation", program
+                if not sandbox.calls:
+                    return "activation", program
+                return "activation", lambda module, *rest: sharing_inputs(
+                    module, program, module, *rest
+                )
         is_tuple = type(result) is tuple
         results = result if is_tuple else (result,)
         turns = [turn for x in results if isinstance(x, Symbol) and (turn := match_rotary(x))]

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tilewave._fuse import attention, functions, hub, loss
+from tilewave._fuse import attention, functions, hub, linear, loss
 from tilewave._fuse.match_activation import SINGLE_KERNEL
 from tilewave._fuse.namespaces import Substitute, substituting
 from tilewave._fuse.patching import Route, Site, add_route, unwrapped
@@ -133,9 +133,9 @@ def _survey_globals(module: nn.Module, forward: FunctionType, findings: Findings
     if "cross_entropy" in names and F.cross_entropy is loss.STOCK_CROSS_ENTROPY:
         found.append((name, "loss"))
         replaced.append(loss.STOCK_CROSS_ENTROPY)
-    if "linear" in names and any(map(loss.is_odd_head, module.parameters())):
-        found.append((name, "head"))
-        replaced.append(loss.STOCK_LINEAR)
+    if "linear" in names and (kinds := {*map(linear.kind_of, module.parameters())} - {None}):
+        found += [(name, str(kind)) for kind in sorted(kinds, key=str)]
+        replaced.append(linear.STOCK_LINEAR)
     if not found:
         return
     if route := _route_with(forward, _Identities(replaced)):
@@ -162,6 +162,11 @@ class _Identities(tuple[Any, ...]):
 
 @cache
 def _route_with(forward: FunctionType, replaced: _Identities) -> Route | None:
+    if (
+        forward is linear.STOCK_FORWARD
+        and forward.__globals__.get("__name__") == nn.Linear.__module__
+    ):
+        return linear.linear_route
     substitutes = {id(each): _substitute_for(each) for each in replaced}
     code = unwrap(forward).__code__
     if functions.shares_globals(code) or functions.compares_identities(code):
@@ -169,9 +174,15 @@ def _route_with(forward: FunctionType, replaced: _Identities) -> Route | None:
     if functions.sets_globals(unwrap(forward)):
         return None
     copy = functions.redecorated(forward, lambda inner: substituting(inner, substitutes))
+    is_attention = any(map(attention.is_registry, replaced))
+    shares = is_attention and attention.is_a_models_own(unwrap(forward))
 
     def route(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return (forward if hub.has_replaced_functions(module) else copy)(module, *args, **kwargs)
+        if hub.has_replaced_functions(module):
+            return forward(module, *args, **kwargs)
+        if shares:
+            return linear.sharing_inputs(module, copy, module, *args, **kwargs)
+        return copy(module, *args, **kwargs)
 
     return route if copy else None
 
@@ -179,8 +190,8 @@ def _route_with(forward: FunctionType, replaced: _Identities) -> Route | None:
 def _substitute_for(real: Any) -> Any:
     if real is loss.STOCK_CROSS_ENTROPY:
         return Substitute(real, loss.cross_entropy)
-    if real is loss.STOCK_LINEAR:
-        return Substitute(real, loss.linear)
+    if real is linear.STOCK_LINEAR:
+        return Substitute(real, linear.linear)
     if attention.is_registry(real):
         return attention.Registry(real)
     function = hub.function_in(real)

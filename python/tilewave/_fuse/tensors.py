@@ -39,7 +39,10 @@ def is_plain(value: Any) -> bool:
 
 def signature_of(tensor: Tensor) -> Signature:
     shape = tensor.shape
-    return Signature(tensor.dtype, tensor.device, len(shape), shape[-1] if shape else 0)
+    # The constructor of a named tuple would double the time.
+    return tuple.__new__(
+        Signature, (tensor.dtype, tensor.device, len(shape), shape[-1] if shape else 0)
+    )
 
 
 def autocast_dtype() -> torch.dtype | None:

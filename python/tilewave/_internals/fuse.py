@@ -1,6 +1,6 @@
 """What `fuse` needs. Importing this never fails: `fuse` calls `PART.check` first."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ running_node: Callable[[], Any] = PART.declare("torch._C:_current_autograd_node"
 next_node_number: Callable[[], int] = PART.declare("torch._C._autograd:_get_sequence_nr").peek()
 
 _is_transformed = PART.declare("torch._C:_are_functorch_transforms_active").peek()
+_is_tracing = PART.declare("torch._C:_is_tracing").peek()
 _count_function_modes = PART.declare("torch._C:_len_torch_function_stack").peek()
 _function_modes = PART.declare("torch.overrides:_get_current_function_mode_stack")
 _DefaultDevice = PART.declare("torch.utils._device:DeviceContext")
@@ -51,7 +52,7 @@ def number_of(node: Any) -> int:
 
 def is_plain_eager() -> bool:
     """False wherever something would see or change the operators that a fused layer leaves out."""
-    if _is_transformed() or forward_ad._current_level >= 0 or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+    if _is_transformed() or forward_ad._current_level >= 0 or _is_tracing():  # type: ignore[attr-defined]
         return False
     return not _count_function_modes() or all(
         type(mode) is _DefaultDevice.get() for mode in _function_modes()
@@ -68,6 +69,11 @@ def has_hooks(module: nn.Module) -> bool:
         or module._compiled_call_impl is not None
         or any(_GLOBAL_HOOKS)
     )
+
+
+def children_of(module: nn.Module) -> Collection[Any]:
+    """Several times as fast as `children()`. One may be None."""
+    return module._modules.values()
 
 
 def forward_hooks(module: nn.Module) -> Iterable[object]:

@@ -26,7 +26,7 @@ def _norm(x: Tensor) -> _Layer:
     weight = torch.randn_like(x[0], requires_grad=True)
     return _Layer(
         lambda: F.rms_norm(x, weight.shape, weight, 1e-6),
-        lambda: ops._norm(x, weight, None, 1e-6, False, 0, False, x.dtype, False),
+        lambda: ops._norm(x, weight, None, 1e-6, False, 0, False, x.dtype, False)[0],
         [weight],
     )
 

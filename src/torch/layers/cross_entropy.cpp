@@ -1,8 +1,12 @@
-// tilewave::_cross_entropy, of [rows, vocabulary] logits. It gives a float32 loss, and what its
-// backward pass needs. `reduction` is a Reduction of the core.
+// tilewave::_cross_entropy, of [rows, vocabulary] logits. It gives a float32 loss, the rows'
+// statistics and, if it `copies`, a copy of the logits, which it saves in their place. `reduction`
+// is a Reduction of the core.
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <array>
 #include <tuple>
@@ -12,7 +16,7 @@
 namespace tilewave::binding {
 namespace {
 
-using LossAndSaved = std::tuple<at::Tensor, at::Tensor>;
+using LossAndSaved = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 
 CrossEntropyOptions loss_options(std::int64_t reduction, std::int64_t ignore_index) {
   return {.reduction = static_cast<Reduction>(reduction), .ignore_index = ignore_index};
@@ -26,42 +30,51 @@ at::Tensor loss_definition(const at::Tensor& logits, const at::Tensor& labels,
                                 options.ignore_index);
 }
 
+// Its rows start on multiples of 16 bytes, which the products of the head's backward pass need.
+at::Tensor aligned_like(const at::Tensor& logits) {
+  const std::int64_t width = logits.size(1);
+  return at::empty_strided(logits.sizes(), {padded_dim(width), 1}, logits.options());
+}
+
 CrossEntropy loss_call(Launch& launch, const at::Tensor& logits, const at::Tensor& labels,
-                       const at::Tensor& saved) {
+                       const at::Tensor& saved, const at::Tensor& copy = {}) {
   const std::int64_t rows = logits.size(0);
   return {.logits = launch.view("logits", launch.keep(with_rows(logits))),
           .labels = launch.array<std::int64_t>("labels", labels, {rows}),
           // Only the forward pass writes to it, when it is new.
           .saved = const_cast<float*>(
-              launch.array<float>("saved", saved, {cross_entropy_saved_floats(rows)}))};
+              launch.array<float>("saved", saved, {cross_entropy_saved_floats(rows)})),
+          .copy = optional_view(launch, "copy", copy)};
 }
 
 LossAndSaved loss_kernel(const at::Tensor& logits, const at::Tensor& labels, std::int64_t reduction,
-                         std::int64_t ignore_index) {
+                         std::int64_t ignore_index, bool copies) {
   TORCH_CHECK_VALUE(logits.dim() == 2, "cross_entropy: logits has sizes ", logits.sizes(),
                     ", but must be [rows, vocabulary]");
   const CrossEntropyOptions options = loss_options(reduction, ignore_index);
   const at::TensorOptions floats = logits.options().dtype(at::kFloat);
   const std::int64_t rows = logits.size(0);
   const at::Tensor saved = at::empty({cross_entropy_saved_floats(rows)}, floats);
-  if (!serves_forward(logits)) return {loss_definition(logits, labels, options), saved};
+  const at::Tensor copy = copies ? aligned_like(logits) : at::Tensor();
+  if (!serves_forward(logits)) {
+    return {loss_definition(logits, labels, options), saved, copies ? copy.copy_(logits) : copy};
+  }
   const at::Tensor loss =
       options.reduction == Reduction::kNone ? at::empty({rows}, floats) : at::empty({}, floats);
   Launch launch("cross_entropy", logits);
-  const CrossEntropy call = loss_call(launch, logits, labels, saved);
+  const CrossEntropy call = loss_call(launch, logits, labels, saved, copy);
   call_core([&] {
     cross_entropy_forward(call, loss.mutable_data_ptr<float>(), options, launch.stream());
   });
-  return {loss, saved};
+  return {loss, saved, copy};
 }
 
-// Its rows start on multiples of 16 bytes, which the products of the head's backward pass need.
+// It takes the place of a copy that nothing else holds, unless the graph is kept for another pass.
 at::Tensor loss_gradient(const Tensors& saved, const at::Tensor& grad,
-                         const CrossEntropyOptions& options) {
+                         const CrossEntropyOptions& options, bool owns_logits) {
   const at::Tensor& logits = saved[0];
-  const std::int64_t width = logits.size(1);
-  at::Tensor result =
-      at::empty({logits.size(0), padded_dim(width)}, logits.options()).narrow(1, 0, width);
+  const bool is_last_use = owns_logits && !torch::autograd::get_current_graph_task_keep_graph();
+  at::Tensor result = is_last_use ? logits.detach() : aligned_like(logits);
   const at::Tensor grad_loss = grad.contiguous();
   Launch launch("cross_entropy", logits);
   const CrossEntropy call = loss_call(launch, logits, saved[1], saved[2]);
@@ -75,20 +88,24 @@ at::Tensor loss_gradient(const Tensors& saved, const at::Tensor& grad,
 struct Loss : torch::autograd::Function<Loss> {
   static Tensors forward(AutogradContext* context, const at::Tensor& logits,
                          const at::Tensor& labels, std::int64_t reduction,
-                         std::int64_t ignore_index) {
+                         std::int64_t ignore_index, bool copies) {
     static const auto op = find_op<loss_kernel>("tilewave::_cross_entropy");
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    const auto [loss, saved] = op.call(logits, labels, reduction, ignore_index);
-    context->save_for_backward({logits, labels, saved});
+    const auto [loss, saved, copy] = op.call(logits, labels, reduction, ignore_index, copies);
+    context->save_for_backward({copies ? copy : logits, labels, saved});
+    // A saved-tensor hook or a dispatch mode may keep the copy.
+    context->saved_data["owns"] =
+        copies && !at::SavedTensorDefaultHooks::get_hooks() && !c10::impl::dispatch_mode_enabled();
     context->mark_non_differentiable({saved});
     context->set_materialize_grads(false);
     context->saved_data["reduction"] = reduction;
     context->saved_data["ignore"] = ignore_index;
-    return {loss, saved};
+    return with_copy({loss, saved}, copy);
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
-    Tensors results(4);
+    Tensors results(5);
+    results[0] = copy_in(grads, 2);
     if (!grads[0].defined()) return results;
     auto& data = context->saved_data;
     const auto options = loss_options(data["reduction"].toInt(), data["ignore"].toInt());
@@ -96,16 +113,18 @@ struct Loss : torch::autograd::Function<Loss> {
     const auto definition = [&](const Tensors& inputs) {
       return loss_definition(inputs[0], saved[1], options);
     };
-    results[0] = serves_backward(grads[0]) ? loss_gradient(saved, grads[0], options)
-                                           : gradients_of(definition, {saved[0]}, grads[0])[0];
+    const at::Tensor grad = serves_backward(grads[0])
+                                ? loss_gradient(saved, grads[0], options, data["owns"].toBool())
+                                : gradients_of(definition, {saved[0]}, grads[0])[0];
+    results[0] = sum_of_defined(grad, results[0]);
     return results;
   }
 };
 
 LossAndSaved loss_with_gradient(const at::Tensor& logits, const at::Tensor& labels,
-                                std::int64_t reduction, std::int64_t ignore_index) {
-  const Tensors results = Loss::apply(logits, labels, reduction, ignore_index);
-  return {results[0], results[1]};
+                                std::int64_t reduction, std::int64_t ignore_index, bool copies) {
+  const Tensors results = Loss::apply(logits, labels, reduction, ignore_index, copies);
+  return {results[0], results[1], copy_in(results, 2)};
 }
 
 }  // namespace
@@ -113,7 +132,8 @@ LossAndSaved loss_with_gradient(const at::Tensor& logits, const at::Tensor& labe
 TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   define_layer<loss_kernel, loss_with_gradient>(
       library, "_cross_entropy",
-      "(Tensor logits, Tensor labels, int reduction, int ignore_index) -> (Tensor, Tensor)");
+      "(Tensor logits, Tensor labels, int reduction, int ignore_index, bool copies=False) -> "
+      "(Tensor, Tensor, Tensor)");
 }
 
 }  // namespace tilewave::binding

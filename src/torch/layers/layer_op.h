@@ -88,6 +88,23 @@ inline at::Tensor result_like(const at::Tensor& like, at::ScalarType dtype,
   return !keeps_order || is_viewable(result.strides()) ? result : result_like(like, dtype, true);
 }
 
+// An operator may save a copy of its input, since the program may change that in place. The copy is
+// a result of the operator, so that a second derivative finds its way back to the input.
+inline Tensors with_copy(Tensors results, const at::Tensor& copy) {
+  if (copy.defined()) results.push_back(copy);  // Autograd takes no undefined result.
+  return results;
+}
+
+// The copy, or its gradient, if `list` has one after the `others`.
+inline at::Tensor copy_in(const Tensors& list, std::size_t others) {
+  return list.size() > others ? list.back() : at::Tensor();
+}
+
+inline at::Tensor sum_of_defined(const at::Tensor& first, const at::Tensor& second) {
+  if (!first.defined()) return second;
+  return second.defined() ? first + second : first;
+}
+
 // Registers an operator's kernel for every device, and the function that gives it a gradient.
 template <auto* kKernel, auto* kWithGradient>
 void define_layer(torch::Library& library, const char* name, const char* signature) {

@@ -1,8 +1,13 @@
-// tilewave::_norm: RMSNorm and LayerNorm over the last dimension.
+// tilewave::_norm: RMSNorm and LayerNorm over the last dimension. If it `copies`, its second result
+// is a copy of x, which it saves in place of x.
+#include <tuple>
+
 #include "layers/layer_op.h"
 
 namespace tilewave::binding {
 namespace {
+
+using OutAndCopy = std::tuple<at::Tensor, at::Tensor>;
 
 NormOptions norm_options(double eps, bool subtracts_mean, double offset, bool rounds = false) {
   return {.eps = static_cast<float>(eps),
@@ -22,23 +27,26 @@ at::Tensor norm_definition(const Tensors& inputs, const NormOptions& options,
   return (inputs[2].defined() ? x + inputs[2] : x).to(dtype);
 }
 
-at::Tensor norm_kernel(const at::Tensor& x, const OptionalTensor& weight,
+OutAndCopy norm_kernel(const at::Tensor& x, const OptionalTensor& weight,
                        const OptionalTensor& bias, double eps, bool subtracts_mean, double offset,
-                       bool rounds, at::ScalarType dtype, bool contiguous) {
+                       bool rounds, at::ScalarType dtype, bool contiguous, bool copies) {
   const NormOptions options = norm_options(eps, subtracts_mean, offset, rounds);
   const Tensors inputs = {with_rows(x), with_rows(weight.value_or(at::Tensor())),
                           with_rows(bias.value_or(at::Tensor()))};
-  at::Tensor out = result_like(x, dtype, contiguous);
-  if (!serves_forward(x)) return out.copy_(norm_definition(inputs, options, dtype));
+  const at::Tensor out = result_like(x, dtype, contiguous);
+  const at::Tensor copy = copies ? result_like(x, x.scalar_type()) : at::Tensor();
+  if (!serves_forward(x)) {
+    return {out.copy_(norm_definition(inputs, options, dtype)), copies ? copy.copy_(x) : copy};
+  }
   const Launch launch("norm", x);
   const NormForward call{.x = launch.view("x", inputs[0]),
                          .out = launch.view("out", out),
                          .weight = optional_view(launch, "weight", inputs[1]),
                          .bias = optional_view(launch, "bias", inputs[2]),
                          .residual = {},
-                         .sum = {}};
+                         .sum = optional_view(launch, "copy", copy)};
   call_core([&] { norm_forward(call, options, launch.stream()); });
-  return out;
+  return {out, copy};
 }
 
 Tensors norm_gradients(const Tensors& inputs, const at::Tensor& grad, const NormOptions& options) {
@@ -64,17 +72,21 @@ Tensors norm_gradients(const Tensors& inputs, const at::Tensor& grad, const Norm
 }
 
 struct Norm : torch::autograd::Function<Norm> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& x,
-                            const OptionalTensor& weight, const OptionalTensor& bias, double eps,
-                            bool subtracts_mean, double offset, bool rounds, at::ScalarType dtype,
-                            bool contiguous) {
+  static Tensors forward(AutogradContext* context, const at::Tensor& x,
+                         const OptionalTensor& weight, const OptionalTensor& bias, double eps,
+                         bool subtracts_mean, double offset, bool rounds, at::ScalarType dtype,
+                         bool contiguous, bool copies) {
     static const auto op = find_op<norm_kernel>("tilewave::_norm");
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    context->save_for_backward({x, weight.value_or(at::Tensor()), bias.value_or(at::Tensor())});
+    const auto [out, copy] =
+        op.call(x, weight, bias, eps, subtracts_mean, offset, rounds, dtype, contiguous, copies);
+    context->save_for_backward(
+        {copies ? copy : x, weight.value_or(at::Tensor()), bias.value_or(at::Tensor())});
+    context->set_materialize_grads(false);
     context->saved_data["eps"] = eps;
     context->saved_data["centers"] = subtracts_mean;
     context->saved_data["offset"] = offset;
-    return op.call(x, weight, bias, eps, subtracts_mean, offset, rounds, dtype, contiguous);
+    return with_copy({out}, copy);
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
@@ -84,18 +96,25 @@ struct Norm : torch::autograd::Function<Norm> {
     const auto definition = [&](const Tensors& inputs) {
       return norm_definition(inputs, options, grads[0].scalar_type());
     };
-    const Tensors inputs = context->get_saved_variables();
-    Tensors results = serves_backward(grads[0]) ? norm_gradients(inputs, grads[0], options)
-                                                : gradients_of(definition, inputs, grads[0]);
-    results.resize(9);
+    Tensors results;
+    if (grads[0].defined()) {
+      const Tensors inputs = context->get_saved_variables();
+      results = serves_backward(grads[0]) ? norm_gradients(inputs, grads[0], options)
+                                          : gradients_of(definition, inputs, grads[0]);
+    }
+    results.resize(10);
+    results[0] = sum_of_defined(results[0], copy_in(grads, 1));
     return results;
   }
 };
 
-at::Tensor norm_with_gradient(const at::Tensor& x, const OptionalTensor& weight,
+OutAndCopy norm_with_gradient(const at::Tensor& x, const OptionalTensor& weight,
                               const OptionalTensor& bias, double eps, bool subtracts_mean,
-                              double offset, bool rounds, at::ScalarType dtype, bool contiguous) {
-  return Norm::apply(x, weight, bias, eps, subtracts_mean, offset, rounds, dtype, contiguous);
+                              double offset, bool rounds, at::ScalarType dtype, bool contiguous,
+                              bool copies) {
+  const Tensors results =
+      Norm::apply(x, weight, bias, eps, subtracts_mean, offset, rounds, dtype, contiguous, copies);
+  return {results[0], copy_in(results, 1)};
 }
 
 }  // namespace
@@ -104,7 +123,7 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   define_layer<norm_kernel, norm_with_gradient>(
       library, "_norm",
       "(Tensor x, Tensor? weight, Tensor? bias, float eps, bool subtracts_mean, float offset, "
-      "bool rounds, ScalarType dtype, bool contiguous) -> Tensor");
+      "bool rounds, ScalarType dtype, bool contiguous, bool copies=False) -> (Tensor, Tensor)");
 }
 
 }  // namespace tilewave::binding

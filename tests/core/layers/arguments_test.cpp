@@ -54,7 +54,7 @@ TEST(LayerArguments, Norm) {
   };
   EXPECT_TRUE(forward({rows, rows, rows}, {}, {"weight", "[1, 1, 1, 16]"}));
   EXPECT_TRUE(forward({rows, rows, row, row}, {}, {"bias needs subtracts_mean"}));
-  EXPECT_TRUE(forward({.x = rows, .out = rows, .residual = rows}, {}, {"residual and sum"}));
+  EXPECT_TRUE(forward({.x = rows, .out = rows, .residual = rows}, {}, {"needs a sum"}));
   EXPECT_TRUE(forward({rows, rows, {}, {}, rows, floats}, {}, {"sum is float32", "bfloat16"}));
   EXPECT_TRUE(forward({rows, rows}, {.eps = -1}, {"eps is -1"}));
   EXPECT_TRUE(forward({rows, rows}, {.eps = NAN}, {"eps"}));

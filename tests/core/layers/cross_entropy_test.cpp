@@ -41,11 +41,14 @@ void check_both_passes(const Case& test, Random& random) {
     check(cudaMemcpy(device_labels.data(), labels.data(), device_labels.bytes(),
                      cudaMemcpyHostToDevice));
   }
+  // Half of the calls copy the logits to where the gradient then takes their place.
+  const bool copies = random.coin();
   const CrossEntropy call{logits.view(), static_cast<std::int64_t*>(device_labels.data()),
-                          saved.floats()};
+                          saved.floats(), view_if(copies, gradient)};
+  const CrossEntropy later{copies ? call.copy : call.logits, call.labels, call.saved};
   buffers.run([&] {
     cross_entropy_forward(call, loss.floats(), options, nullptr);
-    cross_entropy_backward(call, grad_loss.floats(), gradient.view(), options, nullptr);
+    cross_entropy_backward(later, grad_loss.floats(), gradient.view(), options, nullptr);
   });
 
   const auto counted = static_cast<double>(rows - std::ranges::count(labels, options.ignore_index));

@@ -63,12 +63,13 @@ void check_both_passes(const Case& test, Random& random) {
   const Buffer &dw = result(one_row, any_dtype()), &db = result(one_row, any_dtype());
   const Buffer &normed = has_residual ? sum : x, &grad_sum = residual;
 
+  const bool has_sum = has_residual || random.coin();
   const NormForward forward{.x = x.view(),
                             .out = out.view(),
                             .weight = view_if(has_weight, weight),
                             .bias = view_if(has_bias, bias),
                             .residual = view_if(has_residual, residual),
-                            .sum = view_if(has_residual, sum)};
+                            .sum = view_if(has_sum, sum)};
   const NormBackward backward{.x = normed.view(),
                               .weight = forward.weight,
                               .grad_out = dy.view(),
@@ -96,7 +97,7 @@ void check_both_passes(const Case& test, Random& random) {
       mean_size += std::abs(share_of_g) * (1 + size[j]);
     }
     for (std::size_t j = 0, i = start; j < width; ++j, ++i) {
-      want_sum.push_back(Bounded{x[i] + residual[i]}.rounded_to(form.in));
+      want_sum.push_back(Bounded{x[i] + (has_residual ? residual[i] : 0)}.rounded_to(form.in));
       Bounded own{n[j], kFloatError * size[j]};
       if (options.rounds_normed) own = own.rounded_to(form.in);
       const double shift = has_bias ? bias[j] : 0, scaled = own.value * gain(j);
@@ -115,7 +116,7 @@ void check_both_passes(const Case& test, Random& random) {
   }
   EXPECT_TRUE(out.matches(want_out));
   EXPECT_TRUE(dx.matches(want_dx));
-  EXPECT_TRUE(has_residual ? sum.matches(want_sum) : testing::AssertionSuccess());
+  EXPECT_TRUE(has_sum ? sum.matches(want_sum) : testing::AssertionSuccess());
   EXPECT_TRUE(trains_weight ? dw.matches(want_dw) : testing::AssertionSuccess());
   EXPECT_TRUE(has_bias ? db.matches(want_db) : testing::AssertionSuccess());
 }

@@ -3,7 +3,7 @@
 import pytest
 
 from fusing import cpu_counts_as_gpu
-from tilewave._fuse import loss
+from tilewave._fuse import linear
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -24,4 +24,4 @@ def cpu():
 @pytest.fixture
 def small_heads(monkeypatch):
     """Has a head with an odd vocabulary served for any number of tokens."""
-    monkeypatch.setattr(loss, "_MIN_LOGITS", 1)
+    monkeypatch.setattr(linear, "_MIN_LOGITS", 1)

@@ -239,7 +239,7 @@ def test_a_recomputation_is_handed_back_if_its_forward_pass_was(cpu):
     with Mode():
         loss = checkpoint(model, x, use_reentrant=False).sum()
     loss.backward()
-    assert (calls.fused, calls.reasons.total()) == (0, 2)
+    assert (calls.fused, calls.reasons.total()) == (0, 5)  # With the three linear layers.
 
 
 class InPlace(nn.Module):

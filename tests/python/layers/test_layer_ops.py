@@ -44,9 +44,9 @@ class Call(NamedTuple):
 
 
 # Each of these makes a Call on x. `new(*shape)` gives a tensor of the same kind as x.
-def rms_norm(x, new, dtype, offset=0.0):
+def rms_norm(x, new, dtype, offset=0.0, copies=False):
     return Call(
-        lambda x, w: ops._norm(x, w, None, 1e-5, False, offset, False, dtype, False),
+        lambda x, w: ops._norm(x, w, None, 1e-5, False, offset, False, dtype, False, copies)[0],
         lambda x, w: F.rms_norm(x, w.shape, w + offset, 1e-5),
         [x, new(x.size(-1))],
     )
@@ -54,7 +54,7 @@ def rms_norm(x, new, dtype, offset=0.0):
 
 def layer_norm(x, new, dtype):
     return Call(
-        lambda x, w, b: ops._norm(x, w, b, 0.1, True, 0, False, dtype, False),
+        lambda x, w, b: ops._norm(x, w, b, 0.1, True, 0, False, dtype, False)[0],
         lambda x, w, b: F.layer_norm(x, w.shape, w, b, 0.1),
         [x, new(x.size(-1)), new(x.size(-1))],
     )
@@ -62,7 +62,7 @@ def layer_norm(x, new, dtype):
 
 def bare_norm(x, new, dtype):
     return Call(
-        lambda x: ops._norm(x, None, None, 1e-5, False, 0, False, dtype, True),
+        lambda x: ops._norm(x, None, None, 1e-5, False, 0, False, dtype, True)[0],
         lambda x: F.rms_norm(x, x.shape[-1:], None, 1e-5),
         [x],
     )
@@ -109,13 +109,13 @@ def halves(x, new, dtype, gate):
     )
 
 
-def loss(x, new, dtype, reduction="none"):
+def loss(x, new, dtype, reduction="none", copies=False):
     width = x.size(-1)
     labels = torch.randint(width, (x.numel() // width, 2), device=x.device)[:, 0]
     labels[1::3] = -7
     kind = REDUCTIONS.index(reduction)
     return Call(
-        lambda x: ops._cross_entropy(x.reshape(-1, width), labels, kind, -7)[0],
+        lambda x: ops._cross_entropy(x.reshape(-1, width), labels, kind, -7, copies)[0],
         lambda x: F.cross_entropy(
             x.reshape(-1, width), labels, ignore_index=-7, reduction=reduction
         ),
@@ -138,6 +138,8 @@ ROW_LAYERS = {
     "gated": gated,
     "halves": partial(halves, gate=0),
     "loss": loss,
+    "copying_norm": partial(rms_norm, copies=True),
+    "copying_loss": partial(loss, copies=True),
 }
 VARIANTS = {
     "gemma_norm": partial(rms_norm, offset=1.0),
@@ -325,6 +327,41 @@ def test_an_input_that_changed_fails_the_backward_pass(layer, device):
         out.sum().backward()
 
 
+@each_of({name: layer for name, layer in ROW_LAYERS.items() if name.startswith("copying")})
+def test_a_copy_outlasts_a_change_of_the_input_and_every_pass_but_the_last(layer, device):
+    call = make(layer, device)
+    inputs = exact(call.inputs)
+    out, want = call.ours(*call.inputs), call.plain(*inputs)
+    grad = torch.randn_like(out)
+    call.inputs[0].data.zero_()
+    for retain_graph in True, True, False:
+        assert_close(
+            gradients(out, call.inputs, grad, retain_graph=retain_graph),
+            gradients(want, inputs, grad.double(), retain_graph=True),
+        )
+    assert not call.inputs[0].any()
+
+
+@pytest.mark.gpu
+def test_the_gradient_of_the_logits_takes_the_place_of_their_copy():
+    call = make(partial(loss, copies=True), "cuda", BF16, (512, 4099))
+    out = call.ours(*call.inputs)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    gradients(out, call.inputs, torch.ones_like(out))
+    assert torch.cuda.max_memory_allocated() - before < call.inputs[0].nbytes / 10
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_layer_norm_of_rows_that_start_far_from_their_mean(dtype, device):
+    """The backward kernel first takes the mean of eight elements for that of the row."""
+    call = make(layer_norm, device, dtype, (4, 8192))
+    x = call.inputs[0].detach()
+    x[0] += 100
+    x[1, :8], x[2, 0], x[3] = 3000, -3000, 7
+    check(call)
+
+
 def test_one_tensor_may_be_both_gate_and_up(device):
     call = make(gated, device)
     both = Call(lambda x: call.ours(x, x), lambda x: call.plain(x, x), call.inputs[:1])
@@ -338,8 +375,8 @@ def test_forward_passes_round_where_eager_does(dtype, device):
     weight, normed = up[0], F.rms_norm(x.float(), [256], None, 1e-6)
     norm = partial(ops._norm, x, weight, None, 1e-6, False)
     pairs = [
-        (norm(0, True, dtype, False), weight * normed.to(dtype)),
-        (norm(1, False, dtype, False), ((1 + weight.float()) * normed).to(dtype)),
+        (norm(0, True, dtype, False)[0], weight * normed.to(dtype)),
+        (norm(1, False, dtype, False)[0], ((1 + weight.float()) * normed).to(dtype)),
         (ops._activation(x, up, None, 0, dtype), F.silu(x) * up),
     ]
     # Only a value at the middle between two others may round the other way. Without one of the
@@ -387,7 +424,10 @@ def test_rotary_tables_broadcast_over_the_heads(shape, table, new_dims, interlea
 def test_results_keep_the_order_of_their_input_unless_told(device):
     x = torch.randn(2, 5, 3, 16, device=device).transpose(1, 2).requires_grad_()
     table = torch.randn(5, 16, device=device)
-    norm = partial(ops._norm, x, None, None, 1e-6, False, 0, False, FP32)
+
+    def norm(contiguous):
+        return ops._norm(x, None, None, 1e-6, False, 0, False, FP32, contiguous)[0]
+
     turn = partial(ops._rotary, x, table, table, [], 16, False, False, FP32)
     for operator in norm, turn:
         assert operator(False).stride() == x.stride()
@@ -499,7 +539,9 @@ def test_offsets_past_32_bits():
     def losses(x):
         return ops._cross_entropy(x, x.new_full(x.shape[:1], 50256, dtype=torch.int64), 0, -100)[0]
 
-    assert repeats(lambda x: ops._norm(x, weight, weight, 0.1, True, 0, False, BF16, False), 4096)
+    assert repeats(
+        lambda x: ops._norm(x, weight, weight, 0.1, True, 0, False, BF16, False)[0], 4096
+    )
     assert repeats(lambda x: ops._rotary(x, table, table, [], 128, False, True, BF16, False), 128)
     assert repeats(lambda x: ops._activation(x, None, None, 0, BF16), 4096)
     assert repeats(losses, 50257)

@@ -1,0 +1,133 @@
+"""Linear layers: a head with an odd vocabulary, and float32 weights under autocast."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tilewave._fuse import tensors
+from tilewave._fuse.tensors import is_ordinary
+from tilewave._internals.attention import version_of
+from tilewave._internals.fuse import children_of, has_hooks, is_plain_eager
+from tilewave._library import ops
+
+STOCK_LINEAR, STOCK_FORWARD = F.linear, nn.Linear.forward
+
+# Below these, the launches of the head's dozen products cost more than the slow kernel does.
+_MIN_VOCABULARY = 1024
+_MIN_LOGITS = 2**23
+
+
+def kind_of(weight: Tensor) -> str | None:
+    """What `linear` may make of a layer with this weight."""
+    if weight.dim() != 2:
+        return None
+    if _is_odd_head(weight):
+        return "head"
+    return "float32 projection" if weight.dtype is torch.float32 else None
+
+
+def _is_odd_head(weight: Tensor) -> bool:
+    vocabulary, width = weight.shape
+    return vocabulary >= _MIN_VOCABULARY and vocabulary % 8 != 0 and width % 8 == 0 and width > 0
+
+
+def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
+    """In place of `F.linear`."""
+    if is_ordinary(weight) and weight.dim() == 2:
+        if _is_odd_head(weight) and _is_large_product(input, weight, bias):
+            logits: Tensor = ops._head.default(input.reshape(-1, weight.size(1)), weight, bias)
+            return logits.view(*input.shape[:-1], len(weight))
+        if (
+            weight.dtype is torch.float32
+            and (dtype := tensors.autocast_dtype())
+            and torch.is_grad_enabled()
+            and _are_ordinary(input, bias)
+        ):
+            return _project(input, weight, bias, dtype)
+    return STOCK_LINEAR(input, weight, bias)
+
+
+def linear_route(layer: nn.Linear, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """That of `nn.Linear`, which is called too often to run a copy of its `forward`."""
+    if len(args) != 1 or kwargs or F.linear is not STOCK_LINEAR:
+        return STOCK_FORWARD(layer, *args, **kwargs)
+    return linear(args[0], layer.weight, layer.bias)
+
+
+def _are_ordinary(input: Any, bias: Any) -> bool:
+    return (
+        is_ordinary(input)
+        and (bias is None or is_ordinary(bias))
+        and tensors.has_kernels(input.device)
+        and is_plain_eager()
+    )
+
+
+def _is_large_product(input: Any, weight: Tensor, bias: Any) -> bool:
+    """And a valid one, of 16-bit operands."""
+    given = (input, weight) if bias is None else (input, weight, bias)
+    if not (_are_ordinary(input, bias) and all(map(tensors.has_rows, given))):
+        return False
+    (vocabulary, width), autocast = weight.shape, tensors.autocast_dtype()
+    dtypes = {autocast if autocast and t.dtype in tensors.DTYPES else t.dtype for t in given}
+    return (
+        dtypes in ({torch.bfloat16}, {torch.float16})
+        and input.size(-1) == width
+        and input.numel() // width * vocabulary >= _MIN_LOGITS
+        and (bias is None or bias.shape == (vocabulary,))
+    )
+
+
+class _Chain(NamedTuple):
+    """What a projection leaves for the next one of the same input."""
+
+    input: Tensor
+    state: tuple[object, ...]
+    narrow: Tensor
+    link: Tensor
+
+
+class _Sharing(threading.local):
+    is_allowed = False
+    chain: _Chain | None = None
+
+
+_sharing = _Sharing()
+
+
+def _project(input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    out: Tensor
+    if not _sharing.is_allowed or input.dtype is not torch.float32:
+        out, _, _ = ops._projection.default(input, None, weight, bias, dtype, False)
+        return out
+    chain, state = _sharing.chain, (version_of(input), input.requires_grad, dtype)
+    follows = chain and chain.input is input and chain.state == state
+    operands = (chain.link, chain.narrow) if chain and follows else (input, None)
+    out, narrow, link = ops._projection.default(*operands, weight, bias, dtype, True)
+    _sharing.chain = _Chain(input, state, narrow, link)
+    return out
+
+
+def sharing_inputs(module: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `run`, in which the projections of one input share its cast and its gradient.
+
+    `run` is the module's code, and is known to change no tensor behind autograd's back. A hook or
+    a wrapper might, so the children must be bare leaves.
+    """
+    if not tensors.autocast_dtype():
+        return run(*args, **kwargs)
+    before = _sharing.is_allowed, _sharing.chain
+    _sharing.is_allowed, _sharing.chain = all(map(_is_bare_leaf, children_of(module))), None
+    try:
+        return run(*args, **kwargs)
+    finally:
+        _sharing.is_allowed, _sharing.chain = before
+
+
+def _is_bare_leaf(module: nn.Module) -> bool:
+    is_known = type(module).__module__.startswith(("torch.nn.", "transformers."))
+    return is_known and not ("forward" in vars(module) or has_hooks(module) or children_of(module))

@@ -1,0 +1,123 @@
+// tilewave::_projection: a linear layer with a float32 weight, under autocast.
+//
+// The forward pass is autocast's own. Its backward pass would round both products to 16 bits, widen
+// each in a kernel of its own, and add up the gradients of an input that several layers read. Here
+// cuBLAS stores and adds them in float32.
+//
+// Layers that read the same input form a chain. Each passes the next its 16-bit copy of the input,
+// and a link: a tensor without memory, which takes the input's place in the graph. So a layer
+// receives the later ones' sum, as the gradient of its link, and adds its own product to that.
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/linear.h>
+#include <ATen/ops/mm.h>
+
+#include <cstdint>
+#include <tuple>
+#include <vector>
+
+#include "layers/layer_op.h"
+
+namespace tilewave::binding {
+namespace {
+
+// left @ right in float32. It is added to `sum` in place, if there is one.
+at::Tensor float_product(const at::Tensor& left, const at::Tensor& right, at::Tensor sum = {}) {
+  if (!has_layer_kernels(left) || left.numel() == 0 || right.numel() == 0) {
+    const at::Tensor product = left.to(at::kFloat).mm(right.to(at::kFloat));
+    return sum_of_defined(sum, product);
+  }
+  if (!sum.defined()) return at::mm(left, right, at::kFloat);
+  return at::addmm_out(sum, sum, left, right, at::kFloat);
+}
+
+at::Tensor as_matrix(const at::Tensor& rows) {
+  if (!rows.defined()) return rows;
+  return rows.reshape(
+      {c10::multiply_integers(rows.sizes().slice(0, rows.dim() - 1)), rows.size(-1)});
+}
+
+// Gradients go straight to the float32 `x` and `weight`. Where autograd must see how they are made,
+// they go to the 16-bit copies instead, and through autocast's casts.
+struct Projection : torch::autograd::Function<Projection> {
+  enum Input : std::uint8_t { kX, kWeight, kNarrowX, kNarrowWeight, kBias, kInputs = kBias + 2 };
+
+  static Tensors forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight,
+                         const at::Tensor& narrow_x, const at::Tensor& narrow_weight,
+                         const OptionalTensor& bias, bool links) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    context->save_for_backward({weight.requires_grad() ? narrow_x : at::Tensor(),
+                                x.requires_grad() ? narrow_weight : at::Tensor()});
+    context->set_materialize_grads(false);
+    context->saved_data["has_bias"] = bias.has_value();
+    context->saved_data["is_wide"] = x.scalar_type() == at::kFloat;
+    context->saved_data["sizes"] = x.sizes();
+    Tensors results = {at::linear(narrow_x, narrow_weight, bias)};
+    if (links) {
+      const std::vector<std::int64_t> no_strides(x.dim());
+      results.push_back(at::empty_strided(x.sizes(), no_strides, x.options()));
+    }
+    return results;
+  }
+
+  static Tensors backward(AutogradContext* context, const Tensors& grads) {
+    Tensors results(kInputs);
+    if (grads.size() > 1) results[kX] = grads[1];
+    if (!grads[0].defined()) return results;
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    auto& data = context->saved_data;
+    const Tensors saved = context->get_saved_variables();
+    const at::Tensor dy = as_matrix(grads[0]), x = as_matrix(saved[0]), weight = saved[1];
+    const bool is_plain = is_plain_backward(dy);
+    if (!is_plain && has_layer_kernels(dy)) layers_handed_back.add();
+
+    if (weight.defined() && context->needs_input_grad(kX)) {
+      const auto sizes = data["sizes"].toIntVector();
+      if (is_plain && data["is_wide"].toBool()) {
+        results[kX] = float_product(dy, weight, as_matrix(results[kX])).view(sizes);
+      } else {
+        results[kNarrowX] = dy.mm(weight).view(sizes);
+      }
+    }
+    if (x.defined() && context->needs_input_grad(kWeight)) {
+      results[is_plain ? kWeight : kNarrowWeight] =
+          is_plain ? float_product(dy.t(), x) : dy.t().mm(x);
+    }
+    if (data["has_bias"].toBool() && context->needs_input_grad(kBias)) {
+      results[kBias] = grads[0];  // Autograd sums it to the bias's shape.
+    }
+    return results;
+  }
+};
+
+using OutNarrowAndLink = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
+
+// With `narrow_x`, `x` is the link that came with it.
+OutNarrowAndLink projection(const at::Tensor& x, const OptionalTensor& narrow_x,
+                            const at::Tensor& weight, const OptionalTensor& bias,
+                            at::ScalarType dtype, bool links) {
+  if (x.dim() < 2 || (x.scalar_type() != at::kFloat && x.scalar_type() != dtype)) {
+    return {at::linear(x, weight, bias), {}, x};
+  }
+  serves_forward(x);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const auto cast = [&](const auto& tensor) {
+    return at::autocast::cached_cast(dtype, tensor, x.device().type());
+  };
+  const at::Tensor narrow = narrow_x ? *narrow_x : cast(x);
+  const bool has_link = links && x.requires_grad();
+  const Tensors results = Projection::apply(x, weight, narrow, cast(weight), cast(bias), has_link);
+  return {results[0], narrow, has_link ? results[1] : x};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(tilewave, library) {
+  library.def(
+      "_projection(Tensor x, Tensor? narrow_x, Tensor weight, Tensor? bias, ScalarType dtype, "
+      "bool links) -> (Tensor, Tensor, Tensor)",
+      &projection);
+}
+
+}  // namespace tilewave::binding

@@ -1,0 +1,188 @@
+"""Linear layers with float32 weights under autocast, alone and sharing an input."""
+
+import copy
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import tilewave
+from fusing import Calls, relative_error
+from tilewave._fuse import tensors
+
+pytestmark = pytest.mark.kernels
+
+ROUNDING = 2**-7  # A few of bfloat16's.
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = nn.Linear(24, 40), nn.Linear(24, 40, bias=False)
+        self.down = nn.Linear(40, 24)
+
+    def forward(self, x):
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+@pytest.fixture
+def autocast(device, monkeypatch):
+    def dtype():
+        return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+    monkeypatch.setattr(tensors, "autocast_dtype", dtype)
+    return partial(torch.autocast, device, torch.bfloat16)
+
+
+@pytest.fixture
+def layer(device):
+    torch.manual_seed(0)
+    return Gated().to(device)
+
+
+def rows(device, *shape):
+    return torch.randn(*shape or (3, 5), 24, device=device, requires_grad=True)
+
+
+def leaves_of(layer, x):
+    return [each for each in (x, *layer.parameters()) if each.requires_grad]
+
+
+def first_gradients(out, leaves):
+    return torch.autograd.grad(out.float().square().sum(), leaves)
+
+
+def check(layer, x, autocast, differentiate=first_gradients, call=lambda layer, x: layer(x)):
+    """Against the same layer, unfused. Returns the number of fused calls."""
+    __tracebackhide__ = True
+    results = []
+    for is_fused in False, True:
+        with tilewave.fuse(layer) if is_fused else nullcontext():
+            calls = Calls()
+            with autocast():
+                out = call(layer, x)
+            count = calls.fused
+            results.append([out, *differentiate(out, leaves_of(layer, x))])
+    for stock, fused in zip(*results, strict=True):
+        assert (fused.dtype, fused.stride()) == (stock.dtype, stock.stride())
+        assert (not stock.any() and not fused.any()) or relative_error(fused, stock) < 2 * ROUNDING
+    return count
+
+
+@pytest.mark.parametrize("shape", [(7,), (3, 5), (2, 1, 3), (0,), (2, 0)], ids=str)
+def test_any_rows(layer, device, autocast, shape):
+    assert check(layer, rows(device, *shape), autocast) == 4
+
+
+def test_gradients_are_not_rounded_to_16_bits(device, autocast):
+    layer, x = nn.Linear(24, 40).to(device), rows(device, 64)
+    grad = torch.randn(64, 40, device=device, dtype=torch.bfloat16)
+    with tilewave.fuse(layer) as fusion, autocast():
+        out = layer(x)
+    assert "float32 projection: 1 x Linear" in str(fusion)
+    narrow_x, narrow_weight = (each.detach().bfloat16().double() for each in (x, layer.weight))
+    expected = grad.double() @ narrow_weight, grad.double().T @ narrow_x
+    results = torch.autograd.grad(out, [x, layer.weight], grad)
+    assert max(map(relative_error, results, expected)) < 1e-6
+
+
+def test_any_input_may_be_frozen(layer, device, autocast):
+    x = rows(device)
+    leaves = leaves_of(layer, x)
+    for wanted in range(1, 2 ** len(leaves), 3):
+        for index, each in enumerate(leaves):
+            each.requires_grad_(bool(wanted >> index & 1))
+        check(layer, x, autocast)
+
+
+def one_at_a_time(out, leaves):
+    loss = out.float().square().sum()
+    return [torch.autograd.grad(loss, each, retain_graph=True)[0] for each in leaves]
+
+
+def second_derivatives(out, leaves):
+    first = torch.autograd.grad(out.float().square().sum(), leaves, create_graph=True)
+    return torch.autograd.grad(sum(each.square().sum() for each in first), leaves)
+
+
+def under_a_dispatch_mode(out, leaves):
+    with FlopCounterMode(display=False):
+        return first_gradients(out, leaves)
+
+
+def batched(out, leaves):
+    grads = torch.stack([out.detach(), 3 * out.detach()])
+    return [each[1] for each in torch.autograd.grad(out, leaves, grads, is_grads_batched=True)]
+
+
+@pytest.mark.parametrize("way", [one_at_a_time, second_derivatives, under_a_dispatch_mode, batched])
+def test_other_ways_to_differentiate(layer, device, autocast, way):
+    check(layer, rows(device), autocast, way)
+
+
+def test_checkpointing_and_a_weight_that_is_used_twice(layer, device, autocast):
+    def twice(layer, x):
+        return checkpoint(layer, x + layer(x), use_reentrant=False)
+
+    assert check(layer, rows(device), autocast, call=twice) == 8
+
+
+def saved_inputs(layer, x, autocast):
+    """How many 16-bit copies of x the backward pass keeps."""
+    saved = []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
+    with tilewave.fuse(layer), autocast(), hooks:
+        layer(x * 1)
+    return len({each.data_ptr() for each in saved if each.shape == x.shape})
+
+
+def test_projections_of_one_input_share_its_cast(layer, device, autocast):
+    assert saved_inputs(layer, rows(device), autocast) == 1
+
+
+def test_a_hook_may_change_the_input_between_two_projections(layer, device, autocast):
+    def double(module, args):
+        args[0].data.mul_(2)
+
+    layer.up.register_forward_pre_hook(double)
+    assert saved_inputs(layer, rows(device), autocast) == 2
+    check(layer, rows(device), autocast, call=lambda layer, x: layer(x * 1))
+
+
+def test_a_hook_on_the_input_sees_its_whole_gradient(layer, device, autocast):
+    def hooked(layer, x):
+        x = x * 1
+        x.register_hook(lambda grad: grad.sign())
+        return layer(x)
+
+    x = rows(device, 2)
+    with tilewave.fuse(layer), autocast():
+        plain, signed = layer(x), hooked(layer, x)
+    assert torch.equal(first_gradients(signed, [x])[0], first_gradients(plain, [x])[0].sign())
+
+
+def test_the_meter_counts_the_same_products(layer, device, autocast):
+    counts = []
+    for each in copy.deepcopy(layer), layer:
+        with tilewave.fuse(layer), tilewave.FlopMeter() as meter:
+            with autocast():
+                out = each(rows(device))
+            out.sum().backward()
+        report = meter.to_dict()["region"]
+        counts.append({name: report[name] for name in ("by_phase", "executed")})
+    assert counts[0] == counts[1]
+
+
+def test_without_autocast_or_gradients_nothing_changes(layer, device, autocast):
+    x = rows(device)
+    with tilewave.fuse(layer.gate):
+        calls = Calls()
+        layer.gate(x)
+        with autocast(), torch.no_grad():
+            layer.gate(x)
+    assert (calls.fused, calls.reasons) == (0, {})
