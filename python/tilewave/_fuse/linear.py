@@ -100,14 +100,13 @@ _sharing = _Sharing()
 
 
 def _project(input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    out: Tensor
+    operator: Callable[..., tuple[Tensor, Tensor, Tensor]] = ops._projection.default
     if not _sharing.is_allowed or input.dtype is not torch.float32:
-        out, _, _ = ops._projection.default(input, None, weight, bias, dtype, False)
-        return out
+        return operator(input, None, weight, bias, dtype, False)[0]
     chain, state = _sharing.chain, (version_of(input), input.requires_grad, dtype)
     follows = chain and chain.input is input and chain.state == state
     operands = (chain.link, chain.narrow) if chain and follows else (input, None)
-    out, narrow, link = ops._projection.default(*operands, weight, bias, dtype, True)
+    out, narrow, link = operator(*operands, weight, bias, dtype, True)
     _sharing.chain = _Chain(input, state, narrow, link)
     return out
 

@@ -59,11 +59,11 @@ def version_of(source: object) -> int:
 
 
 def outermost_forward() -> int | None:
-    """The number of the node of the outermost `autograd.Function` whose `forward` this thread runs."""
+    """The node number of the outermost `autograd.Function` whose `forward` is running."""
     frame, number = inspect.currentframe(), None
     while frame := frame and frame.f_back:
         if frame.f_code.co_name == "forward" and frame.f_code.co_argcount:
             context = frame.f_locals.get(frame.f_code.co_varnames[0])
             if isinstance(context, BackwardCFunction):
-                number = context._sequence_nr()  # type: ignore[attr-defined]
+                number = context._sequence_nr()
     return number

@@ -52,7 +52,7 @@ def number_of(node: Any) -> int:
 
 def is_plain_eager() -> bool:
     """False wherever something would see or change the operators that a fused layer leaves out."""
-    if _is_transformed() or forward_ad._current_level >= 0 or _is_tracing():  # type: ignore[attr-defined]
+    if _is_transformed() or forward_ad._current_level >= 0 or _is_tracing():
         return False
     return not _count_function_modes() or all(
         type(mode) is _DefaultDevice.get() for mode in _function_modes()
