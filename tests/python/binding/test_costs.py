@@ -95,6 +95,18 @@ def test_with_a_mask_memory_peaks_no_higher_than_pytorchs(kind, head_dim):
     assert peak_of(call) <= peak_of(call, pytorch_attention)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "mask_dtype"),
+    [(torch.float16,) * 2, (torch.float32,) * 2, (torch.bfloat16, torch.float32)],
+    ids=str,
+)
+@pytest.mark.parametrize("kind", ["bool", "bias"])
+def test_with_a_mask_of_any_dtype_memory_peaks_no_higher_than_pytorchs(kind, dtype, mask_dtype):
+    case = Case(kv_heads=8, q_len=4096, kv_len=4096, dtype=dtype, gaps=False)
+    call = case.call().but(attn_mask=random_mask((2, 1, 4096, 4096), kind, mask_dtype))
+    assert peak_of(call) <= peak_of(call, pytorch_attention)
+
+
 def test_very_many_tiny_sequences_do_not_fill_the_card():
     case = Case(batch=10000, kv_heads=16, q_len=1, kv_len=3, head_dim=128)
     assert peak_of(case.call()) < 8 * 2**30

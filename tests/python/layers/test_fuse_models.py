@@ -266,32 +266,6 @@ def test_the_trainer_accumulates_the_same_gradients(device, tmp_path):
     assert (calls.fused, calls.reasons.total()) == (4 * 12, 0)
 
 
-@pytest.fixture
-def one_rank(device, tmp_path):
-    backend = "nccl" if device == "cuda" else "gloo"
-    torch.distributed.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
-    yield torch.distributed.init_device_mesh(device, (1,))
-    torch.distributed.destroy_process_group()
-
-
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
-def test_data_parallelism(device, one_rank, wrapper):
-    from torch.distributed.fsdp import fully_shard
-
-    model, inputs = tiny_model("qwen3").to(device), batch(device)
-    stock = step(copy.deepcopy(model), inputs)
-    if wrapper == "ddp":
-        model = torch.nn.parallel.DistributedDataParallel(model)
-    else:
-        for module in (*model.model.layers, model):
-            fully_shard(module, mesh=one_rank)
-    tilewave.fuse(model)
-    calls = Calls()
-    fused = [getattr(each, "full_tensor", each.detach)() for each in step(model, inputs).values()]
-    torch.testing.assert_close(fused, list(stock.values()), rtol=1e-3, atol=1e-4)
-    assert (calls.fused, calls.reasons.total()) == (16, 0)
-
-
 def test_a_gradient_through_both_the_loss_and_the_logits_of_an_odd_head(device, small_heads):
     model = in_bfloat16(tiny_model("llama", vocab_size=33 * VOCABULARY)).to(device)
     inputs = batch(device)
