@@ -50,8 +50,8 @@ void check_disjoint(std::vector<Extent>& extents) {
 }  // namespace
 
 void check(std::span<const AdamWTensor> tensors, DType dtype, const AdamWOptions& options) {
-  require(dtype < DType::kBool, "adamw: the tensors must be float16, bfloat16 or float32, but are ",
-          dtype_name(dtype));
+  require(dtype == DType::kFloat16 || dtype == DType::kBFloat16 || dtype == DType::kFloat32,
+          "adamw: the tensors must be float16, bfloat16 or float32, but are ", dtype_name(dtype));
   const int bytes_each = element_bytes(dtype);
   check_options(options);
   std::vector<Extent> extents;

@@ -4,7 +4,6 @@ set(attention_sources
   attention/allocation.cpp
   attention/attend.cpp
   attention/autograd/nodes.cpp
-  attention/autograd/refills.cpp
   attention/autograd/second_derivative.cpp
   attention/check.cpp
   attention/compiler.cpp

@@ -103,6 +103,7 @@ def _attend_as_sdpa(function: FunctionType, module: Any, *args: Any, **kwargs: A
         and (given[3] is None or given[3].dtype is torch.bool)
         and kwargs.get("position_bias") is None
         and F.scaled_dot_product_attention is _STOCK_SDPA  # Context parallelism replaces it.
+        and functions.is_torchs_own(_STOCK_SDPA)
         and torch.backends.cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]
     ):
         function = _without_repeats(function)

@@ -4,7 +4,7 @@ import dis
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import pairwise
-from types import CellType, CodeType, FunctionType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType
 from typing import Any
 
 from tilewave._untraced import never_compiled
@@ -43,6 +43,12 @@ def with_globals(
     copy.__kwdefaults__ = function.__kwdefaults__
     never_compiled(copy)
     return copy
+
+
+def is_torchs_own(function: object) -> bool:
+    """And no patch of it, which a program may have made before it imported tilewave."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return isinstance(function, BuiltinFunctionType) or home.startswith("torch.")
 
 
 def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilewave._fuse import tensors
+from tilewave._fuse.functions import is_torchs_own
 from tilewave._fuse.tensors import is_ordinary
 from tilewave._internals.attention import version_of
 from tilewave._internals.fuse import children_of, has_hooks, is_plain_eager
@@ -21,13 +22,17 @@ _MIN_VOCABULARY = 1024
 _MIN_LOGITS = 2**23
 
 
-def kind_of(weight: Tensor) -> str | None:
-    """What `linear` may make of a layer with this weight."""
-    if weight.dim() != 2:
-        return None
-    if _is_odd_head(weight):
+def is_stock_forward(forward: object) -> bool:
+    return forward is STOCK_FORWARD and is_torchs_own(forward)
+
+
+def kind_of(module: nn.Module, forward: object) -> str | None:
+    """What `linear` may make of a module whose `forward` names it."""
+    weights = [each for each in module.parameters() if each.dim() == 2]
+    if any(map(_is_odd_head, weights)):
         return "head"
-    return "float32 projection" if weight.dtype is torch.float32 else None
+    is_wide = any(each.dtype is torch.float32 for each in weights)
+    return "float32 projection" if is_wide and is_stock_forward(forward) else None
 
 
 def _is_odd_head(weight: Tensor) -> bool:

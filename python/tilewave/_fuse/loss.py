@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewave._fuse import tensors
+from tilewave._fuse.functions import is_torchs_own
 from tilewave._fuse.saving import needs_copy
 from tilewave._fuse.tensors import is_plain, signature_of
 from tilewave._internals.fuse import is_plain_eager
@@ -76,7 +77,8 @@ class _Logits:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Tensor:
-        if function is not STOCK_CROSS_ENTROPY or args[0].dtype is not torch.float32:
+        is_stock = function is STOCK_CROSS_ENTROPY and is_torchs_own(function)
+        if not is_stock or args[0].dtype is not torch.float32:
             raise _HandBack("it is no cross-entropy in float32")
         return _float32_loss(args[0].logits, *args[1:], **kwargs)
 

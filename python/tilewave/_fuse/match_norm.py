@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilewave._fuse import symbols
 from tilewave._fuse.saving import needs_copy, to_save
-from tilewave._fuse.symbols import Symbol, agree, operators_of, sources_of
+from tilewave._fuse.symbols import Symbol, agree, is_alias, is_copied, operators_of, sources_of
 from tilewave._fuse.tensors import has_rows
 from tilewave._library import ops
 
@@ -52,10 +52,22 @@ def match_norm(out: Symbol, attributes: dict[int, str]) -> Run | None:
                     out.numbers.is_contiguous(),
                 )
                 readers = _reader(weight, attributes), _reader(bias, attributes)
-                # PyTorch's own LayerNorm saves its input itself, unless autocast widens it.
-                copies_x = operators_of(out) != ["layer_norm"] or out.dtype is not x.dtype
-                return _run(rows[0], *readers, options, copies_x, copies_weight=offset != 0)
+                return _run(rows[0], *readers, options, *_what_is_copied(out, x, weight))
     return None
+
+
+def _what_is_copied(out: Symbol, x: Symbol, weight: int | None) -> tuple[bool, bool]:
+    """Whether the model's code saves copies of x and of the weight, in place of themselves."""
+    if operators_of(out) == ["layer_norm"]:  # Only autocast copies, to widen.
+        return out.dtype is not x.dtype, weight is not None and out.dtype is not out.run.sources[
+            weight
+        ].dtype
+    squares_x = x.dtype is torch.float32 and any(
+        each.made_by == "pow"
+        and all(part is each or is_alias(part, x) for part in each.lineage.values())
+        for each in out.lineage.values()
+    )
+    return not squares_x, weight is not None and is_copied(weight, out)
 
 
 def _reader(source: int | None, attributes: dict[int, str]) -> Run:
@@ -76,6 +88,8 @@ def _run(
         if not has_rows(tensors[x]):
             return NotImplemented
         gain = to_save(weight(module, tensors)) if copies_weight else weight(module, tensors)
-        return norm(tensors[x], gain, bias(module, tensors), *options, copies_x and needs_copy())[0]
+        # For the weight's gradient alone, no model's code saves x.
+        copies = (copies_x or not tensors[x].requires_grad) and needs_copy()
+        return norm(tensors[x], gain, bias(module, tensors), *options, copies)[0]
 
     return run

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewave._fuse.symbols import Symbol, agree, operators_of, sources_of
+from tilewave._fuse.saving import to_save
+from tilewave._fuse.symbols import Symbol, agree, is_copied, operators_of, sources_of
 from tilewave._fuse.tensors import has_rows
 from tilewave._library import ops
 
@@ -24,6 +25,7 @@ class Turn:
     new_dims: tuple[int, ...]  # Where the tables are unsqueezed.
     columns: int | None  # How much of the tables is read, if not all.
     is_reversed: bool  # It turns the other way.
+    copies_tables: bool
     options: tuple[Any, ...]
 
     def fits(self, tensors: list[Tensor]) -> bool:
@@ -49,6 +51,8 @@ class Turn:
         cos, sin = tensors[self.cos], tensors[self.sin]
         if self.columns is not None:
             cos, sin = cos[..., : self.columns], sin[..., : self.columns]
+        if self.copies_tables:
+            cos, sin = to_save(cos), to_save(sin)
         sin = -sin if self.is_reversed else sin
         return ops._rotary.default(tensors[self.x], cos, sin, self.new_dims, *self.options)
 
@@ -77,8 +81,9 @@ def match_rotary(out: Symbol) -> Turn | None:
                 tables = [table.unsqueeze(dim) for table in tables]
             if agree(out.numbers, _turned(x, tables, turned, interleaved)):
                 options = turned, interleaved, rounds, out.dtype, out.numbers.is_contiguous()
+                copies = any(is_copied(table, out) for table in places[1:])
                 return Turn(
-                    places[0], places[1], places[2], new_dims, columns, is_reversed, options
+                    places[0], places[1], places[2], new_dims, columns, is_reversed, copies, options
                 )
     return None
 

@@ -30,11 +30,14 @@ class Substitute:
 
 class _Namespace:
     def __init__(self, real: object, substitutes: Mapping[int, Any]) -> None:
-        self._real, self._substitutes = real, substitutes
+        vars(self).update(_real=real, _substitutes=substitutes)
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._real, name)
         return self._substitutes.get(id(value), value)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._real, name, value)
 
 
 def substituting(function: FunctionType, substitutes: Mapping[int, Any]) -> FunctionType:

@@ -130,11 +130,15 @@ def _survey_globals(module: nn.Module, forward: FunctionType, findings: Findings
             )  # Now, or a meter would count its products in a step.
         elif {"cos", "freqs_cis"} & {*_required(function)}:
             findings.left.append((function.__name__, plan.reason))
-    if "cross_entropy" in names and F.cross_entropy is loss.STOCK_CROSS_ENTROPY:
+    if "cross_entropy" in names and _is_stock(F.cross_entropy, loss.STOCK_CROSS_ENTROPY):
         found.append((name, "loss"))
         replaced.append(loss.STOCK_CROSS_ENTROPY)
-    if "linear" in names and (kinds := {*map(linear.kind_of, module.parameters())} - {None}):
-        found += [(name, str(kind)) for kind in sorted(kinds, key=str)]
+    if (
+        "linear" in names
+        and _is_stock(F.linear, linear.STOCK_LINEAR)
+        and (kind := linear.kind_of(module, forward))
+    ):
+        found.append((name, kind))
         replaced.append(linear.STOCK_LINEAR)
     if not found:
         return
@@ -143,6 +147,10 @@ def _survey_globals(module: nn.Module, forward: FunctionType, findings: Findings
         findings.fused += found
     else:
         findings.left.append((name, _NOT_COPIED))
+
+
+def _is_stock(present: object, at_import: object) -> bool:
+    return present is at_import and functions.is_torchs_own(present)
 
 
 @cache
@@ -162,10 +170,7 @@ class _Identities(tuple[Any, ...]):
 
 @cache
 def _route_with(forward: FunctionType, replaced: _Identities) -> Route | None:
-    if (
-        forward is linear.STOCK_FORWARD
-        and forward.__globals__.get("__name__") == nn.Linear.__module__
-    ):
+    if linear.is_stock_forward(forward):
         return linear.linear_route
     substitutes = {id(each): _substitute_for(each) for each in replaced}
     code = unwrap(forward).__code__

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilewave._fuse.functions import is_torchs_own
 from tilewave._internals.fuse import has_autocast_rule
 
 ARITHMETIC = {"add", "sub", "mul", "div", "neg", "pow", "sqrt", "rsqrt", "reciprocal", "copy"}
@@ -166,6 +167,23 @@ def sources_of(symbol: Symbol) -> list[int]:
     return [at for at, each in enumerate(symbol.run.sources) if id(each) in symbol.lineage]
 
 
+def is_alias(symbol: Symbol, source: Symbol) -> bool:
+    """Whether the real tensor would be the source itself, or a view of it."""
+    memory = source.numbers.untyped_storage().data_ptr()
+    return all(
+        each.dtype is source.dtype and each.numbers.untyped_storage().data_ptr() == memory
+        for each in symbol.lineage.values()
+    )
+
+
+def is_copied(source: int, out: Symbol) -> bool:
+    """Whether the code casts or copies that source, so that autograd would not save it itself."""
+    return any(
+        sources_of(each) == [source] and not is_alias(each, out.run.sources[source])
+        for each in out.lineage.values()
+    )
+
+
 def agree(numbers: Tensor, expected: Tensor, bound: Tensor | None = None) -> bool:
     """To within `bound`, or else float64's rounding of the largest number in the row."""
     if numbers.shape != expected.shape:
@@ -312,7 +330,7 @@ _SHARED: dict[str, Callable[..., Any]] = {
     "div": operator.truediv,
     "pow": operator.pow,
     "square": lambda x: x**2,
-    "clone": lambda x: _cast(x, x.dtype),
+    "clone": lambda x: Symbol(x.run, x.numbers.clone(), x.dtype, x.hidden, "copy", [x]),
     "chunk": _chunk,
     "reshape": _reshape,
     "split": lambda x, sizes, dim=0: _pieces(x, x.numbers.split(sizes, _shown(x, dim))),
@@ -336,19 +354,20 @@ METHODS: dict[str, Callable[..., Any]] = _SHARED | {
     "dim": lambda x: x.ndim,
 }
 
-# By the id of PyTorch's function, what takes its place.
-FUNCTIONS: dict[int, Callable[..., Any]] = {
-    **{id(getattr(torch, name)): function for name, function in _SHARED.items()},
-    **{id(each): _cat for each in (torch.cat, torch.concat, torch.concatenate)},
-    id(torch.stack): _stack,
-    id(F.sigmoid): _SHARED["sigmoid"],
-    id(F.tanh): _SHARED["tanh"],
-    id(F.silu): _silu,
-    id(F.gelu): lambda x, **options: _computed("gelu", lambda t: F.gelu(t, **options), x),
-    id(F.dropout): _dropout,
-    id(F.rms_norm): _rms_norm,
-    id(torch.rms_norm): _rms_norm,
-    id(F.layer_norm): lambda x, normalized_shape, weight=None, bias=None, eps=1e-5: _norm(
+_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
+    **{getattr(torch, name): function for name, function in _SHARED.items()},
+    **dict.fromkeys((torch.cat, torch.concat, torch.concatenate), _cat),
+    torch.stack: _stack,
+    F.sigmoid: _SHARED["sigmoid"],
+    F.tanh: _SHARED["tanh"],
+    F.silu: _silu,
+    F.gelu: lambda x, **options: _computed("gelu", lambda t: F.gelu(t, **options), x),
+    F.dropout: _dropout,
+    F.rms_norm: _rms_norm,
+    torch.rms_norm: _rms_norm,
+    F.layer_norm: lambda x, normalized_shape, weight=None, bias=None, eps=1e-5: _norm(
         "layer_norm", x, normalized_shape, weight, bias, eps
     ),
 }
+# By the id of PyTorch's function, what takes its place.
+FUNCTIONS = {id(stock): ours for stock, ours in _FUNCTIONS.items() if is_torchs_own(stock)}

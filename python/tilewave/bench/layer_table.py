@@ -31,6 +31,15 @@ def _norm(x: Tensor) -> _Layer:
     )
 
 
+def _layer_norm(x: Tensor) -> _Layer:
+    weight, bias = (torch.randn_like(x[0], requires_grad=True) for _ in range(2))
+    return _Layer(
+        lambda: F.layer_norm(x, weight.shape, weight, bias, 1e-5),
+        lambda: ops._norm(x, weight, bias, 1e-5, True, 0, False, x.dtype, False)[0],
+        [weight, bias],
+    )
+
+
 def _rotary(x: Tensor) -> _Layer:
     cos, sin = (torch.randn_like(x[:, :1]) for _ in range(2))
     half = x.size(-1) // 2
@@ -111,6 +120,7 @@ def _row(
 _ROWS, _HEADS = ["rows", "width"], ["tokens", "heads", "head_dim"]
 LAYERS = [
     _row("norm", "RMSNorm", _norm, (2, 3), _ROWS, [(16384, 4096), (8192, 2048), (131072, 128)]),
+    _row("layernorm", "LayerNorm", _layer_norm, (2, 3), _ROWS, [(16384, 4096), (12288, 768)]),
     _row("rotary", "rotary", _rotary, (2, 2), _HEADS, [(8192, 32, 128), (8192, 32, 64)]),
     _row("swiglu", "SwiGLU", _swiglu, (3, 5), _ROWS, [(8192, 14336), (8192, 3072)]),
     _row("loss", "cross-entropy", _loss, (1, 2), _ROWS, [(8192, 128256), (12288, 50257)]),

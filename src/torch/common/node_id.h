@@ -4,6 +4,7 @@
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 #include <c10/core/AutogradState.h>
+#include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/function.h>
 
 #include <cstdint>
@@ -33,6 +34,14 @@ inline NodeId id_of(const torch::autograd::Node& node) {
 inline bool is_in_custom_forward() {
   const c10::AutogradState& state = c10::AutogradState::get_tls_state();
   return !state.get_fw_grad_mode() && !state.get_inference_mode();
+}
+
+// For a backward pass of `Function`. Compiled autograd runs it outside any node of its own, and
+// cannot add a gradient that is undefined.
+template <typename Function>
+bool is_in_compiled_autograd() {
+  using Node = torch::autograd::CppNode<Function>;
+  return dynamic_cast<Node*>(torch::autograd::get_current_node().get()) == nullptr;
 }
 
 }  // namespace tilewave::binding

@@ -88,7 +88,7 @@ at::Tensor loss_gradient(const Tensors& saved, const at::Tensor& grad,
 struct Loss : torch::autograd::Function<Loss> {
   static Tensors forward(AutogradContext* context, const at::Tensor& logits,
                          const at::Tensor& labels, std::int64_t reduction,
-                         std::int64_t ignore_index, bool copies) {
+                         std::int64_t ignore_index, bool copies, at::Tensor* statistics) {
     static const auto op = find_op<loss_kernel>("tilewave::_cross_entropy");
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const auto [loss, saved, copy] = op.call(logits, labels, reduction, ignore_index, copies);
@@ -96,16 +96,16 @@ struct Loss : torch::autograd::Function<Loss> {
     // A saved-tensor hook or a dispatch mode may keep the copy.
     context->saved_data["owns"] =
         copies && !at::SavedTensorDefaultHooks::get_hooks() && !c10::impl::dispatch_mode_enabled();
-    context->mark_non_differentiable({saved});
+    *statistics = saved;
     context->set_materialize_grads(false);
     context->saved_data["reduction"] = reduction;
     context->saved_data["ignore"] = ignore_index;
-    return with_copy({loss, saved}, copy);
+    return with_copy({loss}, copy);
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
-    Tensors results(5);
-    results[0] = copy_in(grads, 2);
+    Tensors results(6);
+    results[0] = copy_in(grads, 1);
     if (!grads[0].defined()) return results;
     auto& data = context->saved_data;
     const auto options = loss_options(data["reduction"].toInt(), data["ignore"].toInt());
@@ -123,8 +123,10 @@ struct Loss : torch::autograd::Function<Loss> {
 
 LossAndSaved loss_with_gradient(const at::Tensor& logits, const at::Tensor& labels,
                                 std::int64_t reduction, std::int64_t ignore_index, bool copies) {
-  const Tensors results = Loss::apply(logits, labels, reduction, ignore_index, copies);
-  return {results[0], results[1], copy_in(results, 2)};
+  at::Tensor statistics;
+  const Tensors results = Loss::apply(logits, labels, reduction, ignore_index,
+                                      copies && logits.requires_grad(), &statistics);
+  return {results[0], statistics, copy_in(results, 1)};
 }
 
 }  // namespace

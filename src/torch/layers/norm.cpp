@@ -1,5 +1,8 @@
 // tilewave::_norm: RMSNorm and LayerNorm over the last dimension. If it `copies`, its second result
 // is a copy of x, which it saves in place of x.
+#include <ATen/ops/empty.h>
+#include <torch/csrc/autograd/functions/utils.h>
+
 #include <tuple>
 
 #include "layers/layer_op.h"
@@ -80,8 +83,8 @@ struct Norm : torch::autograd::Function<Norm> {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const auto [out, copy] =
         op.call(x, weight, bias, eps, subtracts_mean, offset, rounds, dtype, contiguous, copies);
-    context->save_for_backward(
-        {copies ? copy : x, weight.value_or(at::Tensor()), bias.value_or(at::Tensor())});
+    context->save_for_backward({copies ? copy : x, weight.value_or(at::Tensor())});
+    if (bias && bias->requires_grad()) context->saved_data["bias"] = bias->scalar_type();
     context->set_materialize_grads(false);
     context->saved_data["eps"] = eps;
     context->saved_data["centers"] = subtracts_mean;
@@ -98,7 +101,13 @@ struct Norm : torch::autograd::Function<Norm> {
     };
     Tensors results;
     if (grads[0].defined()) {
-      const Tensors inputs = context->get_saved_variables();
+      Tensors inputs = context->get_saved_variables();
+      // No gradient depends on the values of the bias.
+      at::Tensor& bias = inputs.emplace_back();
+      if (const auto dtype = data.find("bias"); dtype != data.end()) {
+        const at::TensorOptions like = inputs[0].options().dtype(dtype->second.toScalarType());
+        bias = at::empty(inputs[0].size(-1), like).requires_grad_();
+      }
       results = serves_backward(grads[0]) ? norm_gradients(inputs, grads[0], options)
                                           : gradients_of(definition, inputs, grads[0]);
     }
@@ -112,6 +121,7 @@ OutAndCopy norm_with_gradient(const at::Tensor& x, const OptionalTensor& weight,
                               const OptionalTensor& bias, double eps, bool subtracts_mean,
                               double offset, bool rounds, at::ScalarType dtype, bool contiguous,
                               bool copies) {
+  copies = copies && torch::autograd::compute_requires_grad(x, weight, bias);
   const Tensors results =
       Norm::apply(x, weight, bias, eps, subtracts_mean, offset, rounds, dtype, contiguous, copies);
   return {results[0], copy_in(results, 1)};

@@ -8,15 +8,18 @@
 // and a link: a tensor without memory, which takes the input's place in the graph. So a layer
 // receives the later ones' sum, as the gradient of its link, and adds its own product to that.
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/mm.h>
+#include <ATen/ops/zeros.h>
 
 #include <cstdint>
 #include <tuple>
 #include <vector>
 
+#include "common/node_id.h"
 #include "layers/layer_op.h"
 
 namespace tilewave::binding {
@@ -38,8 +41,16 @@ at::Tensor as_matrix(const at::Tensor& rows) {
       {c10::multiply_integers(rows.sizes().slice(0, rows.dim() - 1)), rows.size(-1)});
 }
 
+// It has the sizes of a result, and one element's memory.
+at::Tensor stand_in(at::IntArrayRef sizes, const at::TensorOptions& options) {
+  return at::empty_strided(sizes, std::vector<std::int64_t>(sizes.size()), options);
+}
+
 // Gradients go straight to the float32 `x` and `weight`. Where autograd must see how they are made,
 // they go to the 16-bit copies instead, and through autocast's casts.
+//
+// Its forward pass only saves, and the product follows. So a checkpoint's recomputation, which
+// stops at the last tensor that is saved, leaves out a block's last product as it does in PyTorch.
 struct Projection : torch::autograd::Function<Projection> {
   enum Input : std::uint8_t { kX, kWeight, kNarrowX, kNarrowWeight, kBias, kInputs = kBias + 2 };
 
@@ -52,12 +63,10 @@ struct Projection : torch::autograd::Function<Projection> {
     context->set_materialize_grads(false);
     context->saved_data["has_bias"] = bias.has_value();
     context->saved_data["is_wide"] = x.scalar_type() == at::kFloat;
-    context->saved_data["sizes"] = x.sizes();
-    Tensors results = {at::linear(narrow_x, narrow_weight, bias)};
-    if (links) {
-      const std::vector<std::int64_t> no_strides(x.dim());
-      results.push_back(at::empty_strided(x.sizes(), no_strides, x.options()));
-    }
+    at::DimVector sizes(x.sizes());
+    sizes.back() = weight.size(0);
+    Tensors results = {stand_in(sizes, narrow_x.options())};
+    if (links) results.push_back(stand_in(x.sizes(), x.options()));
     return results;
   }
 
@@ -69,20 +78,25 @@ struct Projection : torch::autograd::Function<Projection> {
     auto& data = context->saved_data;
     const Tensors saved = context->get_saved_variables();
     const at::Tensor dy = as_matrix(grads[0]), x = as_matrix(saved[0]), weight = saved[1];
-    const bool is_plain = is_plain_backward(dy);
+    const bool is_compiled = is_in_compiled_autograd<Projection>();
+    const bool is_plain = is_plain_backward(dy) && !is_compiled;
     if (!is_plain && has_layer_kernels(dy)) layers_handed_back.add();
+    const at::TensorOptions floats = dy.options().dtype(at::kFloat);
 
     if (weight.defined() && context->needs_input_grad(kX)) {
-      const auto sizes = data["sizes"].toIntVector();
+      at::DimVector sizes(grads[0].sizes());
+      sizes.back() = weight.size(1);
       if (is_plain && data["is_wide"].toBool()) {
         results[kX] = float_product(dy, weight, as_matrix(results[kX])).view(sizes);
       } else {
         results[kNarrowX] = dy.mm(weight).view(sizes);
       }
+      if (is_compiled && !results[kX].defined()) results[kX] = at::zeros(sizes, floats);
     }
     if (x.defined() && context->needs_input_grad(kWeight)) {
       results[is_plain ? kWeight : kNarrowWeight] =
           is_plain ? float_product(dy.t(), x) : dy.t().mm(x);
+      if (is_compiled) results[kWeight] = at::zeros({dy.size(1), x.size(1)}, floats);
     }
     if (data["has_bias"].toBool() && context->needs_input_grad(kBias)) {
       results[kBias] = grads[0];  // Autograd sums it to the bias's shape.
@@ -93,11 +107,26 @@ struct Projection : torch::autograd::Function<Projection> {
 
 using OutNarrowAndLink = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 
+// By the operators that PyTorch's linear() ends in, which a selective checkpoint's policy names.
+at::Tensor product_for(const at::Tensor& result, const at::Tensor& x, const at::Tensor& weight,
+                       const OptionalTensor& bias) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const at::Tensor rows = as_matrix(x), columns = weight.t();
+  at::Tensor out =
+      at::_unsafe_view(bias ? at::addmm(*bias, rows, columns) : rows.mm(columns), result.sizes());
+  if (result.requires_grad()) {
+    torch::autograd::impl::set_gradient_edge(out, torch::autograd::impl::gradient_edge(result));
+  }
+  return out;
+}
+
 // With `narrow_x`, `x` is the link that came with it.
 OutNarrowAndLink projection(const at::Tensor& x, const OptionalTensor& narrow_x,
                             const at::Tensor& weight, const OptionalTensor& bias,
                             at::ScalarType dtype, bool links) {
-  if (x.dim() < 2 || (x.scalar_type() != at::kFloat && x.scalar_type() != dtype)) {
+  // Of an input that is not contiguous, PyTorch saves a copy, and the program may rely on that.
+  if (x.dim() < 2 || !narrow_x.value_or(x).is_contiguous() || (bias && bias->dim() != 1) ||
+      (x.scalar_type() != at::kFloat && x.scalar_type() != dtype)) {
     return {at::linear(x, weight, bias), {}, x};
   }
   serves_forward(x);
@@ -105,10 +134,13 @@ OutNarrowAndLink projection(const at::Tensor& x, const OptionalTensor& narrow_x,
   const auto cast = [&](const auto& tensor) {
     return at::autocast::cached_cast(dtype, tensor, x.device().type());
   };
-  const at::Tensor narrow = narrow_x ? *narrow_x : cast(x);
+  const at::Tensor narrow = narrow_x ? *narrow_x : cast(x), narrow_weight = cast(weight);
+  const OptionalTensor narrow_bias = cast(bias);
   const bool has_link = links && x.requires_grad();
-  const Tensors results = Projection::apply(x, weight, narrow, cast(weight), cast(bias), has_link);
-  return {results[0], narrow, has_link ? results[1] : x};
+  const Tensors results =
+      Projection::apply(x, weight, narrow, narrow_weight, narrow_bias, has_link);
+  return {product_for(results[0], narrow, narrow_weight, narrow_bias), narrow,
+          has_link ? results[1] : x};
 }
 
 }  // namespace

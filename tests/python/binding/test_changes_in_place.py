@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
 
 import tilewave
 from accuracy import assert_accurate
@@ -192,8 +193,24 @@ def test_a_refilled_bias_or_length_is_never_read_by_the_backward_pass(kind, hook
     with HOOKS[hooks]():
         loss = attend(q).square().sum()
     buffer[1] += 9 * torch.rand_like(buffer[1], dtype=torch.float32).add(1).to(buffer.dtype)
-    if hooks == "save_on_cpu":
+    if hooks != "no hooks":
         torch.testing.assert_close(torch.autograd.grad(loss, q), expected)
     else:
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["the mask", "cu_seqlens_q"])
+def test_a_checkpointed_function_may_fill_the_buffer_itself(kind):
+    attend, q, buffer = refillable_call(kind)
+    values = buffer.clone()
+
+    def block(q):
+        buffer.copy_(values)
+        return attend(q).square().sum()
+
+    expected = torch.autograd.grad(block(q.requires_grad_()), q)
+    loss = checkpoint(block, q, use_reentrant=False)
+    buffer.zero_()
+    torch.testing.assert_close(torch.autograd.grad(loss, q), expected)

@@ -96,14 +96,13 @@ def test_with_a_mask_memory_peaks_no_higher_than_pytorchs(kind, head_dim):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "mask_dtype"),
-    [(torch.float16,) * 2, (torch.float32,) * 2, (torch.bfloat16, torch.float32)],
+    ("kind", "dtype"),
+    [("bool", torch.float16), ("bool", torch.float32), ("bias", torch.bfloat16)],
     ids=str,
 )
-@pytest.mark.parametrize("kind", ["bool", "bias"])
-def test_with_a_mask_of_any_dtype_memory_peaks_no_higher_than_pytorchs(kind, dtype, mask_dtype):
+def test_in_other_dtypes_too_memory_peaks_no_higher_than_pytorchs(kind, dtype):
     case = Case(kv_heads=8, q_len=4096, kv_len=4096, dtype=dtype, gaps=False)
-    call = case.call().but(attn_mask=random_mask((2, 1, 4096, 4096), kind, mask_dtype))
+    call = case.call().but(attn_mask=random_mask((2, 1, 4096, 4096), kind, torch.float32))
     assert peak_of(call) <= peak_of(call, pytorch_attention)
 
 

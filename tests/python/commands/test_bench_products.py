@@ -88,7 +88,7 @@ def test_adamw_is_timed_beside_a_copy(capsys):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("command", ["norm", "rotary", "swiglu", "loss"])
+@pytest.mark.parametrize("command", ["norm", "layernorm", "rotary", "swiglu", "loss"])
 def test_a_layer_is_timed_beside_a_copy(command, capsys):
     shape = "64x4x128" if command == "rotary" else "64x1000"
     cases = bench(capsys, f"{command} --shape {shape}")[0]["cases"]

@@ -4,6 +4,8 @@ import copy
 import gc
 import inspect
 import pickle
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -23,7 +25,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import layer_forms
 import tilewave
 from fusing import Calls, relative_error, results_of
-from layer_forms import NORMS, WIDTH, Layer, caller_of, heads_and_tables, rows, whole
+from layer_forms import NORMS, ROTARIES, WIDTH, Layer, caller_of, heads_and_tables, rows, whole
 
 pytestmark = pytest.mark.kernels
 
@@ -286,14 +288,65 @@ def test_an_input_may_be_changed_in_place_in_any_step(device, reentrant, alias):
         assert calls.fused >= 2
 
 
-def test_a_weight_with_an_offset_may_be_changed_before_the_backward_pass(device):
-    norm, x = Layer(NORMS["gemma"]).to(device), rows(device, dtype=torch.float32)
-    stock = norm(x).sum()
-    with tilewave.fuse(norm):
-        fused = norm(x).sum()
-    norm.w.detach().add_(1)
-    grads = [torch.autograd.grad(loss, x) for loss in (fused, stock)]
-    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
+def assert_survives_the_same_edits(module, inputs):
+    """Each operand is changed between the passes, through `.data`."""
+    __tracebackhide__ = True
+    operands = *inputs, *module.parameters()
+    leaves = [each for each in operands if each.requires_grad]
+
+    def gradients(edited=None):
+        outputs = module(*inputs)
+        loss = sum(
+            y.float().cos().sum() for y in (outputs if type(outputs) is tuple else [outputs])
+        )
+        if edited is not None:
+            edited.data.mul_(-2)
+        found = torch.autograd.grad(loss, leaves, materialize_grads=True)
+        if edited is not None:
+            edited.data.div_(-2)
+        return torch.cat([each.flatten().float() for each in found])
+
+    stock = gradients()
+    harmless = [each for each in operands if torch.equal(gradients(each), stock)]
+    with tilewave.fuse(module):
+        calls, fused = Calls(), gradients()
+        assert all(torch.equal(gradients(each), fused) for each in harmless)
+    assert calls.fused
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("form", NORMS)
+def test_a_norm_keeps_a_copy_of_whatever_the_models_code_does(device, form, dtype):
+    layer = Layer(NORMS[form]).to(device, dtype)
+    assert_survives_the_same_edits(layer, [rows(device, dtype=dtype)])
+
+
+@pytest.mark.parametrize("tables", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("function", ROTARIES, ids=lambda function: function.__name__)
+def test_a_rotary_embedding_keeps_a_copy_of_whatever_the_models_code_does(device, function, tables):
+    inputs = heads_and_tables(device, ROTARIES[function], tables=tables)
+    assert_survives_the_same_edits(caller_of(function), inputs)
+
+
+PATCHED_FIRST = """
+import torch, torch.nn.functional as F
+linear, silu = F.linear, F.silu
+F.linear = lambda x, weight, bias=None: linear(x, weight.sign(), bias)
+F.silu = lambda x, inplace=False: silu(x) + 1
+
+import tilewave
+
+class Gated(torch.nn.Linear):
+    def forward(self, x, up):
+        return F.silu(x) * up
+
+print(tilewave.fuse(torch.nn.ModuleList([torch.nn.Linear(8, 8), Gated(8, 8)])))
+"""
+
+
+def test_a_function_that_was_patched_before_the_import_is_not_bypassed():
+    done = subprocess.run([sys.executable, "-c", PATCHED_FIRST], capture_output=True, text=True)
+    assert done.stdout.startswith("Fused: nothing"), done
 
 
 def test_another_thread_may_go_on_training(cpu):

@@ -312,6 +312,17 @@ def test_hooks_may_change_the_layout_of_what_is_saved(layer, layout, device):
     check(call._replace(ours=hooked))
 
 
+@pytest.mark.gpu
+@pytest.mark.usefixtures("fresh_compiler")
+@every_operator
+def test_compiled_autograd(layer):
+    def compiled(*arguments):
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            return gradients(*arguments)
+
+    check(make(layer, "cuda"), differentiate=compiled)
+
+
 @every_operator
 def test_checkpointing(layer, device):
     call = make(layer, device)

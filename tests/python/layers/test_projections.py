@@ -8,12 +8,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewave
 from fusing import Calls, relative_error
 from tilewave._fuse import tensors
+from tilewave._fuse.linear import sharing_inputs
 
 pytestmark = pytest.mark.kernels
 
@@ -115,6 +120,12 @@ def under_a_dispatch_mode(out, leaves):
         return first_gradients(out, leaves)
 
 
+def by_compiled_autograd(out, leaves):
+    torch.compiler.reset()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        return first_gradients(out, leaves)
+
+
 def batched(out, leaves):
     grads = torch.stack([out.detach(), 3 * out.detach()])
     return [each[1] for each in torch.autograd.grad(out, leaves, grads, is_grads_batched=True)]
@@ -125,11 +136,50 @@ def test_other_ways_to_differentiate(layer, device, autocast, way):
     check(layer, rows(device), autocast, way)
 
 
+def test_compiled_autograd(layer, device, autocast):
+    def two(layer, x):
+        return sharing_inputs(layer, lambda: layer.down(layer.gate(x) * layer.up(x)))
+
+    check(layer, rows(device), autocast, by_compiled_autograd, two)
+
+
 def test_checkpointing_and_a_weight_that_is_used_twice(layer, device, autocast):
     def twice(layer, x):
         return checkpoint(layer, x + layer(x), use_reentrant=False)
 
     assert check(layer, rows(device), autocast, call=twice) == 8
+
+
+def save_products(context, operator, *args, **kwargs):
+    is_product = operator in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+    return CheckpointPolicy.MUST_SAVE if is_product else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+@pytest.mark.parametrize("is_selective", [False, True])
+def test_a_checkpoint_recomputes_no_more_than_unfused(layer, device, autocast, is_selective):
+    selective = {"context_fn": partial(create_selective_checkpoint_contexts, save_products)}
+    flops = []
+
+    def call(layer, x):
+        return checkpoint(layer, x, use_reentrant=False, **selective if is_selective else {})
+
+    def metered(out, leaves):
+        with tilewave.FlopMeter() as meter:
+            results = first_gradients(out, leaves)
+        flops.append(meter.to_dict()["total"]["executed"])
+        return results
+
+    check(layer, rows(device), autocast, metered, call)
+    assert flops[0] == flops[1]
+
+
+def test_a_strided_input_may_change_in_place(layer, device, autocast):
+    def residual(layer, x):
+        hidden = layer.down(layer.gate(x)).transpose(0, 1)
+        hidden += layer.down(layer.up(hidden))
+        return hidden
+
+    check(layer, rows(device), autocast, call=partial(checkpoint, residual, use_reentrant=False))
 
 
 def saved_inputs(layer, x, autocast):

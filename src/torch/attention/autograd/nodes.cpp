@@ -1,7 +1,9 @@
 #include "attention/autograd/nodes.h"
 
 #include <ATen/FuncTorchTLS.h>
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/zeros_like.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/library.h>
@@ -11,12 +13,12 @@
 #include <type_traits>
 #include <utility>
 
-#include "attention/autograd/refills.h"
 #include "attention/autograd/second_derivative.h"
 #include "attention/call.h"
 #include "attention/masks.h"
 #include "attention/ops.h"
 #include "attention/transforms.h"
+#include "common/node_id.h"
 
 namespace tilewave::binding {
 namespace {
@@ -143,7 +145,6 @@ struct AttentionGradients : torch::autograd::Function<AttentionGradients<kEngine
 variable_list input_gradients(Engine engine, AutogradContext* context, const Upstream& upstream) {
   const Record record = Record::of(context);
   const Call& call = record.call;
-  refuse_refills(context, call);
   // A second derivative may reach the mask even if this pass does not.
   const bool mask_needs_grad =
       call.mask.defined() &&
@@ -168,7 +169,6 @@ struct Attention : torch::autograd::Function<Attention<kEngine>> {
     *saved = transforms->call_below_autograd(
         [&] { return forward_op(kEngine, call, seeded.dropout_state); });
     save_record(context, call, kEngine == Engine::kKernels ? *saved : seeded);
-    if (kEngine == Engine::kKernels) watch_for_refills(context, call);
     variable_list outputs{std::move(saved->out)};
     if (call.differentiable_lse) outputs.push_back(std::move(saved->lse));
     return outputs;
@@ -194,9 +194,7 @@ struct FusedFallback : torch::autograd::Function<FusedFallback> {
       return one_per_argument(input_gradients(Engine::kFallback, context, {grads[0]}), 6);
     }
     variable_list results{{}, {}, {}, {}, grads[0], {}};
-    // Compiled autograd runs this outside any node of its own, and cannot add what is undefined.
-    using Node = torch::autograd::CppNode<FusedFallback>;
-    if (dynamic_cast<Node*>(torch::autograd::get_current_node().get()) == nullptr) {
+    if (is_in_compiled_autograd<FusedFallback>()) {
       const Tensors inputs = Record::of(context).call.inputs().list();
       for (std::size_t index = 0; index < 4; ++index) {
         if (inputs[index].defined()) results[index] = at::zeros_like(inputs[index]);
@@ -212,6 +210,23 @@ void refuse_tangents(const Call& call, const Upstream& upstream = {}) {
       "tilewave::attention has no forward-mode derivative");
 }
 
+// Under saved-tensor hooks autograd does not notice a change in place, and programs refill the
+// buffers of masks and lengths. A recomputation is used at once. A selective checkpoint is a
+// dispatch mode, which must see the same operators both times.
+void copy_what_hooks_would_share(Call& call) {
+  const bool has_buffer =
+      call.mask.defined() && call.mask.is_floating_point() && !call.mask.requires_grad();
+  if (!(has_buffer || call.is_packed()) || !at::SavedTensorDefaultHooks::get_hooks() ||
+      torch::autograd::get_current_node() || c10::impl::dispatch_mode_enabled()) {
+    return;
+  }
+  if (has_buffer) call.mask = mask_copy(call.mask).expand(call.mask.sizes());
+  if (!call.is_packed()) return;
+  const bool is_shared = call.kv_starts.is_same(call.q_starts);
+  call.q_starts = call.q_starts.clone();
+  if (call.kv_starts.defined()) call.kv_starts = is_shared ? call.q_starts : call.kv_starts.clone();
+}
+
 template <Engine kEngine>
 Saved forward_with_autograd(Call&& call, const at::Tensor& seed) {
   refuse_tangents(call);
@@ -225,8 +240,10 @@ Saved forward_with_autograd(Call&& call, const at::Tensor& seed) {
     for (at::Tensor* tensor : {&call.sinks, &call.q_starts, &call.kv_starts}) {
       if (tensor->defined()) *tensor = own_copy(*tensor);
     }
-  } else if (call.mask.defined() && call.mask.scalar_type() == at::kBool) {
-    call.mask = kept_mask(call.mask);
+  } else {
+    if (call.mask.defined() && call.mask.scalar_type() == at::kBool)
+      call.mask = kept_mask(call.mask);
+    copy_what_hooks_would_share(call);
   }
   Saved saved{{}, {}, seed};
   HiddenTransforms transforms;
