@@ -17,6 +17,7 @@
 #include "common/find_op.h"
 #include "common/launch.h"
 #include "layers/counts.h"
+#include "override/torch_cuda.h"
 #include "tilewave/layers.h"
 
 namespace tilewave::binding {
@@ -80,7 +81,10 @@ inline TensorView optional_view(const Launch& launch, const char* name, const at
 // With the dimensions in the order of those of `like`, as an elementwise operator's result has.
 inline at::Tensor result_like(const at::Tensor& like, at::ScalarType dtype,
                               bool contiguous = false) {
-  const bool keeps_order = !contiguous && is_viewable(like.strides());
+  const bool keeps_order = is_viewable(like.strides()) && (!contiguous || like.is_contiguous());
+  if (like.is_cuda() && keeps_order && like.is_non_overlapping_and_dense()) {
+    return empty_unfilled(like.sizes(), like.strides(), like.options().dtype(dtype));
+  }
   at::Tensor result =
       at::empty_like(like, like.options().dtype(dtype),
                      keeps_order ? at::MemoryFormat::Preserve : at::MemoryFormat::Contiguous);

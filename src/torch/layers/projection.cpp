@@ -10,7 +10,6 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/addmm.h>
-#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/mm.h>
 #include <ATen/ops/zeros.h>
@@ -36,14 +35,18 @@ at::Tensor float_product(const at::Tensor& left, const at::Tensor& right, at::Te
 }
 
 at::Tensor as_matrix(const at::Tensor& rows) {
-  if (!rows.defined()) return rows;
+  if (!rows.defined() || rows.dim() == 2) return rows;
   return rows.reshape(
       {c10::multiply_integers(rows.sizes().slice(0, rows.dim() - 1)), rows.size(-1)});
 }
 
-// It has the sizes of a result, and one element's memory.
-at::Tensor stand_in(at::IntArrayRef sizes, const at::TensorOptions& options) {
-  return at::empty_strided(sizes, std::vector<std::int64_t>(sizes.size()), options);
+// It has the sizes of a result and is never read, so it borrows the storage of another tensor.
+at::Tensor stand_in(at::IntArrayRef sizes, caffe2::TypeMeta dtype, const at::Tensor& lender) {
+  at::Tensor result = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(lender.storage()),
+                                                               lender.key_set(), dtype);
+  result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes,
+                                                      std::vector<std::int64_t>(sizes.size()));
+  return result;
 }
 
 // Gradients go straight to the float32 `x` and `weight`. Where autograd must see how they are made,
@@ -65,8 +68,8 @@ struct Projection : torch::autograd::Function<Projection> {
     context->saved_data["is_wide"] = x.scalar_type() == at::kFloat;
     at::DimVector sizes(x.sizes());
     sizes.back() = weight.size(0);
-    Tensors results = {stand_in(sizes, narrow_x.options())};
-    if (links) results.push_back(stand_in(x.sizes(), x.options()));
+    Tensors results = {stand_in(sizes, narrow_x.dtype(), narrow_weight)};
+    if (links) results.push_back(stand_in(x.sizes(), x.dtype(), narrow_weight));
     return results;
   }
 
@@ -111,7 +114,7 @@ using OutNarrowAndLink = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 at::Tensor product_for(const at::Tensor& result, const at::Tensor& x, const at::Tensor& weight,
                        const OptionalTensor& bias) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  const at::Tensor rows = as_matrix(x), columns = weight.t();
+  const at::Tensor rows = as_matrix(x), columns = weight.transpose(0, 1);
   at::Tensor out =
       at::_unsafe_view(bias ? at::addmm(*bias, rows, columns) : rows.mm(columns), result.sizes());
   if (result.requires_grad()) {
@@ -127,7 +130,7 @@ OutNarrowAndLink projection(const at::Tensor& x, const OptionalTensor& narrow_x,
   // Of an input that is not contiguous, PyTorch saves a copy, and the program may rely on that.
   if (x.dim() < 2 || !narrow_x.value_or(x).is_contiguous() || (bias && bias->dim() != 1) ||
       (x.scalar_type() != at::kFloat && x.scalar_type() != dtype)) {
-    return {at::linear(x, weight, bias), {}, x};
+    return {at::linear(narrow_x.value_or(x), weight, bias), {}, x};
   }
   serves_forward(x);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);

@@ -182,6 +182,12 @@ def test_a_strided_input_may_change_in_place(layer, device, autocast):
     check(layer, rows(device), autocast, call=partial(checkpoint, residual, use_reentrant=False))
 
 
+def test_features_from_inference_mode(layer, device, autocast):
+    with torch.inference_mode():
+        x = torch.randn(5, 24, device=device)
+    assert check(layer, x, autocast) == 4
+
+
 def saved_inputs(layer, x, autocast):
     """How many 16-bit copies of x the backward pass keeps."""
     saved = []
