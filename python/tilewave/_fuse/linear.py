@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -42,17 +42,14 @@ def _is_odd_head(weight: Tensor) -> bool:
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     """In place of `F.linear`."""
-    if is_ordinary(weight) and weight.dim() == 2:
-        if _is_odd_head(weight) and _is_large_product(input, weight, bias):
-            logits: Tensor = ops._head.default(input.reshape(-1, weight.size(1)), weight, bias)
-            return logits.view(*input.shape[:-1], len(weight))
-        if (
-            weight.dtype is torch.float32
-            and (dtype := tensors.autocast_dtype())
-            and torch.is_grad_enabled()
-            and _are_ordinary(input, bias)
-        ):
-            return _project(input, weight, bias, dtype)
+    if not (is_ordinary(weight) and weight.dim() == 2):
+        return STOCK_LINEAR(input, weight, bias)
+    if _is_odd_head(weight) and _is_large_product(input, weight, bias):
+        logits: Tensor = ops._head.default(input.reshape(-1, weight.size(1)), weight, bias)
+        return logits.view(*input.shape[:-1], len(weight))
+    dtype = tensors.autocast_dtype() if weight.dtype is torch.float32 else None
+    if dtype and torch.is_grad_enabled() and _are_ordinary(input, bias):
+        return _project(input, weight, bias, dtype)
     return STOCK_LINEAR(input, weight, bias)
 
 
@@ -87,18 +84,13 @@ def _is_large_product(input: Any, weight: Tensor, bias: Any) -> bool:
     )
 
 
-class _Chain(NamedTuple):
-    """What a projection leaves for the next one of the same input."""
-
-    input: Tensor
-    state: tuple[object, ...]
-    narrow: Tensor
-    link: Tensor
+_NO_CHAIN = None, None, None, None
 
 
 class _Sharing(threading.local):
     is_allowed = False
-    chain: _Chain | None = None
+    # The last projection's input, that input's state, its link and its 16-bit copy.
+    chain: tuple[Any, ...] = _NO_CHAIN
 
 
 _sharing = _Sharing()
@@ -108,11 +100,12 @@ def _project(input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dt
     operator: Callable[..., tuple[Tensor, Tensor, Tensor]] = ops._projection.default
     if not _sharing.is_allowed or input.dtype is not torch.float32:
         return operator(input, None, weight, bias, dtype, False)[0]
-    chain, state = _sharing.chain, (version_of(input), input.requires_grad, dtype)
-    follows = chain and chain.input is input and chain.state == state
-    operands = (chain.link, chain.narrow) if chain and follows else (input, None)
-    out, narrow, link = operator(*operands, weight, bias, dtype, True)
-    _sharing.chain = _Chain(input, state, narrow, link)
+    last, last_state, link, narrow = _sharing.chain
+    state = version_of(input), input.requires_grad, dtype
+    if last is not input or last_state != state:
+        link, narrow = input, None
+    out, narrow, link = operator(link, narrow, weight, bias, dtype, True)
+    _sharing.chain = input, state, link, narrow
     return out
 
 
@@ -125,7 +118,7 @@ def sharing_inputs(module: nn.Module, run: Callable[..., Any], /, *args: Any, **
     if not tensors.autocast_dtype():
         return run(*args, **kwargs)
     before = _sharing.is_allowed, _sharing.chain
-    _sharing.is_allowed, _sharing.chain = all(map(_is_bare_leaf, children_of(module))), None
+    _sharing.is_allowed, _sharing.chain = all(map(_is_bare_leaf, children_of(module))), _NO_CHAIN
     try:
         return run(*args, **kwargs)
     finally:

@@ -15,7 +15,7 @@ from tilewave._fuse.tensors import has_rows
 from tilewave._library import ops
 
 # Takes the module and the tensors among the call's arguments.
-Run = Callable[[Any, list[Tensor]], Any]
+Run = Callable[..., Any]
 
 
 def match_norm(out: Symbol, attributes: dict[int, str]) -> Run | None:
@@ -84,7 +84,7 @@ def _run(
 ) -> Run:
     norm = ops._norm.default
 
-    def run(module: Any, tensors: list[Tensor]) -> Any:
+    def run(module: Any, tensors: list[Tensor], *_: object) -> Any:
         if not has_rows(tensors[x]):
             return NotImplemented
         gain = to_save(weight(module, tensors)) if copies_weight else weight(module, tensors)

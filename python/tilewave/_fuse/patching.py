@@ -12,7 +12,7 @@ from functools import update_wrapper
 from inspect import signature
 from types import FunctionType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import finalize
 
 import torch
 from torch import nn
@@ -86,7 +86,7 @@ def _is_on_hopper() -> bool:
     return any(_hopper_answers)
 
 
-sites: WeakKeyDictionary[nn.Module, Site] = WeakKeyDictionary()
+_sites: dict[int, Site] = {}  # By the module's id, for as long as it lives.
 _originals: dict[object, Any] = {}  # By wrapper.
 
 
@@ -106,33 +106,33 @@ def add_route(module: nn.Module, name: str, route: Route) -> Site:
             wrapper = _wrapper_of(function)
             _originals[wrapper] = function
             setattr(owner, name, member.getter(wrapper) if is_property else wrapper)
-        site = sites.setdefault(module, Site())
+        if (site := _sites.get(id(module))) is None:
+            site = _sites[id(module)] = Site()
+            finalize(module, _sites.pop, id(module)).atexit = False
         site.routes[unwrapped(function)] = route
         return site
 
 
-@outside_dynamo
-def _serve(route: Route, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return route(module, args, kwargs)
+_UNFUSED = object()
 
 
 @outside_dynamo
-def _route_of(module: nn.Module, original: object) -> Route | None:
-    site = sites.get(module) if isinstance(module, nn.Module) else None
-    return (
-        site.routes.get(original)
-        if site and original in site.routes and site.is_fused(module)
-        else None
-    )
+def _serve(
+    module: nn.Module, original: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    site = _sites.get(id(module))
+    if site is None or original not in site.routes or not site.is_fused(module):
+        return _UNFUSED
+    return site.routes[original](module, args, kwargs)
 
 
 def _wrapper_of(original: FunctionType) -> FunctionType:
-    is_compiling, route_of, serve = torch.compiler.is_compiling, _route_of, _serve
+    is_compiling, serve, unfused = torch.compiler.is_compiling, _serve, _UNFUSED
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or (route := route_of(self, original)) is None:
+        if is_compiling() or (result := serve(self, original, args, kwargs)) is unfused:
             return original(self, *args, **kwargs)
-        return serve(route, self, args, kwargs)
+        return result
 
     # TorchScript compiles the source of `__wrapped__` in the globals of the wrapper, which
     # therefore uses none itself. Dynamo keeps its graphs, and counts them, on the code object.

@@ -126,7 +126,7 @@ class Planner:
     def _match(self, result: Any, sandbox: Sandbox) -> tuple[str, _Run]:
         if isinstance(result, Symbol):
             if not sandbox.calls and (norm := match_norm(result, sandbox.attributes)):
-                return "norm", lambda module, given, args, kwargs: norm(module, given)
+                return "norm", norm
             if not sandbox.attributes and (
                 program := match_program(result, sandbox, self._function)
             ):

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from tilewave._fuse import functions, symbols
 from tilewave._fuse.patching import unwrapped
 from tilewave._fuse.symbols import Symbol, Trace, Unproven, refuse
-from tilewave._fuse.tensors import is_plain, signature_of
+from tilewave._fuse.tensors import is_ordinary, signature_of
 from tilewave._internals.fuse import has_hooks
 
 SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
@@ -38,8 +38,10 @@ def _describe(value: Any) -> object:
     kind = type(value)
     if kind in SCALARS:
         return kind, value
+    if is_ordinary(value):
+        return value.dtype, value.device, value.shape, value.stride()
     if isinstance(value, Tensor):
-        return is_plain(value), signature_of(value)
+        return signature_of(value)
     if isinstance(value, nn.Module):
         return nn.Module
     if kind in _SEQUENCES:

@@ -10,6 +10,7 @@ from tilewave._transformers import lengths as checks
 from waits import Operators, no_waits
 
 transformers = pytest.importorskip("transformers")
+pytest.importorskip("transformers.masking_utils")  # Registration waits for it.
 
 TOKENS = 72
 RIGHT = [0, 40, 50, 72]
