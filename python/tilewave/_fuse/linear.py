@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from tilewave._fuse import tensors
 from tilewave._fuse.functions import is_torchs_own
 from tilewave._fuse.tensors import is_ordinary
 from tilewave._internals.attention import version_of
-from tilewave._internals.fuse import children_of, has_hooks, is_plain_eager
+from tilewave._internals.fuse import are_bare_leaves, children_of, is_plain_eager
 from tilewave._library import ops
 
 STOCK_LINEAR, STOCK_FORWARD = F.linear, nn.Linear.forward
@@ -42,11 +43,11 @@ def _is_odd_head(weight: Tensor) -> bool:
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     """In place of `F.linear`."""
-    if not (is_ordinary(weight) and weight.dim() == 2):
+    if not (is_ordinary(weight) and len(shape := weight.shape) == 2):
         return STOCK_LINEAR(input, weight, bias)
-    if _is_odd_head(weight) and _is_large_product(input, weight, bias):
-        logits: Tensor = ops._head.default(input.reshape(-1, weight.size(1)), weight, bias)
-        return logits.view(*input.shape[:-1], len(weight))
+    if shape[0] % 8 and _is_odd_head(weight) and _is_large_product(input, weight, bias):
+        logits: Tensor = ops._head.default(input.reshape(-1, shape[1]), weight, bias)
+        return logits.view(*input.shape[:-1], shape[0])
     dtype = tensors.autocast_dtype() if weight.dtype is torch.float32 else None
     if dtype and torch.is_grad_enabled() and _are_ordinary(input, bias):
         return _project(input, weight, bias, dtype)
@@ -118,13 +119,18 @@ def sharing_inputs(module: nn.Module, run: Callable[..., Any], /, *args: Any, **
     if not tensors.autocast_dtype():
         return run(*args, **kwargs)
     before = _sharing.is_allowed, _sharing.chain
-    _sharing.is_allowed, _sharing.chain = all(map(_is_bare_leaf, children_of(module))), _NO_CHAIN
+    _sharing.is_allowed, _sharing.chain = _has_only_bare_leaves(module), _NO_CHAIN
     try:
         return run(*args, **kwargs)
     finally:
         _sharing.is_allowed, _sharing.chain = before
 
 
-def _is_bare_leaf(module: nn.Module) -> bool:
-    is_known = type(module).__module__.startswith(("torch.nn.", "transformers."))
-    return is_known and not ("forward" in vars(module) or has_hooks(module) or children_of(module))
+def _has_only_bare_leaves(module: nn.Module) -> bool:
+    children = children_of(module)
+    return all(map(_is_known, map(type, children))) and are_bare_leaves(children)
+
+
+@cache
+def _is_known(kind: type) -> bool:
+    return kind.__module__.startswith(("torch.nn.", "transformers."))

@@ -76,6 +76,14 @@ def children_of(module: nn.Module) -> Collection[Any]:
     return module._modules.values()
 
 
+def are_bare_leaves(modules: Iterable[nn.Module]) -> bool:
+    """Whether none has children, hooks or a `forward` of its own."""
+    for module in modules:
+        if module._modules or "forward" in vars(module) or has_hooks(module):
+            return False
+    return True
+
+
 def forward_hooks(module: nn.Module) -> Iterable[object]:
     """All that see what it returns."""
     return *module._forward_hooks.values(), *_GLOBAL_HOOKS[0].values()
