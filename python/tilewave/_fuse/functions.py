@@ -9,6 +9,7 @@ from typing import Any
 
 from tilewave._untraced import never_compiled
 
+_HOMES_IN_TORCH = "torch.functional", "torch.nn.functional", "torch.nn.modules.linear"
 _COMPREHENSIONS = "<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"
 
 
@@ -47,8 +48,9 @@ def with_globals(
 
 def is_torchs_own(function: object) -> bool:
     """And no patch of it, which a program may have made before it imported tilewave."""
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    return isinstance(function, BuiltinFunctionType) or home.startswith("torch.")
+    if isinstance(function, FunctionType):
+        return function.__globals__.get("__name__") in _HOMES_IN_TORCH
+    return isinstance(function, BuiltinFunctionType)
 
 
 def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -128,9 +127,6 @@ def sharing_inputs(module: nn.Module, run: Callable[..., Any], /, *args: Any, **
 
 def _has_only_bare_leaves(module: nn.Module) -> bool:
     children = children_of(module)
-    return all(map(_is_known, map(type, children))) and are_bare_leaves(children)
-
-
-@cache
-def _is_known(kind: type) -> bool:
-    return kind.__module__.startswith(("torch.nn.", "transformers."))
+    homes = "torch.nn.", "transformers."
+    are_known = all(type(child).__module__.startswith(homes) for child in children)
+    return are_known and are_bare_leaves(children)

@@ -9,7 +9,6 @@ from types import MethodType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tilewave._fuse import symbols
@@ -21,9 +20,9 @@ from tilewave._library import ops
 
 # In the order of the core's Activation.
 _CURVES: tuple[Callable[[Tensor], Tensor], ...] = (
-    F.silu,
-    F.gelu,
-    partial(F.gelu, approximate="tanh"),
+    torch.ops.aten.silu,
+    torch.ops.aten.gelu,
+    partial(torch.ops.aten.gelu, approximate="tanh"),
     lambda x: x * torch.sigmoid(1.702 * x),
 )
 # Models spell sqrt(2) and sqrt(2 / pi) with as few as six digits.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -78,7 +79,8 @@ class Planner:
         autocast: torch.dtype | None = None,
     ) -> Plan:
         """Each argument is a Signature, or a scalar's type and value. The last have `keywords`."""
-        key = type(module), keywords, autocast, *arguments
+        # A parametrised module has a class of its own, which would keep it alive.
+        key = ref(type(module)), keywords, autocast, *arguments
         plans = self.plans.get(key, ())
         for plan in plans:
             if plan.guards.hold(module):

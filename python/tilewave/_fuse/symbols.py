@@ -8,7 +8,7 @@ numbers agree everywhere. It hides all sizes but those of a row, so no path can 
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NoReturn
 
 import torch
@@ -305,7 +305,7 @@ def _rms_norm(x: Symbol, normalized_shape: Any, weight: Any = None, eps: Any = N
 def _silu(x: Symbol, inplace: bool = False) -> Symbol:
     if inplace:
         raise Unproven("changes a tensor in place")
-    return _computed("silu", F.silu, x)
+    return _computed("silu", torch.ops.aten.silu, x)
 
 
 def _dropout(x: Symbol, p: float = 0.5, training: bool = True, inplace: bool = False) -> Symbol:
@@ -348,7 +348,9 @@ METHODS: dict[str, Callable[..., Any]] = _SHARED | {
     "type": _cast,
     "type_as": _cast,
     "float": lambda x: _cast(x, torch.float32),
-    "contiguous": lambda x: Symbol(x.run, x.numbers.contiguous(), x.dtype, x.hidden, "copy", [x]),
+    "contiguous": lambda x: Symbol(
+        x.run, x.numbers.contiguous().clone(), x.dtype, x.hidden, "copy", [x]
+    ),
     "view": _reshape,
     "size": lambda x, dim=None: x.shape if dim is None else x.shape[dim],
     "dim": lambda x: x.ndim,
@@ -361,7 +363,7 @@ _FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     F.sigmoid: _SHARED["sigmoid"],
     F.tanh: _SHARED["tanh"],
     F.silu: _silu,
-    F.gelu: lambda x, **options: _computed("gelu", lambda t: F.gelu(t, **options), x),
+    F.gelu: lambda x, **options: _computed("gelu", partial(torch.ops.aten.gelu, **options), x),
     F.dropout: _dropout,
     F.rms_norm: _rms_norm,
     torch.rms_norm: _rms_norm,

@@ -115,8 +115,10 @@ at::Tensor product_for(const at::Tensor& result, const at::Tensor& x, const at::
                        const OptionalTensor& bias) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const at::Tensor rows = as_matrix(x), columns = weight.transpose(0, 1);
-  at::Tensor out =
-      at::_unsafe_view(bias ? at::addmm(*bias, rows, columns) : rows.mm(columns), result.sizes());
+  const at::Tensor product = bias ? at::addmm(*bias, rows, columns) : rows.mm(columns);
+  at::Tensor out = at::_unsafe_view(product, result.sizes());
+  // A selective checkpoint keeps the product, and must notice a change in place.
+  torch::autograd::impl::set_version_counter(out, torch::autograd::impl::version_counter(product));
   if (result.requires_grad()) {
     torch::autograd::impl::set_gradient_edge(out, torch::autograd::impl::gradient_edge(result));
   }
@@ -130,7 +132,7 @@ OutNarrowAndLink projection(const at::Tensor& x, const OptionalTensor& narrow_x,
   // Of an input that is not contiguous, PyTorch saves a copy, and the program may rely on that.
   if (x.dim() < 2 || !narrow_x.value_or(x).is_contiguous() || (bias && bias->dim() != 1) ||
       (x.scalar_type() != at::kFloat && x.scalar_type() != dtype)) {
-    return {at::linear(narrow_x.value_or(x), weight, bias), {}, x};
+    return {at::linear(narrow_x.value_or(x), weight, bias), narrow_x.value_or(at::Tensor()), x};
   }
   serves_forward(x);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);

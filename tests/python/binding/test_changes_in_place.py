@@ -208,9 +208,10 @@ def test_a_checkpointed_function_may_fill_the_buffer_itself(kind):
 
     def block(q):
         buffer.copy_(values)
-        return attend(q).square().sum()
+        out = attend(q)
+        buffer.zero_()
+        return out.square().sum()
 
-    expected = torch.autograd.grad(block(q.requires_grad_()), q)
+    expected = torch.autograd.grad(attend(q.requires_grad_()).square().sum(), q)
     loss = checkpoint(block, q, use_reentrant=False)
-    buffer.zero_()
     torch.testing.assert_close(torch.autograd.grad(loss, q), expected)

@@ -102,6 +102,16 @@ def test_nothing_is_stored_on_the_model_and_nothing_keeps_it_alive(cpu):
     assert "norm: 1 x Norm" in str(fusion)
 
 
+def test_a_parametrised_layer_is_freed(cpu):
+    model = nn.utils.parametrizations.weight_norm(Norm(), dim=None)
+    tilewave.fuse(model)
+    model(rows(cpu, dtype=torch.float32))
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
 def test_a_fused_model_can_still_be_traced_and_exported(cpu):
     model, x = block(cpu), small_rows(cpu)
     stock = model(x)
@@ -331,7 +341,7 @@ def test_a_rotary_embedding_keeps_a_copy_of_whatever_the_models_code_does(device
 PATCHED_FIRST = """
 import torch, torch.nn.functional as F
 linear, silu = F.linear, F.silu
-F.linear = lambda x, weight, bias=None: linear(x, weight.sign(), bias)
+F.linear = torch.no_grad()(lambda x, weight, bias=None: linear(x, weight.sign(), bias))
 F.silu = lambda x, inplace=False: silu(x) + 1
 
 import tilewave

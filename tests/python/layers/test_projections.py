@@ -173,6 +173,28 @@ def test_a_checkpoint_recomputes_no_more_than_unfused(layer, device, autocast, i
     assert flops[0] == flops[1]
 
 
+@pytest.mark.parametrize("shape", [(7,), (3, 5)], ids=str)
+def test_a_selective_checkpoint_notices_that_a_product_has_changed(layer, device, autocast, shape):
+    context = partial(create_selective_checkpoint_contexts, save_products)
+
+    def block(x):
+        return layer.gate(x).mul_(3).sin()
+
+    with tilewave.fuse(layer), autocast():
+        out = checkpoint(block, rows(device, *shape), use_reentrant=False, context_fn=context)
+    with pytest.raises(RuntimeError, match="has been mutated"):
+        out.sum().backward()
+
+
+def test_a_chain_goes_on_past_a_call_that_is_handed_back(layer, device, autocast):
+    def three(layer, x):
+        return sharing_inputs(layer, lambda: layer.up(x) * layer.gate(x) + layer.up(x))
+
+    layer.gate.bias = nn.Parameter(layer.gate.bias.detach()[None])
+    layer.down.requires_grad_(False)
+    assert check(layer, rows(device), autocast, call=three) == 2
+
+
 def test_a_strided_input_may_change_in_place(layer, device, autocast):
     def residual(layer, x):
         hidden = layer.down(layer.gate(x)).transpose(0, 1)

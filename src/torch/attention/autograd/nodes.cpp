@@ -3,7 +3,6 @@
 #include <ATen/FuncTorchTLS.h>
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/zeros_like.h>
-#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/library.h>
@@ -211,16 +210,12 @@ void refuse_tangents(const Call& call, const Upstream& upstream = {}) {
 }
 
 // Under saved-tensor hooks autograd does not notice a change in place, and programs refill the
-// buffers of masks and lengths. A recomputation is used at once. A selective checkpoint is a
-// dispatch mode, which must see the same operators both times.
+// buffers of masks and lengths. A bias that needs a gradient is no such buffer.
 void copy_what_hooks_would_share(Call& call) {
   const bool has_buffer =
       call.mask.defined() && call.mask.is_floating_point() && !call.mask.requires_grad();
-  if (!(has_buffer || call.is_packed()) || !at::SavedTensorDefaultHooks::get_hooks() ||
-      torch::autograd::get_current_node() || c10::impl::dispatch_mode_enabled()) {
-    return;
-  }
-  if (has_buffer) call.mask = mask_copy(call.mask).expand(call.mask.sizes());
+  if (!(has_buffer || call.is_packed()) || !at::SavedTensorDefaultHooks::get_hooks()) return;
+  if (has_buffer) call.mask = mask_copy(call.mask).expand_symint(call.mask.sym_sizes());
   if (!call.is_packed()) return;
   const bool is_shared = call.kv_starts.is_same(call.q_starts);
   call.q_starts = call.q_starts.clone();
