@@ -14,7 +14,7 @@ from tilewave._fuse.symbols import Symbol, agree, is_alias, is_copied, operators
 from tilewave._fuse.tensors import has_rows
 from tilewave._library import ops
 
-# Takes the module and the tensors among the call's arguments.
+# Takes the module and the tensors among the call's arguments, and ignores the rest.
 Run = Callable[..., Any]
 
 
@@ -59,9 +59,8 @@ def match_norm(out: Symbol, attributes: dict[int, str]) -> Run | None:
 def _what_is_copied(out: Symbol, x: Symbol, weight: int | None) -> tuple[bool, bool]:
     """Whether the model's code saves copies of x and of the weight, in place of themselves."""
     if operators_of(out) == ["layer_norm"]:  # Only autocast copies, to widen.
-        return out.dtype is not x.dtype, weight is not None and out.dtype is not out.run.sources[
-            weight
-        ].dtype
+        widens_weight = weight is not None and out.run.sources[weight].dtype is not out.dtype
+        return x.dtype is not out.dtype, widens_weight
     squares_x = x.dtype is torch.float32 and any(
         each.made_by == "pow"
         and all(part is each or is_alias(part, x) for part in each.lineage.values())
