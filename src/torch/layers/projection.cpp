@@ -80,7 +80,8 @@ struct Projection : torch::autograd::Function<Projection> {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     auto& data = context->saved_data;
     const Tensors saved = context->get_saved_variables();
-    const at::Tensor dy = as_matrix(grads[0]), x = as_matrix(saved[0]), weight = saved[1];
+    const at::Tensor dy = as_matrix(grads[0]), x = as_matrix(saved[0]);
+    const at::Tensor& weight = saved[1];
     const bool is_compiled = is_in_compiled_autograd<Projection>();
     const bool is_plain = is_plain_backward(dy) && !is_compiled;
     if (!is_plain && has_layer_kernels(dy)) layers_handed_back.add();

@@ -98,8 +98,8 @@ bool try_adamw(const Arguments& arguments) {
   const auto params = tensor_list(arguments, "self");
   if (params.empty() || arguments.flag("amsgrad")) return false;
   const at::Tensor& first = params.front().toTensor();
-  const at::ScalarType dtype = first.scalar_type();
-  if (dtype != at::kHalf && dtype != at::kBFloat16 && dtype != at::kFloat) return false;
+  const std::optional<DType> dtype = core_dtype(first);
+  if (!dtype || !first.is_floating_point()) return false;
   if (!first.is_cuda() || !is_supported_device(first.device().index())) return false;
   const auto options = adamw_options(arguments, first.device());
   const auto tensors = adamw_tensors(arguments, first);
@@ -107,7 +107,7 @@ bool try_adamw(const Arguments& arguments) {
 
   const Launch launch("adamw", first);
   try {
-    adamw(*tensors, *core_dtype(first), *options, launch.stream());
+    adamw(*tensors, *dtype, *options, launch.stream());
   } catch (const std::invalid_argument&) {
     return false;  // Arrays that overlap, or a beta or eps out of range.
   }
