@@ -31,6 +31,8 @@ struct Config {
   static constexpr Down kDown = kOwnsQueries ? Down::kQueries : Down::kKeys;
   static constexpr bool kNeedsDp = kResult == Result::kGradQ || kResult == Result::kGradK;
   static constexpr int kStages = kHeadDim == 128 && kNeedsDp ? 3 : 4;
+  // A step's StreamedFloats are in use until its second tile is released, two stages to a step.
+  static constexpr int kFloatSets = kStages == 3 ? 2 : 4;
 };
 
 template <bool kExtras>
@@ -70,11 +72,19 @@ struct alignas(16) Step {
   int is_cut;  // As in Tiles.
 };
 
+// The RowFloats of a step's streamed rows. A read from global memory would stall the consumers,
+// since ptxas moves it down to its first use.
+struct alignas(16) StreamedFloats {
+  using Values = float[kStreamedRows];
+  Values first_units, second_units, delta, largest, inverse_sum;
+};
+
 template <class C>
 struct Shared {
   SharedTile<__half, kOwnRows, 2 * C::kHeadDim> own[C::kNeedsDp ? 2 : 1];
   SharedTile<__half, kStreamedRows, 2 * C::kHeadDim> ring[C::kStages];
-  Step step[C::kStages];  // Comes with the earlier of its two tiles.
+  Step step[C::kStages];                 // Comes with the earlier of its two tiles.
+  StreamedFloats floats[C::kFloatSets];  // As do these.
   Barrier own_filled[2];
   Pipe<C::kStages> pipe;
 };
@@ -92,6 +102,15 @@ struct Item {
   }
   __device__ __forceinline__ auto streamed() const {
     return C::kOwnsQueries ? work.span.k : work.span.q;
+  }
+
+  __device__ __forceinline__ int streamed_end(const Params<C>& params) const {
+    return end_of(streamed(), C::kOwnsQueries ? params.shape.kv_len : params.shape.q_len);
+  }
+
+  // Of the groups of 16 rows in the streamed tile at `row`, the last that has any of the sequence.
+  __device__ __forceinline__ int last_group(const Params<C>& params, int row) const {
+    return smaller((streamed_end(params) - 1 - row) >> 4, (kStreamedRows / 16) - 1);
   }
 
   __device__ __forceinline__ TileOrigin origin(const Params<C>& params, int offset = 0) const {

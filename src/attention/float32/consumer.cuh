@@ -38,7 +38,7 @@ class Consumer {
     if constexpr (C::kNeedsDp) shared_.own_filled[1].wait(0);
     shared_.own_filled[0].wait(0);
 #pragma unroll 1
-    for (int left = steps; left > 0; --left) step();
+    for (int done = 0; done < steps; ++done) step(shared_.floats[done & (C::kFloatSets - 1)]);
     epilogue();
   }
 
@@ -46,20 +46,16 @@ class Consumer {
   __device__ __forceinline__ int own_end() const {
     return end_of(item_.own(), C::kOwnsQueries ? params_.shape.q_len : params_.shape.kv_len);
   }
-  __device__ __forceinline__ int streamed_end() const {
-    return end_of(item_.streamed(), C::kOwnsQueries ? params_.shape.kv_len : params_.shape.q_len);
-  }
 
   __device__ __forceinline__ RowValues own_values(const RowFloats& floats) const {
     return floats.rows(padded(own_, item_.own()), own_end() + item_.own().padding);
   }
-  __device__ __forceinline__ ColumnValues streamed_values(const RowFloats& floats,
+  __device__ __forceinline__ ColumnValues streamed_values(const float* floats,
                                                           TileOrigin streamed) const {
-    return floats.columns(padded(streamed, item_.streamed()),
-                          streamed_end() + item_.streamed().padding);
+    return ColumnValues::read(floats, item_.last_group(params_, streamed.row));
   }
 
-  __device__ __forceinline__ void step() {
+  __device__ __forceinline__ void step(const StreamedFloats& floats) {
     Tile weights;
     Tile dp;
     Stage<C::kStages> earlier = stage_;
@@ -79,9 +75,9 @@ class Consumer {
     if (params_.dropout.is_on())
       kept = dropout_.word<C::kDown>(params_.dropout,
                                      corner.moved_by_queries(item_.work.span.q.padding));
-    const ColumnValues second_units = streamed_values(params_.streamed.second_units, streamed);
+    const ColumnValues second_units = streamed_values(floats.second_units, streamed);
     if constexpr (C::kNeedsDp) {
-      const auto delta = delta_of(streamed);
+      const auto delta = delta_of(floats, streamed);
       wait_for_products<1>(dp);
       shared_.pipe.release(earlier);
       if (params_.dropout.is_on()) kept.hide_others(dp, 0);
@@ -92,7 +88,7 @@ class Consumer {
       }
     }
 
-    const ColumnValues first_units = streamed_values(params_.streamed.first_units, streamed);
+    const ColumnValues first_units = streamed_values(floats.first_units, streamed);
     wait_for_products<0>(weights);
     if constexpr (!C::kNeedsDp) shared_.pipe.release(earlier);
     named_barrier_wait<2 * kWarpgroupThreads>(1 + warpgroup_);
@@ -108,7 +104,7 @@ class Consumer {
     if (is_cut)
       hide_unseen<C::kDown>(weights, visible_range(params_.shape, item_.work.span), corner,
                             -INFINITY);
-    weigh(weights, streamed);
+    weigh(weights, floats, streamed);
 
     if constexpr (C::kNeedsDp) {
 #pragma unroll
@@ -137,20 +133,22 @@ class Consumer {
                    streamed.template terms<kDim>(0));
   }
 
-  __device__ __forceinline__ auto delta_of(TileOrigin streamed) const {
+  __device__ __forceinline__ auto delta_of(const StreamedFloats& floats,
+                                           TileOrigin streamed) const {
     if constexpr (C::kOwnsQueries) {
       return own_delta_;
     } else {
-      return streamed_values(params_.delta, streamed);
+      return streamed_values(floats.delta, streamed);
     }
   }
 
-  __device__ __forceinline__ void weigh(Tile& logits, TileOrigin streamed) {
+  __device__ __forceinline__ void weigh(Tile& logits, const StreamedFloats& floats,
+                                        TileOrigin streamed) {
     if constexpr (C::kOwnsQueries) {
       softmax_.weigh</*kAlwaysSubtract=*/true>(logits);
     } else {
-      const ColumnValues largest = streamed_values(params_.largest, streamed);
-      const ColumnValues inverse_sum = streamed_values(params_.inverse_sum, streamed);
+      const ColumnValues largest = streamed_values(floats.largest, streamed);
+      const ColumnValues inverse_sum = streamed_values(floats.inverse_sum, streamed);
 #pragma unroll
       for (int i = 0; i < logits.kSize; ++i) {
         logits[i] = fast_exp2((logits[i] - largest[i]) * kLog2e) * inverse_sum[i];
@@ -164,7 +162,7 @@ class Consumer {
                                               int first_row) {
 #pragma unroll
     for (int i = 0; i < weights.kSize; ++i) weights[i] *= units[i];
-    const int rows = streamed_end() - first_row;
+    const int rows = item_.streamed_end(params_) - first_row;
     if (rows < kStreamedRows) {
       cut_row<Hide::kFromCut>(weights, 0, rows, 0);
       cut_row<Hide::kFromCut>(weights, 1, rows, 0);

@@ -16,6 +16,22 @@
 namespace tilewave::attention::float32 {
 
 template <class C>
+__device__ __forceinline__ void load_floats(const Params<C>& params, const Item<C>& item,
+                                            TileOrigin streamed, StreamedFloats& floats,
+                                            Barrier& filled) {
+  const TileOrigin origin = padded(streamed, item.streamed());
+  const int groups = item.last_group(params, streamed.row) + 1;
+  params.streamed.first_units.load(floats.first_units, origin, groups, filled);
+  params.streamed.second_units.load(floats.second_units, origin, groups, filled);
+  if constexpr (C::kResult == Result::kGradK)
+    params.delta.load(floats.delta, origin, groups, filled);
+  if constexpr (!C::kOwnsQueries) {
+    params.largest.load(floats.largest, origin, groups, filled);
+    params.inverse_sum.load(floats.inverse_sum, origin, groups, filled);
+  }
+}
+
+template <class C>
 __device__ __forceinline__ void produce(const Params<C>& params, const Item<C>& item,
                                         Shared<C>& shared) {
   const TileOrigin own = item.origin(params);
@@ -25,6 +41,7 @@ __device__ __forceinline__ void produce(const Params<C>& params, const Item<C>& 
     load_tile(shared.own[0], within(params.own.first, item.own()), own, shared.own_filled[0]);
   }
   Stage<C::kStages> stage;
+  int set = 0;
   const auto& side = params.streamed;
   const Candidates<C> candidates(params, item);
   for_each_visible(candidates.count(), candidates, [&](int candidate, TileBlocks blocks) {
@@ -33,7 +50,11 @@ __device__ __forceinline__ void produce(const Params<C>& params, const Item<C>& 
     const TileOrigin streamed{own.batch, step.head, step.row};
     load_next(shared.ring, shared.pipe, stage,
               within(C::kNeedsDp ? side.second : side.first, item.streamed()), streamed,
-              [&](int index) { shared.step[index] = step; });
+              [&](int index) {
+                shared.step[index] = step;
+                load_floats(params, item, streamed, shared.floats[set], shared.pipe.filled[index]);
+              });
+    set = (set + 1) & (C::kFloatSets - 1);
     load_next(shared.ring, shared.pipe, stage,
               within(C::kNeedsDp ? side.first : side.second, item.streamed()), streamed);
   });

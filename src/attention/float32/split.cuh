@@ -58,14 +58,23 @@ struct RowFloats {
     return head(origin) + stored_position(origin.row);
   }
 
-  // For a warp's 16 rows, or for 64 columns, of a sequence that ends at the padded row `end`. Its
-  // last group of 16 is written in full, and stands in for the groups after it.
+  // For a warp's 16 rows, of a sequence that ends at the padded row `end`. Its last group of 16 is
+  // written in full, and stands in for the groups after it.
   __device__ __forceinline__ RowValues rows(sm90::TileOrigin origin, int end) const {
     const int upper = smaller(origin.row, (end - 1) & ~15) + (sm90::lane_index() / 4);
     return {{head(origin)[stored_position(upper)], head(origin)[stored_position(upper + 8)]}};
   }
-  __device__ __forceinline__ ColumnValues columns(sm90::TileOrigin origin, int end) const {
-    return ColumnValues::read(head(origin) + origin.row, (end - 1 - origin.row) >> 4);
+
+  // One thread has TMA copy so many groups, from the first of which `origin` is the first row.
+  // `filled` waits for them, and must not yet have had this thread's arrival.
+  __device__ __forceinline__ void load(float* target, sm90::TileOrigin origin, int count,
+                                       sm90::Barrier& filled) const {
+    namespace ptx = cuda::ptx;
+    const std::uint32_t bytes = count * 16 * sizeof(float);
+    ptx::mbarrier_expect_tx(ptx::sem_relaxed, ptx::scope_cta, ptx::space_shared, &filled.state,
+                            bytes);
+    ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, target, head(origin) + origin.row,
+                       bytes, &filled.state);
   }
 };
 
