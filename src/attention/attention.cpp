@@ -42,8 +42,8 @@ void launch_backward(const Launch& job, const AttentionBackward& call, const Bac
   } else {
     launch_backward_narrow(job, call, plan);
   }
-  launch_backward_postprocess(job, call, plan);
   launch_backward_repair(job, call, plan);
+  launch_backward_postprocess(job, call, plan);
   launch_sink_gradient(job, call, {.values = job.at<float>(plan.delta)});
 }
 

@@ -1,4 +1,4 @@
-// The last kernel of the backward pass in float16: recomputes the rows of dQ and dK that an
+// Between the main kernel and postprocess, in float16: recomputes the rows of dQ and dK that an
 // overflow of dS has spoilt.
 //
 // The main kernel rounds dS to float16 before the scale is applied, which keeps the bits of tiny
@@ -16,6 +16,7 @@
 #include "attention/backward/score_squares.cuh"
 #include "attention/common/dropout.cuh"
 #include "attention/common/row_ranges.cuh"
+#include "attention/common/sums.cuh"
 #include "attention/kernels.h"
 #include "sm90/launch.cuh"
 
@@ -29,10 +30,27 @@ constexpr int kSide = Squares::kSide;
 constexpr int kWarps = 8;  // A thread for each column of the widest head.
 constexpr int kStepRows = kSide * kWarps;
 
+// Where the main kernel has left a gradient: in its sums, if it has any, or else in its rows.
+struct Gradient {
+  Rows<__half> rows;
+  Sums sums;
+  bool is_transposed;  // Each 16x16 square of the sums.
+
+  __device__ __forceinline__ float& sum(Strips::Strip strip, int row, int column) const {
+    const int across = column % kSide;
+    return sums.element(padded(strip.origin, strip.range), is_transposed ? across : row,
+                        column - across + (is_transposed ? row : across));
+  }
+  __device__ __forceinline__ __half& entry(Strips::Strip strip, int row, int column) const {
+    return rows.at({strip.origin.batch, strip.origin.head, strip.origin.row + row})[column];
+  }
+};
+
 struct Params {
   const float* overflows;
   Squares squares;
-  Rows<__half> v, grad_out, grad_q, grad_k;
+  Rows<__half> v, grad_out;
+  Gradient grad_q, grad_k;
   Strips queries, keys;
   const float* lse;
   const float* delta;
@@ -85,13 +103,15 @@ __device__ __forceinline__ void repair(const Params& params, Strips::Strip strip
                                        SharedDs& shared_ds) {
   constexpr bool kOwnsKeys = kOwn == Down::kKeys;
   const Squares& squares = params.squares;
-  const Rows<__half>& gradient = kOwnsKeys ? params.grad_k : params.grad_q;
+  const Gradient& gradient = kOwnsKeys ? params.grad_k : params.grad_q;
+  const bool is_summed = gradient.sums.data != nullptr;
   const Rows<__half>& streamed = kOwnsKeys ? squares.q : squares.k;
   const auto [batch, head, first] = strip.origin;
   const int rows = smaller(strip.range.end - first, kSide);
   const int column = static_cast<int>(threadIdx.x);
   const bool is_spoilt =
-      column < rows && !isfinite(__half2float(*gradient.at({batch, head, first + column})));
+      column < rows && !isfinite(is_summed ? gradient.sum(strip, column, 0)
+                                           : __half2float(gradient.entry(strip, column, 0)));
   if (__syncthreads_or(static_cast<int>(is_spoilt)) == 0) return;
 
   const Span span = squares.span_of(first, kOwnsKeys);
@@ -119,7 +139,7 @@ __device__ __forceinline__ void repair(const Params& params, Strips::Strip strip
       // Then an input is not finite, and the strip is right as it is.
       if (__syncthreads_or(static_cast<int>(is_lost)) != 0) return;
 
-      const int count = column < gradient.columns ? smaller(end - row, kStepRows) : 0;
+      const int count = column < gradient.rows.columns ? smaller(end - row, kStepRows) : 0;
       const __half* entries = streamed.at({batch, kOwnsKeys ? query_head : head / group, row});
 #pragma unroll 8
       for (int j = 0; j < count; ++j) {
@@ -132,8 +152,11 @@ __device__ __forceinline__ void repair(const Params& params, Strips::Strip strip
   }
 #pragma unroll
   for (int i = 0; i < kSide; ++i) {
-    if (i < rows && column < gradient.columns) {
-      gradient.at({batch, head, first + i})[column] = __float2half(sums[i] * params.scale);
+    if (i >= rows || column >= gradient.rows.columns) continue;
+    if (is_summed) {
+      gradient.sum(strip, i, column) = sums[i];
+    } else {
+      gradient.entry(strip, i, column) = __float2half(sums[i] * params.scale);
     }
   }
 }
@@ -158,14 +181,19 @@ __global__ void __launch_bounds__(32 * kWarps, 2)
 void launch_backward_repair(const Launch& job, const AttentionBackward& call,
                             const BackwardPlan& plan) {
   if (plan.overflows.bytes == 0) return;
+  const auto gradient = [&](const TensorView& view, Region sums, bool is_transposed) {
+    float4* const memory = sums.bytes > 0 ? job.at<float4>(sums) : nullptr;
+    return Gradient{Rows<__half>::of(view), Sums::of(view, memory, job.request.segments),
+                    is_transposed};
+  };
   launch(attention_backward_repair_kernel, {.blocks = 2 * job.sm_count, .threads = 32 * kWarps},
          job.stream,
          Params{.overflows = job.at<float>(plan.overflows),
                 .squares = Squares::of(job, call, plan),
                 .v = Rows<__half>::of(call.v),
                 .grad_out = Rows<__half>::of(call.grad_out),
-                .grad_q = Rows<__half>::of(call.grad_q),
-                .grad_k = Rows<__half>::of(call.grad_k),
+                .grad_q = gradient(call.grad_q, plan.q_sums, false),
+                .grad_k = gradient(call.grad_k, plan.k_sums, plan.wide),
                 .queries = Strips::of(job, plan.packing, call.q, /*of_keys=*/false),
                 .keys = Strips::of(job, plan.packing, call.k, /*of_keys=*/true),
                 .lse = call.lse,

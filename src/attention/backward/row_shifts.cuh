@@ -4,7 +4,7 @@
 // lse equals every logit. For such a row P = exp(logit - shift) / sum, where the shift is the
 // largest logit. Preprocess computes the two and parks them in the row of grad_q, which is not
 // written until every key tile has read them. In float16 repair.cu needs them after that, so they
-// go to the workspace. They also lie side by side where the plan puts more than them in grad_q.
+// go to the workspace. Where the plan puts more than them in grad_q, they lie there side by side.
 #pragma once
 
 #include <cuda_fp16.h>

@@ -47,6 +47,13 @@ struct Sums {
     return data + ((static_cast<std::int64_t>(strip) * squares_across + column / 16) * kSquareSize);
   }
 
+  // For slow paths: one entry of the strip that starts at `origin`.
+  __device__ __forceinline__ float& element(sm90::TileOrigin origin, int row, int column) const {
+    const int lane = (row % 8 * 4) + (column % 8 / 2);
+    float4* four = square(strip(origin), column) + (column % 16 / 8 * 32) + lane;
+    return reinterpret_cast<float*>(four)[(row / 8 * 2) + (column % 2)];
+  }
+
   // A warp adds its 16 rows, but for the squares that lie past an end.
   template <int kColumns>
   __device__ __forceinline__ void add(sm90::TileOrigin origin, int first_column,

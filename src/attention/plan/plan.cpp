@@ -97,13 +97,13 @@ BackwardPlan plan_tiled_backward(const Request& request) {
                                     : schedule_by_key(request, tuning.tile_keys, walked);
 
   // With a mask only postprocess writes grad_q. So its memory can hold the mask's summary and the
-  // shifts, unless the repair kernel or a second run of the pass needs them afterwards.
+  // shifts, unless a second run of the pass needs them afterwards.
   const Orientations orientations{.by_query = wide, .by_key = !wide};
   Divider grad_q(/*is_of_grad_q=*/true);
   const Region borrowed_shifts = grad_q.take<std::array<float, 2>>(queries);
   const MaskPlan borrowed_mask = plan_mask(request, orientations, grad_q);
   const bool borrows = borrowed_mask.blocks.bytes > 0 && grad_q.bytes() <= request.grad_q_bytes &&
-                       !may_overflow && request.grad_mask_entries == 0;
+                       request.grad_mask_entries == 0;
 
   Divider workspace;
   const auto sums = [&](int heads, int length, int columns) {

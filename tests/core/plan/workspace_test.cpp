@@ -145,7 +145,7 @@ TEST(Workspace, ASummaryBorrowsGradQOnlyWhereNothingNeedsItAfterPostprocess) {
     if (!plan.shifts.is_in_grad_q) return;
     ++borrowers;
     EXPECT_EQ(kBackwardTunings.at(plan.tuning).dq_mode, DqMode::kSummed);
-    EXPECT_EQ(plan.overflows.bytes + request.grad_mask_entries, 0U);
+    EXPECT_EQ(request.grad_mask_entries, 0);
     for (const Region& last : {plan.mask.words_by_query, plan.mask.words_by_key}) {
       EXPECT_LE(last.offset + last.bytes, request.grad_q_bytes);
     }

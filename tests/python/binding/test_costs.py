@@ -97,7 +97,12 @@ def test_with_a_mask_memory_peaks_no_higher_than_pytorchs(kind, head_dim):
 
 @pytest.mark.parametrize(
     ("kind", "dtype"),
-    [("bool", torch.float16), ("bool", torch.float32), ("bias", torch.bfloat16)],
+    [
+        ("bool", torch.float16),
+        ("bool", torch.float32),
+        ("bias", torch.bfloat16),
+        ("bias", torch.float16),
+    ],
     ids=str,
 )
 def test_in_other_dtypes_too_memory_peaks_no_higher_than_pytorchs(kind, dtype):
