@@ -99,6 +99,9 @@ struct ActivationBackward {
   TensorView grad_out;
   TensorView grad_x;  // In the dtype of x, as is `grad_up`, which goes with `up`.
   TensorView grad_up;
+  // Optional, in the dtype of `grad_out`, and it may be that same view: gets the forward pass's
+  // result again, which then need not be kept.
+  TensorView out{};
 };
 
 void activation_forward(const ActivationForward& call, Activation activation, cudaStream_t stream);

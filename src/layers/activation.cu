@@ -61,10 +61,23 @@ template <class Curve>
 struct Params {
   RowOrder order;
   Curve curve;
-  Rows x, up;
-  Rows out;  // In the backward pass, its gradient.
-  Rows grad_x, grad_up;
+  Rows x, up, out;
+  Rows grad_out, grad_x, grad_up;
 };
+
+// `curved` is f(x).
+template <class T, class Curve>
+__device__ void store_result(const Params<Curve>& params, const Floats<T::kCount>& curved,
+                             const typename T::InChunk& ups, RowIndex row, int column) {
+  constexpr int kCount = T::kCount;
+  const DType dtype = params.out.first.dtype;
+  auto out = T::OutChunk::round(curved, dtype);
+  if (params.up) {
+    const Floats<kCount> gate = out.widen(), up = ups.widen();
+    out = T::OutChunk::round(floats_of<kCount>([&](int i) { return gate[i] * up[i]; }), dtype);
+  }
+  out.store(params.out[row], column);
+}
 
 template <class T, class Curve>
 __global__ void __launch_bounds__(kBlockThreads) activation_kernel(const Params<Curve> params) {
@@ -83,15 +96,9 @@ __global__ void __launch_bounds__(kBlockThreads) activation_kernel(const Params<
   for (int chunk = 0; chunk < kChunks; ++chunk) {
     const int column = column_of<kChunks, kCount>(chunk);
     if (column >= params.order.width) return;
-    const DType dtype = params.out.first.dtype;
     const Floats<kCount> x = xs[chunk].widen();
-    auto out = T::OutChunk::round(
-        floats_of<kCount>([&](int i) { return x[i] * params.curve.p(x[i]); }), dtype);
-    if (params.up) {
-      const Floats<kCount> gate = out.widen(), up = ups[chunk].widen();
-      out = T::OutChunk::round(floats_of<kCount>([&](int i) { return gate[i] * up[i]; }), dtype);
-    }
-    out.store(params.out[row], column);
+    const auto curved = floats_of<kCount>([&](int i) { return x[i] * params.curve.p(x[i]); });
+    store_result<T>(params, curved, ups[chunk], row, column);
   }
 }
 
@@ -108,7 +115,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     const int column = column_of<kChunks, kCount>(chunk);
     if (column >= params.order.width) continue;
     xs[chunk] = T::InChunk::load(params.x[row], column);
-    grads[chunk] = T::OutChunk::load(params.out[row], column);
+    grads[chunk] = T::OutChunk::load(params.grad_out[row], column);
     if (params.up) ups[chunk] = T::InChunk::load(params.up[row], column);
   }
 #pragma unroll
@@ -117,36 +124,40 @@ __global__ void __launch_bounds__(kBlockThreads)
     if (column >= params.order.width) return;
     const Floats<kCount> x = xs[chunk].widen(), grad = grads[chunk].widen();
     const Floats<kCount> p = floats_of<kCount>([&](int i) { return params.curve.p(x[i]); });
+    const Floats<kCount> curved = floats_of<kCount>([&](int i) { return x[i] * p[i]; });
+    if (params.out) store_result<T>(params, curved, ups[chunk], row, column);
     Floats<kCount> grad_x =
         floats_of<kCount>([&](int i) { return grad[i] * (p[i] + params.curve.slope(x[i], p[i])); });
     if (params.up) {
       const Floats<kCount> up = ups[chunk].widen();
       grad_x = floats_of<kCount>([&](int i) { return grad_x[i] * up[i]; });
-      store_floats<typename T::In>(
-          floats_of<kCount>([&](int i) { return grad[i] * (x[i] * p[i]); }), params.grad_up[row],
-          column);
+      store_floats<typename T::In>(floats_of<kCount>([&](int i) { return grad[i] * curved[i]; }),
+                                   params.grad_up[row], column);
     }
     store_floats<typename T::In>(grad_x, params.grad_x[row], column);
   }
 }
 
-// The forward pass has its `out` in place of `grad_out`, and no gradients.
+// The forward pass has no gradients.
 void run(const ActivationBackward& call, Activation activation, cudaStream_t stream) {
   if (is_empty(call.x)) return;
   bind_layer_device();
-  const RowOrder order(call.x, {call.up, call.grad_out, call.grad_x, call.grad_up});
+  const RowOrder order(call.x, {call.up, call.out, call.grad_out, call.grad_x, call.grad_up});
   const auto fit = [&](int count) {
-    return has_whole_chunks(count, {call.x, call.up, call.grad_out, call.grad_x, call.grad_up});
+    return has_whole_chunks(count,
+                            {call.x, call.up, call.out, call.grad_out, call.grad_x, call.grad_up});
   };
   with_curve(activation, [&]<class Curve>(Curve curve) {
     const Params<Curve> params{.order = order,
                                .curve = curve,
                                .x = order.of(call.x),
                                .up = order.of(call.up),
-                               .out = order.of(call.grad_out),
+                               .out = order.of(call.out),
+                               .grad_out = order.of(call.grad_out),
                                .grad_x = order.of(call.grad_x),
                                .grad_up = order.of(call.grad_up)};
-    with_types(call.x.dtype, call.grad_out.dtype, fit, [&]<class T>(T /*types*/) {
+    const DType result = (params.grad_out ? call.grad_out : call.out).dtype;
+    with_types(call.x.dtype, result, fit, [&]<class T>(T /*types*/) {
       const int chunks = params.grad_x ? kBackwardChunks : kForwardChunks;
       launch(params.grad_x ? activation_backward_kernel<T, Curve> : activation_kernel<T, Curve>,
              tiling_of(order.width, chunks * T::kCount, kMaxLanes), params, stream);
@@ -160,8 +171,9 @@ void run(const ActivationBackward& call, Activation activation, cudaStream_t str
 void tilewave::activation_forward(const ActivationForward& call, Activation activation,
                                   cudaStream_t stream) {
   layers::check(call, activation);
-  layers::run({.x = call.x, .up = call.up, .grad_out = call.out, .grad_x = {}, .grad_up = {}},
-              activation, stream);
+  layers::run(
+      {.x = call.x, .up = call.up, .grad_out = {}, .grad_x = {}, .grad_up = {}, .out = call.out},
+      activation, stream);
 }
 
 void tilewave::activation_backward(const ActivationBackward& call, Activation activation,

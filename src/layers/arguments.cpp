@@ -150,6 +150,7 @@ void check(const ActivationBackward& call, Activation activation) {
   views.check("grad_out", call.grad_out, views.whole);
   views.check("grad_x", call.grad_x, like_x);
   views.check("grad_up", call.grad_up, like_x.optional());
+  views.check("out", call.out, views.whole.in(call.grad_out.dtype).result().optional());
   views.check_together("up and grad_up", call.up, call.grad_up);
 }
 

@@ -62,6 +62,7 @@ if(TILEWAVE_HAS_KERNELS)
     layers/activation.cpp
     layers/cross_entropy.cpp
     layers/head.cpp
+    layers/mlp.cpp
     layers/norm.cpp
     layers/projection.cpp
     layers/rotary.cpp)

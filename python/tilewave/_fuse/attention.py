@@ -5,7 +5,7 @@ The model still makes its masks for that implementation, so they mean what they 
 
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from inspect import signature
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -54,8 +54,12 @@ def is_a_models_own(function: FunctionType) -> bool:
 
 
 def _in_place_of(function: Any) -> Any:
-    if type(function) is not FunctionType or hasattr(function, "__wrapped__"):
-        return function
+    is_plain = type(function) is FunctionType and not hasattr(function, "__wrapped__")
+    return _substitute_for(function) if is_plain else function
+
+
+@lru_cache
+def _substitute_for(function: FunctionType) -> Any:
     if function.__module__ == _SDPA_MODULE:
         return Substitute(function, partial(_attend_as_sdpa, function))
     if is_a_models_own(function):

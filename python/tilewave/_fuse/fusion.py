@@ -39,7 +39,7 @@ class Fusion(AbstractContextManager["Fusion"]):
     def _set(self, applied: bool) -> None:
         with state_lock:
             for site in self._sites:
-                site.fusions += applied - self._is_applied
+                site.add_fusions(applied - self._is_applied)
             self._is_applied = applied
 
     def __repr__(self) -> str:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from tilewave._fuse import tensors
 from tilewave._fuse.functions import is_torchs_own
-from tilewave._fuse.tensors import is_ordinary
+from tilewave._fuse.tensors import PLAIN
 from tilewave._internals.attention import version_of
-from tilewave._internals.fuse import are_bare_leaves, children_of, is_plain_eager
+from tilewave._internals.fuse import has_only_bare_leaves, is_plain_eager
 from tilewave._library import ops
 
 STOCK_LINEAR, STOCK_FORWARD = F.linear, nn.Linear.forward
@@ -42,13 +42,26 @@ def _is_odd_head(weight: Tensor) -> bool:
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     """In place of `F.linear`."""
-    if not (is_ordinary(weight) and len(shape := weight.shape) == 2):
+    if is_plain_eager():
+        return _linear_in_eager(input, weight, bias)
+    return STOCK_LINEAR(input, weight, bias)
+
+
+def _linear_in_eager(input: Any, weight: Any, bias: Any) -> Tensor:
+    if not (
+        type(input) in PLAIN
+        and type(weight) in PLAIN
+        and (bias is None or type(bias) in PLAIN)
+        and tensors.has_kernels(input.device)
+        and not weight.is_nested
+    ):
         return STOCK_LINEAR(input, weight, bias)
-    if shape[0] % 8 and _is_odd_head(weight) and _is_large_product(input, weight, bias):
+    shape = weight.shape
+    if len(shape) == 2 and shape[0] % 8 and _is_large_odd_head(input, weight, bias):
         logits: Tensor = ops._head.default(input.reshape(-1, shape[1]), weight, bias)
         return logits.view(*input.shape[:-1], shape[0])
     dtype = tensors.autocast_dtype() if weight.dtype is torch.float32 else None
-    if dtype and torch.is_grad_enabled() and _are_ordinary(input, bias):
+    if dtype and torch.is_grad_enabled():
         return _project(input, weight, bias, dtype)
     return STOCK_LINEAR(input, weight, bias)
 
@@ -57,22 +70,13 @@ def linear_route(layer: nn.Linear, args: tuple[Any, ...], kwargs: dict[str, Any]
     """That of `nn.Linear`, which is called too often to run a copy of its `forward`."""
     if len(args) != 1 or kwargs or F.linear is not STOCK_LINEAR:
         return STOCK_FORWARD(layer, *args, **kwargs)
-    return linear(args[0], layer.weight, layer.bias)
+    return _linear_in_eager(args[0], layer.weight, layer.bias)
 
 
-def _are_ordinary(input: Any, bias: Any) -> bool:
-    return (
-        is_ordinary(input)
-        and (bias is None or is_ordinary(bias))
-        and tensors.has_kernels(input.device)
-        and is_plain_eager()
-    )
-
-
-def _is_large_product(input: Any, weight: Tensor, bias: Any) -> bool:
+def _is_large_odd_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """And a valid one, of 16-bit operands."""
     given = (input, weight) if bias is None else (input, weight, bias)
-    if not (_are_ordinary(input, bias) and all(map(tensors.has_rows, given))):
+    if not (_is_odd_head(weight) and all(map(tensors.is_plain, given))):
         return False
     (vocabulary, width), autocast = weight.shape, tensors.autocast_dtype()
     dtypes = {autocast if autocast and t.dtype in tensors.DTYPES else t.dtype for t in given}
@@ -118,15 +122,12 @@ def sharing_inputs(module: nn.Module, run: Callable[..., Any], /, *args: Any, **
     if not tensors.autocast_dtype():
         return run(*args, **kwargs)
     before = _sharing.is_allowed, _sharing.chain
-    _sharing.is_allowed, _sharing.chain = _has_only_bare_leaves(module), _NO_CHAIN
+    _sharing.is_allowed, _sharing.chain = has_only_bare_leaves(module, _is_known), _NO_CHAIN
     try:
         return run(*args, **kwargs)
     finally:
         _sharing.is_allowed, _sharing.chain = before
 
 
-def _has_only_bare_leaves(module: nn.Module) -> bool:
-    children = children_of(module)
-    homes = "torch.nn.", "transformers."
-    are_known = all(type(child).__module__.startswith(homes) for child in children)
-    return are_known and are_bare_leaves(children)
+def _is_known(kind: type) -> bool:
+    return kind.__module__.startswith(("torch.nn.", "transformers."))

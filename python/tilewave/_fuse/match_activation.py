@@ -31,7 +31,7 @@ SINGLE_KERNEL = "is a single kernel of PyTorch's already"
 
 
 @dataclass(eq=False)
-class _Activation:
+class Activation:
     """`x` and `up` are places among the sources: the call's tensors, then submodules' results."""
 
     x: int
@@ -68,7 +68,7 @@ class Program:
     The last step has no name, and its input is the result.
     """
 
-    steps: list[tuple[str, int | _Activation]]
+    steps: list[tuple[str, int | Activation]]
     forward: Callable[..., Any]
     child_dtype: (
         torch.dtype | None
@@ -130,7 +130,7 @@ def match_program(out: Symbol, sandbox: Sandbox, forward: Callable[..., Any]) ->
     return Program(steps, forward, sandbox.child_dtype if sandbox.may_read_dtypes else None)
 
 
-def _explain(symbol: Symbol) -> int | _Activation | None:
+def _explain(symbol: Symbol) -> int | Activation | None:
     used, operators = sources_of(symbol), operators_of(symbol)
     if not operators:
         return used[0]
@@ -155,7 +155,7 @@ def _explain(symbol: Symbol) -> int | _Activation | None:
     for x, up, gate_half, gate, factor in forms:
         for kind, curve in enumerate(_CURVES):
             if agree(symbol.numbers, curve(gate) * factor, _TOLERANCE * (gate * factor).abs()):
-                return _Activation(
+                return Activation(
                     x,
                     up,
                     gate_half,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from itertools import permutations, product
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,12 +13,11 @@ from tilewave._fuse.symbols import Symbol, agree, is_alias, is_copied, operators
 from tilewave._fuse.tensors import has_rows
 from tilewave._library import ops
 
-# Takes the module and the tensors among the call's arguments, and ignores the rest.
+# Takes the module and the tensors that the trace's sources stood for, and ignores the rest.
 Run = Callable[..., Any]
 
 
-def match_norm(out: Symbol, attributes: dict[int, str]) -> Run | None:
-    """`attributes` has the paths of those sources that are not arguments of the call."""
+def match_norm(out: Symbol) -> Run | None:
     sources, used = out.run.sources, sources_of(out)
     rows = [at for at in used if sources[at].hidden]
     vectors = [at for at in used if not sources[at].hidden]
@@ -51,8 +49,7 @@ def match_norm(out: Symbol, attributes: dict[int, str]) -> Run | None:
                     out.dtype,
                     out.numbers.is_contiguous(),
                 )
-                readers = _reader(weight, attributes), _reader(bias, attributes)
-                return _run(rows[0], *readers, options, *_what_is_copied(out, x, weight))
+                return _run(rows[0], weight, bias, options, *_what_is_copied(out, x, weight))
     return None
 
 
@@ -69,26 +66,25 @@ def _what_is_copied(out: Symbol, x: Symbol, weight: int | None) -> tuple[bool, b
     return not squares_x, weight is not None and is_copied(weight, out)
 
 
-def _reader(source: int | None, attributes: dict[int, str]) -> Run:
-    if source is None:
-        return lambda module, tensors: None
-    if source not in attributes:
-        return lambda module, tensors: tensors[source]
-    read = attrgetter(attributes[source])
-    return lambda module, tensors: read(module)
-
-
 def _run(
-    x: int, weight: Run, bias: Run, options: tuple[Any, ...], copies_x: bool, copies_weight: bool
+    x: int,
+    weight: int | None,
+    bias: int | None,
+    options: tuple[Any, ...],
+    copies_x: bool,
+    copies_weight: bool,
 ) -> Run:
     norm = ops._norm.default
 
     def run(module: Any, tensors: list[Tensor], *_: object) -> Any:
-        if not has_rows(tensors[x]):
+        rows = tensors[x]
+        if not has_rows(rows):
             return NotImplemented
-        gain = to_save(weight(module, tensors)) if copies_weight else weight(module, tensors)
+        gain = None
+        if weight is not None:
+            gain = to_save(tensors[weight]) if copies_weight else tensors[weight]
         # For the weight's gradient alone, no model's code saves x.
-        copies = (copies_x or not tensors[x].requires_grad) and needs_copy()
-        return norm(tensors[x], gain, bias(module, tensors), *options, copies)[0]
+        copies = (copies_x or not rows.requires_grad) and needs_copy()
+        return norm(rows, gain, None if bias is None else tensors[bias], *options, copies)[0]
 
     return run

@@ -27,19 +27,24 @@ class Turn:
     is_reversed: bool  # It turns the other way.
     copies_tables: bool
     options: tuple[Any, ...]
+    _fitting_shapes: tuple[torch.Size, ...] = ()  # Of the last x and table that did.
 
     def fits(self, tensors: list[Tensor]) -> bool:
         """The trace knew no sizes but the widths, and not which tensors need a gradient."""
-        cos, sin, shape = tensors[self.cos], tensors[self.sin], tensors[self.x].shape
-        if (
-            (cos.shape, cos.dtype) != (sin.shape, sin.dtype)
-            or cos.requires_grad
-            or sin.requires_grad
-        ):
+        x, cos, sin = tensors[self.x], tensors[self.cos], tensors[self.sin]
+        shapes = x.shape, cos.shape
+        if sin.shape != shapes[1] or sin.dtype is not cos.dtype or not has_rows(x):
             return False
-        if not has_rows(tensors[self.x]):
+        if cos.requires_grad or sin.requires_grad:
             return False
-        table = list(cos.shape[:-1])
+        if shapes != self._fitting_shapes:
+            if not self._broadcasts(*shapes):
+                return False
+            self._fitting_shapes = shapes
+        return True
+
+    def _broadcasts(self, shape: torch.Size, table_shape: torch.Size) -> bool:
+        table = list(table_shape[:-1])
         for dim in self.new_dims:
             table.insert(dim, 1)
         for size, wanted in zip(table, shape, strict=False):

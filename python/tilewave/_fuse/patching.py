@@ -5,11 +5,11 @@ replicas of DataParallel are ordinary modules. A wrapper stays for good, since a
 to recompute a fused forward pass after its block has ended.
 """
 
-import threading
 from collections import deque
 from collections.abc import Callable
 from functools import update_wrapper
 from inspect import signature
+from threading import get_ident
 from types import FunctionType
 from typing import Any
 from weakref import finalize
@@ -29,7 +29,8 @@ from tilewave._internals.fuse import (
 from tilewave._locks import state_lock
 from tilewave._untraced import outside_dynamo
 
-# Takes the module, and the call's positional and keyword arguments.
+# Takes the module, and the call's positional and keyword arguments. It runs only in plain eager
+# mode: see is_plain_eager().
 Route = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _KEPT_CHANGES = 64
@@ -41,22 +42,37 @@ class Site:
     def __init__(self) -> None:
         self.routes: dict[object, Route] = {}  # By the function that each stands in for.
         self.is_automatic = False
-        self.fusions = 0
+        self._fusions = 0
         # The thread of its last call, and the number of that thread's next autograd node then.
-        self._last_call = threading.get_ident(), next_node_number()
+        self._last_thread, self.last_number = get_ident(), next_node_number()
+        # That thread, if the call was fused and in a forward pass, and no fusion has ended since.
+        self.steady_thread: int | None = None
         # From which node on its calls were fused, or were not.
         self._changes = deque([(0, False)], maxlen=_KEPT_CHANGES)
         self._in_inner_checkpoint: bool | None = None
 
+    def add_fusions(self, count: int) -> None:
+        self._fusions += count
+        self.steady_thread = None
+
     def is_fused(self, module: nn.Module) -> bool:
         """For the call that is beginning. A recomputation does as its forward pass did."""
-        if (node := running_node()) is None:
-            fused = self.fusions > 0 or (self.is_automatic and _is_on_hopper())
-            if fused and not is_plain_eager():
-                tensors.count_handed_back(type(module).__name__, tensors.NOT_EAGER)
-                fused = False
+        node = running_node()
+        wanted = self._is_wanted() if node is None else self._was_fused_for(node)
+        fused = wanted and is_plain_eager()
+        if wanted and not fused:
+            tensors.count_handed_back(type(module).__name__, tensors.NOT_EAGER)
+        if node is None:
             self._note_call(fused)
-            return fused
+        self.steady_thread = self._last_thread if fused and node is None else None
+        if not self._is_wanted():  # Another thread may have ended the fusion just now.
+            self.steady_thread = None
+        return fused
+
+    def _is_wanted(self) -> bool:
+        return self._fusions > 0 or (self.is_automatic and _is_on_hopper())
+
+    def _was_fused_for(self, node: Any) -> bool:
         number, inner = number_of(node), self._in_inner_checkpoint
         before = (was for first, was in reversed(self._changes) if first <= number)
         fused = next(before, self._changes[0][1]) if inner is None else inner
@@ -65,8 +81,8 @@ class Site:
         return fused
 
     def _note_call(self, fused: bool) -> None:
-        last_thread, last_number = self._last_call
-        thread, number = self._last_call = threading.get_ident(), next_node_number()
+        last_thread, last_number = self._last_thread, self.last_number
+        thread, number = self._last_thread, self.last_number = get_ident(), next_node_number()
         self._in_inner_checkpoint = None
         if fused == self._changes[-1][1] and thread == last_thread:
             return
@@ -121,9 +137,13 @@ def _serve(
     module: nn.Module, original: object, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     site = _sites.get(id(module))
-    if site is None or original not in site.routes or not site.is_fused(module):
+    if site is None or (route := site.routes.get(original)) is None:
         return _UNFUSED
-    return site.routes[original](module, args, kwargs)
+    if site.steady_thread == get_ident() and running_node() is None and is_plain_eager():
+        site.last_number = next_node_number()  # All that is_fused would change.
+    elif not site.is_fused(module):
+        return _UNFUSED
+    return route(module, args, kwargs)
 
 
 def _wrapper_of(original: FunctionType) -> FunctionType:

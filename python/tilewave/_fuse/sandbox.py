@@ -9,7 +9,6 @@ import builtins
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from inspect import getattr_static
 from operator import attrgetter
@@ -20,37 +19,14 @@ import torch
 from torch import Tensor, nn
 
 from tilewave._fuse import functions, symbols
+from tilewave._fuse.guards import MISSING, SCALARS, SEQUENCES, Guards
 from tilewave._fuse.patching import unwrapped
 from tilewave._fuse.symbols import Symbol, Trace, Unproven, refuse
-from tilewave._fuse.tensors import is_ordinary, signature_of
-from tilewave._internals.fuse import has_hooks
+from tilewave._internals.fuse import is_bare
 
-SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
-_SEQUENCES = frozenset({tuple, list, torch.Size})
 _PURE_BUILTINS = "bool float getattr hasattr int len list max min range slice tuple zip"
 _BUILTINS = {name: getattr(builtins, name) for name in _PURE_BUILTINS.split()}
-_MISSING = object()
 _CHILD_WIDTH = 32
-
-
-def _describe(value: Any) -> object:
-    """All that the traced code can have learnt from it."""
-    kind = type(value)
-    if kind in SCALARS:
-        return kind, value
-    if is_ordinary(value):
-        return value.dtype, value.device, value.shape, value.stride()
-    if isinstance(value, Tensor):
-        return signature_of(value)
-    if isinstance(value, nn.Module):
-        return nn.Module
-    if kind in _SEQUENCES:
-        return kind, *map(_describe, value)
-    if kind is partial:
-        return value.func, _describe([*value.args, *value.keywords, *value.keywords.values()])
-    if kind is MethodType:
-        return value.__func__
-    return value if callable(value) or value is _MISSING or kind is ModuleType else kind
 
 
 def _runs_code(owner: object, name: str) -> bool:
@@ -59,39 +35,16 @@ def _runs_code(owner: object, name: str) -> bool:
     if hasattr(stored, "__get__") and type(stored) not in (FunctionType, staticmethod):
         return True
     fallback = getattr(type(owner), "__getattr__", None)
-    is_stored = getattr_static(owner, name, _MISSING) is not _MISSING
+    is_stored = getattr_static(owner, name, MISSING) is not MISSING
     return not is_stored and fallback not in (None, nn.Module.__getattr__)
 
 
 def _forward_if_bare(module: Any) -> Any:
     """Its class's own `forward`, if calling the module runs that and nothing else."""
     kind = type(module)
-    if kind.__call__ is not nn.Module.__call__ or "forward" in vars(module) or has_hooks(module):
-        return None
-    return unwrapped(kind.forward)
-
-
-@dataclass
-class Guards:
-    # What each description gave for an attribute of the module.
-    attributes: list[tuple[Callable[[Any], Any], Callable[[Any], object], object]] = field(
-        default_factory=list
+    return (
+        unwrapped(kind.forward) if kind.__call__ is nn.Module.__call__ and is_bare(module) else None
     )
-    # The object that each function gave: a global, or the content of a cell.
-    objects: list[tuple[Callable[[], object], object]] = field(default_factory=list)
-
-    def hold(self, module: object) -> bool:
-        for read, describe, expected in self.attributes:
-            try:
-                value = read(module)
-            except AttributeError:
-                value = _MISSING
-            if describe(value) != expected:
-                return False
-        for look_up, expected in self.objects:  # noqa: SIM110  (Twice as fast as all().)
-            if look_up() is not expected:
-                return False
-        return True
 
 
 class _FixedList(list[Any]):
@@ -112,15 +65,19 @@ def _stand_in(read: Callable[[str], Any], call: Callable[..., Any]) -> Any:
 
 
 class Sandbox:
-    def __init__(self, trace: Trace, module: nn.Module | None, child_dtype: torch.dtype) -> None:
-        self.guards = Guards()
+    def __init__(self, trace: Trace, module: nn.Module | None, guards: Guards) -> None:
+        self.trace, self._module, self.guards = trace, module, guards
         # For each of the trace's sources that is one: the path of an attribute that is a tensor,
         self.attributes: dict[int, str] = {}
         # or the name of a submodule and the symbol that it was called with.
         self.calls: dict[int, tuple[str, Symbol]] = {}
-        self._trace, self._module, self.child_dtype = trace, module, child_dtype
         self.may_read_dtypes = False
         self._stand_ins: dict[object, Any] = {}
+
+    @property
+    def child_dtype(self) -> torch.dtype:
+        """What a submodule's result is taken to have."""
+        return self.trace.autocast or self.trace.sources[0].dtype
 
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         owner = [] if self._module is None else [self._object("", self._module)]
@@ -130,7 +87,7 @@ class Sandbox:
         """`path` leads to it from the module, if it is an attribute."""
         if type(value) in SCALARS:
             return value
-        if type(value) in _SEQUENCES and (path is not None or type(value) is not list):
+        if type(value) in SEQUENCES and (path is not None or type(value) is not list):
             items = (self._admit(each, label=label) for each in value)
             return _FixedList(items) if type(value) is list else tuple(items)
         if id(value) in symbols.FUNCTIONS:
@@ -164,13 +121,16 @@ class Sandbox:
 
     def _guarded(self, look_up: Callable[[], Any], label: str) -> Any:
         value = look_up()
-        self.guards.objects.append((look_up, value))
+        self.guards.keep_object(look_up, value)
         return self._admit(value, label=label)
+
+    def _global(self, namespace: dict[str, Any], name: str, label: str) -> Any:
+        self.guards.keep_global(namespace, name)
+        return self._admit(namespace.get(name, MISSING), label=label)
 
     def _namespace(self, namespace: ModuleType) -> Any:
         def read(name: str) -> Any:
-            look_up = partial(vars(namespace).get, name, _MISSING)
-            return self._guarded(look_up, f"{namespace.__name__}.{name}")
+            return self._global(vars(namespace), name, f"{namespace.__name__}.{name}")
 
         return _stand_in(read, refuse("calls a Python module"))
 
@@ -197,7 +157,7 @@ class Sandbox:
             if name == "super" and "__class__" in cells and name not in function.__globals__:
                 return partial(self._super, cells["__class__"].cell_contents)
             if name in function.__globals__:
-                return self._guarded(partial(function.__globals__.get, name, _MISSING), name)
+                return self._global(function.__globals__, name, name)
             if name not in _BUILTINS:
                 raise Unproven(f"uses {name}")
             return _BUILTINS[name]
@@ -232,31 +192,35 @@ class Sandbox:
     def _tensor(self, path: str, tensor: Tensor) -> Symbol:
         if tensor.dim() != 1 or not tensor.is_floating_point():
             raise Unproven(f"computes with `{path}`, which is no vector of floats")
-        self.attributes[len(self._trace.sources)] = path
-        return self._trace.source(tensor.dtype, 1, len(tensor), hidden=0)
+        self.attributes[len(self.trace.sources)] = path
+        return self.trace.source(tensor.dtype, 1, len(tensor), hidden=0)
 
     def _object(self, path: str, real: Any) -> Any:
         def read(name: str) -> Any:
             whole = f"{path}.{name}".lstrip(".")
-            if path and whole not in self._stand_ins:
-                self._guard(path, type)
+            if path:
+                self.guards.keep_type(path, type(real))
             if _runs_code(real, name):
                 raise Unproven(f"reads `{whole}`, which is computed")
-            value = getattr(real, name, _MISSING)
-            self._guard(whole, _describe)
-            if value is _MISSING:
+            value = getattr(real, name, MISSING)
+            self._guard_value(whole, value)
+            if value is MISSING:
                 raise AttributeError(name)
             return self._admit(value, whole, label=f"`{whole}`")
 
         return self._once(path, lambda: _stand_in(read, partial(self._call_child, path, real)))
 
-    def _guard(self, path: str, describe: Callable[[Any], object]) -> None:
-        def add() -> None:
-            read = attrgetter(path)
-            value = getattr(self.at(path.rpartition(".")[0]), path.rpartition(".")[2], _MISSING)
-            self.guards.attributes.append((read, describe, describe(value)))
+    def _guard_value(self, path: str, value: Any) -> None:
+        self.guards.keep_value(path, value)
 
-        self._once((path, describe), add)
+    def bare_forward(self, name: str) -> Any:
+        """That of a submodule, if calling it runs nothing else."""
+        forward = _forward_if_bare(self.at(name))
+        self.guards.keep_answer(name, _forward_if_bare, forward)
+        return forward
+
+    def trace_child(self, name: str, x: Any) -> Any:
+        return self._admit(self.bare_forward(name))(self._object(name, self.at(name)), x)
 
     def _call_child(self, name: str, child: Any, *args: Any, **kwargs: Any) -> Symbol:
         """An activation is traced. Any other submodule is opaque, and will really be called."""
@@ -264,20 +228,19 @@ class Sandbox:
         if not (is_simple and isinstance(child, nn.Module) and name and "." not in name):
             raise Unproven(f"calls `{name}` with more than a tensor")
         (x,) = args
-        if not any(True for _ in (*child.children(), *child.parameters())):
-            self._guard(name, _forward_if_bare)
-            if (result := self._activation_of(name, child, x)) is not None:
-                return result
-        self.calls[len(self._trace.sources)] = name, x
+        is_empty = not any(True for _ in (*child.children(), *child.parameters()))
+        if is_empty and (result := self._activation_of(name, x)) is not None:
+            return result
+        self.calls[len(self.trace.sources)] = name, x
         rank = x.numbers.dim()
-        return self._trace.source(self.child_dtype, rank, _CHILD_WIDTH, hidden=rank)
+        return self.trace.source(self.child_dtype, rank, _CHILD_WIDTH, hidden=rank)
 
-    def _activation_of(self, name: str, child: nn.Module, x: Symbol) -> Symbol | None:
-        first = len(self._trace.symbols)
+    def _activation_of(self, name: str, x: Symbol) -> Symbol | None:
+        first = len(self.trace.symbols)
         try:
-            result = self._admit(_forward_if_bare(child))(self._object(name, child), x)
+            result = self.trace_child(name, x)
         except Exception:
             return None
-        used = {each.made_by for each in self._trace.symbols[first:]}
+        used = {each.made_by for each in self.trace.symbols[first:]}
         is_activation = used <= symbols.ARITHMETIC | symbols.CURVES | {"chunk"}
         return result if is_activation and isinstance(result, Symbol) else None

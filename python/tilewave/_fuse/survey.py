@@ -16,7 +16,8 @@ from tilewave._fuse.match_activation import SINGLE_KERNEL
 from tilewave._fuse.namespaces import Substitute, substituting
 from tilewave._fuse.patching import Route, Site, add_route, unwrapped
 from tilewave._fuse.plans import Plan, planner_of
-from tilewave._fuse.tensors import Signature
+from tilewave._fuse.tensors import NOT_EAGER, Signature
+from tilewave._internals.fuse import is_plain_eager
 
 # Guesses, for the survey alone. Each real call is traced with its own.
 _DEVICE, _WIDTH = torch.device("meta"), 64
@@ -47,7 +48,7 @@ def _survey(module: nn.Module, is_complete: bool) -> Findings:
     elif type(forward) is FunctionType and forward is not nn.Module.forward:
         plan = _plan_of(forward, module) if is_complete else None
         if plan and plan.kind:
-            findings.site = add_route(module, "forward", planner_of(forward))
+            findings.site = add_route(module, "forward", planner_of(forward).route())
             findings.fused.append((name, plan.kind))
         else:
             _survey_globals(module, forward, findings)
@@ -201,10 +202,13 @@ def _substitute_for(real: Any) -> Any:
         return attention.Registry(real)
     function = hub.function_in(real)
     planner = planner_of(function)
+    route = planner.route()
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if function is not real and hub.is_replaced(real):
             return real(*args, **kwargs)
-        return planner(None, args, kwargs)
+        if not is_plain_eager():
+            return planner.hand_back(None, args, kwargs, NOT_EAGER)
+        return route(None, args, kwargs)
 
     return Substitute(real, call)

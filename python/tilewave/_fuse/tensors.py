@@ -11,7 +11,7 @@ from tilewave._library import ops
 
 DTYPES = torch.bfloat16, torch.float16, torch.float32
 MAX_WIDTH = 2**23  # kMaxLayerWidth
-_PLAIN = Tensor, torch.nn.Parameter
+PLAIN = Tensor, torch.nn.Parameter
 
 
 class Signature(NamedTuple):
@@ -24,7 +24,7 @@ class Signature(NamedTuple):
 
 
 def is_ordinary(value: Any) -> bool:
-    return type(value) in _PLAIN and value.layout is torch.strided and not value.is_nested
+    return type(value) in PLAIN and value.layout is torch.strided and not value.is_nested
 
 
 def has_rows(tensor: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """What `fuse` needs. Importing this never fails: `fuse` calls `PART.check` first."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -54,32 +54,31 @@ def is_plain_eager() -> bool:
     """False wherever something would see or change the operators that a fused layer leaves out."""
     if _is_transformed() or forward_ad._current_level >= 0 or _is_tracing():
         return False
-    return not _count_function_modes() or all(
-        type(mode) is _DefaultDevice.get() for mode in _function_modes()
-    )
+    return not _count_function_modes() or _has_only_default_devices()
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling it does more than run `forward`: test_fuse_changes.py"""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or module._compiled_call_impl is not None
+def _has_only_default_devices() -> bool:
+    return all(type(mode) is _DefaultDevice.get() for mode in _function_modes())
+
+
+def is_bare(module: nn.Module) -> bool:
+    """Whether calling it runs only its class's `forward`: test_fuse_changes.py"""
+    own = vars(module)  # Several times as fast as attributes, since Module has a __getattr__.
+    return not (
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or "forward" in own
+        or own.get("_compiled_call_impl") is not None
         or any(_GLOBAL_HOOKS)
     )
 
 
-def children_of(module: nn.Module) -> Collection[Any]:
-    """Several times as fast as `children()`. One may be None."""
-    return module._modules.values()
-
-
-def are_bare_leaves(modules: Iterable[nn.Module]) -> bool:
-    """Whether none has children, hooks or a `forward` of its own."""
-    for module in modules:
-        if module._modules or "forward" in vars(module) or has_hooks(module):
+def has_only_bare_leaves(module: nn.Module, is_known: Callable[[type], bool]) -> bool:
+    """Whether each child is bare, has no children, and is of a known class."""
+    for child in module._modules.values():
+        if child is None or not (is_known(type(child)) and is_bare(child)) or child._modules:
             return False
     return True
 

@@ -1,9 +1,8 @@
-// tilewave::_activation: f(x), or f(x) * up. With `gate_half`, the last dimension of x holds both,
-// and that half of it goes to f.
+// tilewave::_activation, and ActivationForm.
+#include "layers/activation.h"
+
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/silu.h>
-
-#include "layers/layer_op.h"
 
 namespace tilewave::binding {
 namespace {
@@ -20,48 +19,12 @@ Tensors gate_and_up(const at::Tensor& x, const at::Tensor& up, GateHalf gate_hal
   return {x.narrow(-1, *gate_half * width, width), x.narrow(-1, (1 - *gate_half) * width, width)};
 }
 
-at::Tensor activation_definition(const Tensors& operands, Activation kind, at::ScalarType dtype) {
-  at::Tensor x = operands[0].to(at::kFloat);
-  if (kind == Activation::kSilu) {
-    x = at::silu(x);
-  } else if (kind == Activation::kGeluSigmoid) {
-    x = x * (x * 1.702).sigmoid();
-  } else {
-    x = at::gelu(x, kind == Activation::kGelu ? "none" : "tanh");
-  }
-  return operands[1].defined() ? (x.to(dtype) * operands[1]).to(dtype) : x.to(dtype);
-}
-
 at::Tensor activation_kernel(const at::Tensor& x, const OptionalTensor& up, GateHalf gate_half,
                              std::int64_t kind, at::ScalarType dtype) {
-  const auto activation = static_cast<Activation>(kind);
-  const Tensors operands =
-      gate_and_up(with_rows(x), with_rows(up.value_or(at::Tensor())), gate_half);
-  if (!serves_forward(x)) return activation_definition(operands, activation, dtype);
-  at::Tensor out = result_like(operands[0], dtype);
-  const Launch launch("activation", x);
-  const ActivationForward call{.x = launch.view("x", operands[0]),
-                               .up = optional_view(launch, "up", operands[1]),
-                               .out = launch.view("out", out)};
-  call_core([&] { activation_forward(call, activation, launch.stream()); });
+  const ActivationForm form{gate_half, static_cast<Activation>(kind)};
+  at::Tensor out = form.result({x, up.value_or(at::Tensor())}, dtype);
+  serves_forward(x);
   return out;
-}
-
-Tensors activation_gradients(const Tensors& inputs, GateHalf gate_half, const at::Tensor& grad,
-                             Activation kind) {
-  const at::Tensor x = with_rows(inputs[0]), up = with_rows(inputs[1]), dy = with_rows(grad);
-  Tensors grads = {result_like(x, x.scalar_type()),
-                   up.defined() ? result_like(up, up.scalar_type()) : up};
-  const Tensors operands = gate_and_up(x, up, gate_half);
-  const Tensors results = gate_and_up(grads[0], grads[1], gate_half);
-  const Launch launch("activation", x);
-  const ActivationBackward call{.x = launch.view("x", operands[0]),
-                                .up = optional_view(launch, "up", operands[1]),
-                                .grad_out = launch.view("grad_out", dy),
-                                .grad_x = launch.view("grad_x", results[0]),
-                                .grad_up = optional_view(launch, "grad_up", results[1])};
-  call_core([&] { activation_backward(call, kind, launch.stream()); });
-  return grads;
 }
 
 struct Activate : torch::autograd::Function<Activate> {
@@ -70,22 +33,18 @@ struct Activate : torch::autograd::Function<Activate> {
     static const auto op = find_op<activation_kernel>("tilewave::_activation");
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     context->save_for_backward({x, up.value_or(at::Tensor())});
-    context->saved_data["gate_half"] = gate_half;
-    context->saved_data["kind"] = kind;
+    ActivationForm{gate_half, static_cast<Activation>(kind)}.save(context);
     return op.call(x, up, gate_half, kind, dtype);
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
-    const auto gate_half = context->saved_data["gate_half"].toOptional<std::int64_t>();
-    const auto kind = static_cast<Activation>(context->saved_data["kind"].toInt());
+    const ActivationForm form = ActivationForm::saved_in(context);
     const auto definition = [&](const Tensors& inputs) {
-      return activation_definition(gate_and_up(inputs[0], inputs[1], gate_half), kind,
-                                   grads[0].scalar_type());
+      return form.definition(inputs, grads[0].scalar_type());
     };
     const Tensors inputs = context->get_saved_variables();
-    Tensors results = serves_backward(grads[0])
-                          ? activation_gradients(inputs, gate_half, grads[0], kind)
-                          : gradients_of(definition, inputs, grads[0]);
+    Tensors results = serves_backward(grads[0]) ? form.gradients(inputs, grads[0])
+                                                : gradients_of(definition, inputs, grads[0]);
     results.resize(5);
     return results;
   }
@@ -97,6 +56,60 @@ at::Tensor activation_with_gradient(const at::Tensor& x, const OptionalTensor& u
 }
 
 }  // namespace
+
+void ActivationForm::save(AutogradContext* context) const {
+  context->saved_data["gate_half"] = gate_half;
+  context->saved_data["kind"] = static_cast<std::int64_t>(kind);
+}
+
+ActivationForm ActivationForm::saved_in(AutogradContext* context) {
+  return {.gate_half = context->saved_data["gate_half"].toOptional<std::int64_t>(),
+          .kind = static_cast<Activation>(context->saved_data["kind"].toInt())};
+}
+
+at::Tensor ActivationForm::definition(const Tensors& inputs, at::ScalarType dtype) const {
+  const Tensors operands = gate_and_up(inputs[0], inputs[1], gate_half);
+  at::Tensor x = operands[0].to(at::kFloat);
+  if (kind == Activation::kSilu) {
+    x = at::silu(x);
+  } else if (kind == Activation::kGeluSigmoid) {
+    x = x * (x * 1.702).sigmoid();
+  } else {
+    x = at::gelu(x, kind == Activation::kGelu ? "none" : "tanh");
+  }
+  return operands[1].defined() ? (x.to(dtype) * operands[1]).to(dtype) : x.to(dtype);
+}
+
+at::Tensor ActivationForm::result(const Tensors& inputs, at::ScalarType dtype) const {
+  const at::Tensor x = with_rows(inputs[0]), up = with_rows(inputs[1]);
+  if (!has_layer_kernels(x)) return definition({x, up}, dtype);
+  const Tensors operands = gate_and_up(x, up, gate_half);
+  at::Tensor out = result_like(operands[0], dtype);
+  const Launch launch("activation", x);
+  const ActivationForward call{.x = launch.view("x", operands[0]),
+                               .up = optional_view(launch, "up", operands[1]),
+                               .out = launch.view("out", out)};
+  call_core([&] { activation_forward(call, kind, launch.stream()); });
+  return out;
+}
+
+Tensors ActivationForm::gradients(const Tensors& inputs, const at::Tensor& grad,
+                                  const at::Tensor& out) const {
+  const at::Tensor x = with_rows(inputs[0]), up = with_rows(inputs[1]), dy = with_rows(grad);
+  Tensors grads = {result_like(x, x.scalar_type()),
+                   up.defined() ? result_like(up, up.scalar_type()) : up};
+  const Tensors operands = gate_and_up(x, up, gate_half);
+  const Tensors results = gate_and_up(grads[0], grads[1], gate_half);
+  const Launch launch("activation", x);
+  const ActivationBackward call{.x = launch.view("x", operands[0]),
+                                .up = optional_view(launch, "up", operands[1]),
+                                .grad_out = launch.view("grad_out", dy),
+                                .grad_x = launch.view("grad_x", results[0]),
+                                .grad_up = optional_view(launch, "grad_up", results[1]),
+                                .out = optional_view(launch, "out", out)};
+  call_core([&] { activation_backward(call, kind, launch.stream()); });
+  return grads;
+}
 
 TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   define_layer<activation_kernel, activation_with_gradient>(

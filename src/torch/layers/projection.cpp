@@ -9,36 +9,17 @@
 // receives the later ones' sum, as the gradient of its link, and adds its own product to that.
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_unsafe_view.h>
-#include <ATen/ops/addmm.h>
 #include <ATen/ops/linear.h>
-#include <ATen/ops/mm.h>
-#include <ATen/ops/zeros.h>
 
 #include <cstdint>
 #include <tuple>
 #include <vector>
 
 #include "common/node_id.h"
-#include "layers/layer_op.h"
+#include "layers/products.h"
 
 namespace tilewave::binding {
 namespace {
-
-// left @ right in float32. It is added to `sum` in place, if there is one.
-at::Tensor float_product(const at::Tensor& left, const at::Tensor& right, at::Tensor sum = {}) {
-  if (!has_layer_kernels(left) || left.numel() == 0 || right.numel() == 0) {
-    const at::Tensor product = left.to(at::kFloat).mm(right.to(at::kFloat));
-    return sum_of_defined(sum, product);
-  }
-  if (!sum.defined()) return at::mm(left, right, at::kFloat);
-  return at::addmm_out(sum, sum, left, right, at::kFloat);
-}
-
-at::Tensor as_matrix(const at::Tensor& rows) {
-  if (!rows.defined() || rows.dim() == 2) return rows;
-  return rows.reshape(
-      {c10::multiply_integers(rows.sizes().slice(0, rows.dim() - 1)), rows.size(-1)});
-}
 
 // It has the sizes of a result and is never read, so it borrows the storage of another tensor.
 at::Tensor stand_in(at::IntArrayRef sizes, caffe2::TypeMeta dtype, const at::Tensor& lender) {
@@ -49,27 +30,27 @@ at::Tensor stand_in(at::IntArrayRef sizes, caffe2::TypeMeta dtype, const at::Ten
   return result;
 }
 
-// Gradients go straight to the float32 `x` and `weight`. Where autograd must see how they are made,
-// they go to the 16-bit copies instead, and through autocast's casts.
-//
+// What autocast makes of a projection's operands. They are not the node's inputs, so gradients go
+// straight to the float32 tensors, and only a second derivative passes through the casts.
+struct NarrowOperands {
+  at::Tensor x, weight, bias;
+};
+
 // Its forward pass only saves, and the product follows. So a checkpoint's recomputation, which
 // stops at the last tensor that is saved, leaves out a block's last product as it does in PyTorch.
 struct Projection : torch::autograd::Function<Projection> {
-  enum Input : std::uint8_t { kX, kWeight, kNarrowX, kNarrowWeight, kBias, kInputs = kBias + 2 };
+  enum Input : std::uint8_t { kX, kWeight, kBias, kInputs = kBias + 3 };
 
   static Tensors forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight,
-                         const at::Tensor& narrow_x, const at::Tensor& narrow_weight,
-                         const OptionalTensor& bias, bool links) {
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    context->save_for_backward({weight.requires_grad() ? narrow_x : at::Tensor(),
-                                x.requires_grad() ? narrow_weight : at::Tensor()});
+                         const OptionalTensor& bias, const NarrowOperands& narrow, bool links) {
+    context->save_for_backward({weight.requires_grad() ? narrow.x : at::Tensor(),
+                                x.requires_grad() ? narrow.weight : at::Tensor()});
     context->set_materialize_grads(false);
     context->saved_data["has_bias"] = bias.has_value();
     context->saved_data["is_wide"] = x.scalar_type() == at::kFloat;
-    at::DimVector sizes(x.sizes());
-    sizes.back() = weight.size(0);
-    Tensors results = {stand_in(sizes, narrow_x.dtype(), narrow_weight)};
-    if (links) results.push_back(stand_in(x.sizes(), x.dtype(), narrow_weight));
+    Tensors results = {
+        stand_in(sizes_with_width(x, weight.size(0)), narrow.x.dtype(), narrow.weight)};
+    if (links) results.push_back(stand_in(x.sizes(), x.dtype(), narrow.weight));
     return results;
   }
 
@@ -82,25 +63,16 @@ struct Projection : torch::autograd::Function<Projection> {
     const Tensors saved = context->get_saved_variables();
     const at::Tensor dy = as_matrix(grads[0]), x = as_matrix(saved[0]);
     const at::Tensor& weight = saved[1];
-    const bool is_compiled = is_in_compiled_autograd<Projection>();
-    const bool is_plain = is_plain_backward(dy) && !is_compiled;
+    const bool is_plain = is_plain_backward(dy) && !is_in_compiled_autograd<Projection>();
     if (!is_plain && has_layer_kernels(dy)) layers_handed_back.add();
-    const at::TensorOptions floats = dy.options().dtype(at::kFloat);
 
     if (weight.defined() && context->needs_input_grad(kX)) {
-      at::DimVector sizes(grads[0].sizes());
-      sizes.back() = weight.size(1);
-      if (is_plain && data["is_wide"].toBool()) {
-        results[kX] = float_product(dy, weight, as_matrix(results[kX])).view(sizes);
-      } else {
-        results[kNarrowX] = dy.mm(weight).view(sizes);
-      }
-      if (is_compiled && !results[kX].defined()) results[kX] = at::zeros(sizes, floats);
+      const GradientProduct product{.is_plain = is_plain, .is_wide = data["is_wide"].toBool()};
+      results[kX] = product(dy, weight, as_matrix(results[kX]))
+                        .view(sizes_with_width(grads[0], weight.size(1)));
     }
     if (x.defined() && context->needs_input_grad(kWeight)) {
-      results[is_plain ? kWeight : kNarrowWeight] =
-          is_plain ? float_product(dy.t(), x) : dy.t().mm(x);
-      if (is_compiled) results[kWeight] = at::zeros({dy.size(1), x.size(1)}, floats);
+      results[kWeight] = GradientProduct{.is_plain = is_plain, .is_wide = true}(dy.t(), x);
     }
     if (data["has_bias"].toBool() && context->needs_input_grad(kBias)) {
       results[kBias] = grads[0];  // Autograd sums it to the bias's shape.
@@ -111,12 +83,11 @@ struct Projection : torch::autograd::Function<Projection> {
 
 using OutNarrowAndLink = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 
-// By the operators that PyTorch's linear() ends in, which a selective checkpoint's policy names.
-at::Tensor product_for(const at::Tensor& result, const at::Tensor& x, const at::Tensor& weight,
-                       const OptionalTensor& bias) {
+// It takes the place of `result` in the graph.
+at::Tensor product_for(const at::Tensor& result, const NarrowOperands& narrow) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  const at::Tensor rows = as_matrix(x), columns = weight.transpose(0, 1);
-  const at::Tensor product = bias ? at::addmm(*bias, rows, columns) : rows.mm(columns);
+  const at::Tensor product =
+      product_plus_bias(as_matrix(narrow.x), narrow.weight.transpose(0, 1), narrow.bias);
   at::Tensor out = at::_unsafe_view(product, result.sizes());
   // A selective checkpoint keeps the product, and must notice a change in place.
   torch::autograd::impl::set_version_counter(out, torch::autograd::impl::version_counter(product));
@@ -131,7 +102,8 @@ OutNarrowAndLink projection(const at::Tensor& x, const OptionalTensor& narrow_x,
                             const at::Tensor& weight, const OptionalTensor& bias,
                             at::ScalarType dtype, bool links) {
   // Of an input that is not contiguous, PyTorch saves a copy, and the program may rely on that.
-  if (x.dim() < 2 || !narrow_x.value_or(x).is_contiguous() || (bias && bias->dim() != 1) ||
+  if (!is_dense(narrow_x.value_or(x)) || x.dim() < 2 || !is_strided(weight) || weight.dim() != 2 ||
+      (bias && !(is_dense(*bias) && bias->dim() == 1)) ||
       (x.scalar_type() != at::kFloat && x.scalar_type() != dtype)) {
     return {at::linear(narrow_x.value_or(x), weight, bias), narrow_x.value_or(at::Tensor()), x};
   }
@@ -140,13 +112,12 @@ OutNarrowAndLink projection(const at::Tensor& x, const OptionalTensor& narrow_x,
   const auto cast = [&](const auto& tensor) {
     return at::autocast::cached_cast(dtype, tensor, x.device().type());
   };
-  const at::Tensor narrow = narrow_x ? *narrow_x : cast(x), narrow_weight = cast(weight);
-  const OptionalTensor narrow_bias = cast(bias);
+  const NarrowOperands narrow{.x = narrow_x ? *narrow_x : cast(x),
+                              .weight = cast(weight),
+                              .bias = cast(bias.value_or(at::Tensor()))};
   const bool has_link = links && x.requires_grad();
-  const Tensors results =
-      Projection::apply(x, weight, narrow, narrow_weight, narrow_bias, has_link);
-  return {product_for(results[0], narrow, narrow_weight, narrow_bias), narrow,
-          has_link ? results[1] : x};
+  const Tensors results = Projection::apply(x, weight, bias, narrow, has_link);
+  return {product_for(results[0], narrow), narrow.x, has_link ? results[1] : x};
 }
 
 }  // namespace

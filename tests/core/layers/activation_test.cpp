@@ -39,11 +39,13 @@ void check_both_passes(const Form& form, const Array& values, Activation activat
   const Buffer& out = buffers.result(sizes, form.out, form.place(random));
   const Buffer& dx = buffers.result(sizes, form.in, form.place(random));
   const Buffer& du = buffers.result(sizes, form.in, form.place(random));
+  const Buffer& again = buffers.result(sizes, form.out, form.place(random));
+  const bool repeats = random.coin();
   buffers.run([&] {
     activation_forward({x.view(), view_if(is_gated, up), out.view()}, activation, nullptr);
-    activation_backward(
-        {x.view(), view_if(is_gated, up), dy.view(), dx.view(), view_if(is_gated, du)}, activation,
-        nullptr);
+    activation_backward({x.view(), view_if(is_gated, up), dy.view(), dx.view(),
+                         view_if(is_gated, du), view_if(repeats, again)},
+                        activation, nullptr);
   });
 
   Expected want_out, want_dx, want_du;
@@ -61,6 +63,7 @@ void check_both_passes(const Form& form, const Array& values, Activation activat
     want_du.push_back({dy[i] * f.value, std::abs(dy[i]) * f.slack});
   }
   EXPECT_TRUE(out.matches(want_out));
+  EXPECT_TRUE(repeats ? again.matches(want_out) : testing::AssertionSuccess());
   EXPECT_TRUE(dx.matches(want_dx));
   EXPECT_TRUE(is_gated ? du.matches(want_du) : testing::AssertionSuccess());
 }

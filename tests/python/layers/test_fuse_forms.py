@@ -23,6 +23,7 @@ from layer_forms import (
     whole,
 )
 from tilewave._fuse import symbols
+from tilewave._fuse.guards import Guards
 from tilewave._fuse.sandbox import Sandbox
 from tilewave._internals.attention import FakeTensor
 
@@ -64,7 +65,7 @@ def test_a_symbol_has_the_dtype_that_autocast_gives(formula, weights):
     layer, card = Layer(formula).to(weights), torch.device("cuda", 0)
     trace = symbols.Trace(card, torch.bfloat16, size=3)
     x = trace.source(torch.bfloat16, 3, WIDTH, hidden=2)
-    traced = Sandbox(trace, layer, torch.bfloat16).call(
+    traced = Sandbox(trace, layer, Guards()).call(
         Layer.forward.__dict__.get("__wrapped__", Layer.forward), [x], {}
     )
 

@@ -1,7 +1,6 @@
 """Linear layers with float32 weights under autocast, alone and sharing an input."""
 
 import copy
-from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -13,35 +12,34 @@ from torch.utils.checkpoint import (
     checkpoint,
     create_selective_checkpoint_contexts,
 )
-from torch.utils.flop_counter import FlopCounterMode
 
 import tilewave
+from differentiating import (
+    batched,
+    by_compiled_autograd,
+    check,
+    first_gradients,
+    leaves_of,
+    one_at_a_time,
+    second_derivatives,
+    under_a_dispatch_mode,
+)
 from fusing import Calls, relative_error
-from tilewave._fuse import tensors
 from tilewave._fuse.linear import sharing_inputs
 
 pytestmark = pytest.mark.kernels
 
-ROUNDING = 2**-7  # A few of bfloat16's.
-
 
 class Gated(nn.Module):
+    """At this width its projections are called one by one. test_mlp.py has the other case."""
+
     def __init__(self):
         super().__init__()
-        self.gate, self.up = nn.Linear(24, 40), nn.Linear(24, 40, bias=False)
-        self.down = nn.Linear(40, 24)
+        self.gate, self.up = nn.Linear(24, 36), nn.Linear(24, 36, bias=False)
+        self.down = nn.Linear(36, 24)
 
     def forward(self, x):
         return self.down(F.silu(self.gate(x)) * self.up(x))
-
-
-@pytest.fixture
-def autocast(device, monkeypatch):
-    def dtype():
-        return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-
-    monkeypatch.setattr(tensors, "autocast_dtype", dtype)
-    return partial(torch.autocast, device, torch.bfloat16)
 
 
 @pytest.fixture
@@ -52,31 +50,6 @@ def layer(device):
 
 def rows(device, *shape):
     return torch.randn(*shape or (3, 5), 24, device=device, requires_grad=True)
-
-
-def leaves_of(layer, x):
-    return [each for each in (x, *layer.parameters()) if each.requires_grad]
-
-
-def first_gradients(out, leaves):
-    return torch.autograd.grad(out.float().square().sum(), leaves)
-
-
-def check(layer, x, autocast, differentiate=first_gradients, call=lambda layer, x: layer(x)):
-    """Against the same layer, unfused. Returns the number of fused calls."""
-    __tracebackhide__ = True
-    results = []
-    for is_fused in False, True:
-        with tilewave.fuse(layer) if is_fused else nullcontext():
-            calls = Calls()
-            with autocast():
-                out = call(layer, x)
-            count = calls.fused
-            results.append([out, *differentiate(out, leaves_of(layer, x))])
-    for stock, fused in zip(*results, strict=True):
-        assert (fused.dtype, fused.stride()) == (stock.dtype, stock.stride())
-        assert (not stock.any() and not fused.any()) or relative_error(fused, stock) < 2 * ROUNDING
-    return count
 
 
 @pytest.mark.parametrize("shape", [(7,), (3, 5), (2, 1, 3), (0,), (2, 0)], ids=str)
@@ -103,32 +76,6 @@ def test_any_input_may_be_frozen(layer, device, autocast):
         for index, each in enumerate(leaves):
             each.requires_grad_(bool(wanted >> index & 1))
         check(layer, x, autocast)
-
-
-def one_at_a_time(out, leaves):
-    loss = out.float().square().sum()
-    return [torch.autograd.grad(loss, each, retain_graph=True)[0] for each in leaves]
-
-
-def second_derivatives(out, leaves):
-    first = torch.autograd.grad(out.float().square().sum(), leaves, create_graph=True)
-    return torch.autograd.grad(sum(each.square().sum() for each in first), leaves)
-
-
-def under_a_dispatch_mode(out, leaves):
-    with FlopCounterMode(display=False):
-        return first_gradients(out, leaves)
-
-
-def by_compiled_autograd(out, leaves):
-    torch.compiler.reset()
-    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
-        return first_gradients(out, leaves)
-
-
-def batched(out, leaves):
-    grads = torch.stack([out.detach(), 3 * out.detach()])
-    return [each[1] for each in torch.autograd.grad(out, leaves, grads, is_grads_batched=True)]
 
 
 @pytest.mark.parametrize("way", [one_at_a_time, second_derivatives, under_a_dispatch_mode, batched])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tilewave
-from tilewave._fuse import attention, plans, tensors
+from tilewave._fuse import attention, plans, survey, tensors
 
 
 @contextmanager
@@ -15,6 +15,7 @@ def cpu_counts_as_gpu():
     def forget():
         for planner in plans.planners.values():
             planner.plans.clear()
+        survey._route_with.cache_clear()
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tensors, "has_kernels", lambda device: device.type == "cpu")
