@@ -6,7 +6,8 @@
 //
 // A view is float16, bfloat16 or float32. Its last dimension is a row of adjacent elements, and its
 // other strides may be anything. Rows that start and end on multiples of 16 bytes are the fastest.
-// No result may overlap itself or another view. An optional view is absent if its `data` is null.
+// No result may overlap itself or another view, unless its comment allows that. An optional view is
+// absent if its `data` is null.
 //
 // Calls throw std::invalid_argument for bad input, and std::runtime_error if CUDA fails or the
 // device is too old.

@@ -82,7 +82,7 @@ class Guards:
     def __init__(self) -> None:
         self._function = _Function("module")
         self._variables = {"": "module"}  # By path.
-        self._guarded: set[tuple[str, str]] = set()
+        self._guarded: set[tuple[str, str]] = set()  # Each an owner, and what is asked of it.
 
     def _variable(self, path: str) -> str:
         if path not in self._variables:
@@ -120,8 +120,7 @@ class Guards:
         self._require(path, "type($) is {}()", ref(kind))
 
     def keep_answer(self, path: str, question: Callable[[Any], object], answer: object) -> None:
-        """There is one such question for each path."""
-        self._require(path, "{}($) is {}", question, answer)
+        self._function.require(f"{{}}({self._variable(path)}) is {{}}", question, answer)
 
     def keep_global(self, namespace: dict[str, Any], name: str) -> None:
         if (key := (str(id(namespace)), name)) not in self._guarded:

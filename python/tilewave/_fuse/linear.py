@@ -88,45 +88,44 @@ def _is_large_odd_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> bo
     )
 
 
-_NO_CHAIN = None, None, None, None
+_NO_CAST = None, None, None
 
 
 class _Sharing(threading.local):
     is_allowed = False
-    # The last projection's input, that input's state, its link and its 16-bit copy.
-    chain: tuple[Any, ...] = _NO_CHAIN
+    # The last projection's input, that input's state, and its 16-bit copy.
+    cast: tuple[Any, ...] = _NO_CAST
 
 
 _sharing = _Sharing()
 
 
 def _project(input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    operator: Callable[..., tuple[Tensor, Tensor, Tensor]] = ops._projection.default
+    operator: Callable[..., tuple[Tensor, Tensor]] = ops._projection.default
     if not _sharing.is_allowed or input.dtype is not torch.float32:
-        return operator(input, None, weight, bias, dtype, False)[0]
-    last, last_state, link, narrow = _sharing.chain
+        return operator(input, None, weight, bias, dtype)[0]
+    last, last_state, narrow = _sharing.cast
     state = version_of(input), input.requires_grad, dtype
-    if last is not input or last_state != state:
-        link, narrow = input, None
-    out, narrow, link = operator(link, narrow, weight, bias, dtype, True)
-    _sharing.chain = input, state, link, narrow
+    is_shared = last is input and last_state == state
+    out, narrow = operator(input, narrow if is_shared else None, weight, bias, dtype)
+    _sharing.cast = input, state, narrow
     return out
 
 
 def sharing_inputs(module: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls `run`, in which the projections of one input share its cast and its gradient.
+    """Calls `run`, in which the projections of one input share its cast.
 
     `run` is the module's code, and is known to change no tensor behind autograd's back. A hook or
     a wrapper might, so the children must be bare leaves.
     """
     if not tensors.autocast_dtype():
         return run(*args, **kwargs)
-    before = _sharing.is_allowed, _sharing.chain
-    _sharing.is_allowed, _sharing.chain = has_only_bare_leaves(module, _is_known), _NO_CHAIN
+    before = _sharing.is_allowed, _sharing.cast
+    _sharing.is_allowed, _sharing.cast = has_only_bare_leaves(module, _is_known), _NO_CAST
     try:
         return run(*args, **kwargs)
     finally:
-        _sharing.is_allowed, _sharing.chain = before
+        _sharing.is_allowed, _sharing.cast = before
 
 
 def _is_known(kind: type) -> bool:

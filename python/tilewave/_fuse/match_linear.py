@@ -1,5 +1,6 @@
-"""Recognises a submodule that computes `x @ weight + bias`, and does nothing else."""
+"""Recognises a submodule that calls `F.linear` or `torch.addmm`, and does nothing else."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,9 +11,10 @@ from torch import nn
 
 from tilewave._fuse.functions import is_torchs_own
 from tilewave._fuse.guards import Guards
-from tilewave._fuse.sandbox import Sandbox
+from tilewave._fuse.sandbox import Sandbox, forward_if_bare
 from tilewave._fuse.symbols import HiddenSize, Trace, Unproven, refuse
 from tilewave._fuse.tensors import is_ordinary
+from tilewave._internals.fuse import has_children
 
 
 @dataclass(frozen=True)
@@ -104,24 +106,25 @@ class _LinearSandbox(Sandbox):
             super()._guard_value(path, value)
 
 
-def match_linears(sandbox: Sandbox, names: list[str], rank: int) -> list[Linear] | None:
-    """What the submodules of these names compute. If they all match, `sandbox` gets the guards."""
-    if not all(map(sandbox.bare_forward, names)):
-        return None
-    # The guards of a layer that is left would only cause new traces.
-    if _trace(sandbox.trace, sandbox.at(""), Guards(), names, rank) is None:
-        return None
-    return _trace(sandbox.trace, sandbox.at(""), sandbox.guards, names, rank)
+def _forward_if_bare_leaf(module: nn.Module) -> Any:
+    return None if has_children(module) else forward_if_bare(module)
 
 
-def _trace(
-    trace: Trace, module: nn.Module, guards: Guards, names: list[str], rank: int
+def match_linears(
+    module: nn.Module, names: Sequence[str], rank: int, guards: Guards
 ) -> list[Linear] | None:
-    sandbox = _LinearSandbox(trace, module, guards)
+    """What the submodules of these names compute, if each is a linear layer."""
+    sandbox = _LinearSandbox(Trace(torch.device("meta"), None, 1), module, guards)
     x = _Rows(tuple(map(HiddenSize, range(rank))), is_flat=False, made_by=None)
-    try:
-        results = [sandbox.trace_child(name, x) for name in names]
-    except Exception:
-        return None
-    is_linear = (type(y) is _Rows and y.made_by and (rank == 2 or not y.is_flat) for y in results)
-    return [each.made_by for each in results] if all(is_linear) else None
+    layers = []
+    for name in names:
+        forward = _forward_if_bare_leaf(sandbox.at(name))
+        guards.keep_answer(name, _forward_if_bare_leaf, forward)
+        try:
+            y = sandbox.trace_child(name, forward, x)
+        except Exception:
+            return None
+        if type(y) is not _Rows or y.made_by is None or (y.is_flat and rank > 2):
+            return None
+        layers.append(y.made_by)
+    return layers

@@ -1,31 +1,59 @@
 """Recognises an MLP whose projections are bare linear layers, which then need not be called."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from tilewave._fuse.guards import Guards, ModuleCheck
 from tilewave._fuse.match_activation import Activation, Program
 from tilewave._fuse.match_linear import match_linears
 from tilewave._fuse.sandbox import Sandbox
 from tilewave._library import ops
 
+# With more kinds of projection, or ones whose attributes keep changing, the rest are called.
+_MAX_TRACES = 32
+
 
 @dataclass
 class Mlp:
-    # Of the weight and the bias of the gate, the up and the down projection. None if it is absent.
-    paths: list[str | None]
-    options: tuple[Any, ...]
+    projections: list[str]  # The gate, the up projection if there is one, and the down projection.
     followers: list[str]  # Submodules that the result passes through, such as a dropout.
+    activation: Activation
+    rank: int
+    autocast: torch.dtype | None
+    # A check that gives the operator's tensors, and its options if the projections are linear.
+    _traces: list[tuple[ModuleCheck, tuple[Any, ...] | None]] = field(default_factory=list)
 
-    def __call__(self, module: Any, tensors: list[Any]) -> Any:
-        """Takes the input and what lies at `paths`. Gives None if the operator refuses them."""
-        operator: Callable[..., Tensor | None] = ops._mlp.default
-        if (out := operator(*tensors, *self.options)) is not None:
+    def __call__(self, module: Any, x: Tensor) -> Any:
+        """None if the projections must be called."""
+        for check, options in self._traces:  # noqa: B007
+            if (tensors := check(module)) is not None:
+                break
+        else:
+            if len(self._traces) >= _MAX_TRACES:
+                return None
+            check, options = self._trace(module)
+            self._traces.append((check, options))
+            tensors = check(module)
+        if options is None or tensors is None:
+            return None
+        if (out := ops._mlp.default(x, *tensors, *options)) is not None:
             for name in self.followers:
                 out = getattr(module, name)(out)
         return out
+
+    def _trace(self, module: Any) -> tuple[ModuleCheck, tuple[Any, ...] | None]:
+        guards, activation = Guards(), self.activation
+        layers = match_linears(module, self.projections, self.rank, guards)
+        if layers is None or len({each.is_transposed for each in layers}) > 1:
+            return guards.compile(), None
+        paths = [path for each in layers for path in (each.weight, each.bias)]
+        if activation.up is None:
+            paths[2:2] = None, None
+        options = activation.gate_half, activation.kind, layers[0].is_transposed, self.autocast
+        return guards.compile(paths), options
 
 
 def match_mlp(program: Program, sandbox: Sandbox) -> Mlp | None:
@@ -46,12 +74,5 @@ def match_mlp(program: Program, sandbox: Sandbox) -> Mlp | None:
         or (followers and program.child_dtype)
     ):
         return None
-    rank = trace.sources[0].numbers.dim()
-    layers = match_linears(sandbox, [names[at] for at in (*firsts, down)], rank)
-    if layers is None or len({each.is_transposed for each in layers}) > 1:
-        return None
-    paths = [path for each in layers for path in (each.weight, each.bias)]
-    if activation.up is None:
-        paths[2:2] = None, None
-    options = activation.gate_half, activation.kind, layers[0].is_transposed, trace.autocast
-    return Mlp(paths, options, followers)
+    projections = [names[at] for at in (*firsts, down)]
+    return Mlp(projections, followers, activation, trace.sources[0].numbers.dim(), trace.autocast)

@@ -110,7 +110,7 @@ class Planner:
             return _TOO_MANY
         plan, guards = Plan(argument_check(arguments, keywords, autocast)), Guards()
         guards.keep_type("", type(module))
-        paths: Sequence[str | None] = ()
+        paths: Sequence[str] = ()
         try:
             with without_modes():
                 result, sandbox = self._trace(module, guards, arguments, keywords, autocast)
@@ -149,7 +149,7 @@ class Planner:
         sandbox = Sandbox(trace, module, guards)
         return sandbox.call(self._function, values[:positional], named), sandbox
 
-    def _match(self, result: Any, sandbox: Sandbox) -> tuple[str, _Run, Sequence[str | None]]:
+    def _match(self, result: Any, sandbox: Sandbox) -> tuple[str, _Run, Sequence[str]]:
         """The kind, what runs, and the paths of the module's tensors that it takes."""
         if isinstance(result, Symbol):
             if not sandbox.calls and (norm := match_norm(result)):
@@ -159,8 +159,7 @@ class Planner:
             ):
                 if not sandbox.calls:
                     return "activation", program, ()
-                mlp = match_mlp(program, sandbox)
-                return "activation", _run_of(program, mlp), mlp.paths if mlp else ()
+                return "activation", _run_of(program, match_mlp(program, sandbox)), ()
         is_tuple = type(result) is tuple
         results = result if is_tuple else (result,)
         turns = [turn for x in results if isinstance(x, Symbol) and (turn := match_rotary(x))]
@@ -178,10 +177,8 @@ class Planner:
 
 def _run_of(program: Program, mlp: Mlp | None) -> _Run:
     def run(module: Any, given: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if mlp:
-            if (out := mlp(module, given)) is not None:
-                return out
-            given = given[:1]
+        if mlp and (out := mlp(module, given[0])) is not None:
+            return out
         return sharing_inputs(module, program, module, given, args, kwargs)
 
     return run

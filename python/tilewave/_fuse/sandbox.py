@@ -39,12 +39,9 @@ def _runs_code(owner: object, name: str) -> bool:
     return not is_stored and fallback not in (None, nn.Module.__getattr__)
 
 
-def _forward_if_bare(module: Any) -> Any:
+def forward_if_bare(module: Any) -> Any:
     """Its class's own `forward`, if calling the module runs that and nothing else."""
-    kind = type(module)
-    return (
-        unwrapped(kind.forward) if kind.__call__ is nn.Module.__call__ and is_bare(module) else None
-    )
+    return unwrapped(getattr(type(module), "forward", None)) if is_bare(module) else None
 
 
 class _FixedList(list[Any]):
@@ -213,14 +210,8 @@ class Sandbox:
     def _guard_value(self, path: str, value: Any) -> None:
         self.guards.keep_value(path, value)
 
-    def bare_forward(self, name: str) -> Any:
-        """That of a submodule, if calling it runs nothing else."""
-        forward = _forward_if_bare(self.at(name))
-        self.guards.keep_answer(name, _forward_if_bare, forward)
-        return forward
-
-    def trace_child(self, name: str, x: Any) -> Any:
-        return self._admit(self.bare_forward(name))(self._object(name, self.at(name)), x)
+    def trace_child(self, name: str, forward: Any, x: Any) -> Any:
+        return self._admit(forward)(self._object(name, self.at(name)), x)
 
     def _call_child(self, name: str, child: Any, *args: Any, **kwargs: Any) -> Symbol:
         """An activation is traced. Any other submodule is opaque, and will really be called."""
@@ -236,9 +227,10 @@ class Sandbox:
         return self.trace.source(self.child_dtype, rank, _CHILD_WIDTH, hidden=rank)
 
     def _activation_of(self, name: str, x: Symbol) -> Symbol | None:
-        first = len(self.trace.symbols)
+        first, forward = len(self.trace.symbols), forward_if_bare(self.at(name))
+        self.guards.keep_answer(name, forward_if_bare, forward)
         try:
-            result = self.trace_child(name, x)
+            result = self.trace_child(name, forward, x)
         except Exception:
             return None
         used = {each.made_by for each in self.trace.symbols[first:]}

@@ -31,6 +31,12 @@ _is_forward_ad_enabled = PART.declare("torch._C:_is_fwd_grad_enabled")
 _WithoutFunctionModes = PART.declare("torch._C:DisableTorchFunction")
 _WithoutDispatchModes = PART.declare("torch._C:_DisableTorchDispatch")
 PART.declare("torch.autograd.forward_ad:_current_level")
+# Without any that a program had patched before it imported tilewave.
+_STOCK_CALLS = tuple(
+    call
+    for call in (nn.Module.__call__, PART.declare("torch.nn:Module._call_impl").peek())
+    if getattr(call, "__globals__", {}).get("__name__") == nn.Module.__module__
+)
 
 
 def is_in_custom_forward() -> bool:
@@ -52,7 +58,10 @@ def number_of(node: Any) -> int:
 
 def is_plain_eager() -> bool:
     """False wherever something would see or change the operators that a fused layer leaves out."""
-    if _is_transformed() or forward_ad._current_level >= 0 or _is_tracing():
+    if _is_transformed() or _is_tracing():
+        return False
+    # A recomputation has tangents only if its forward pass had, which was then not fused.
+    if forward_ad._current_level >= 0 and running_node() is None:
         return False
     return not _count_function_modes() or _has_only_default_devices()
 
@@ -64,8 +73,11 @@ def _has_only_default_devices() -> bool:
 def is_bare(module: nn.Module) -> bool:
     """Whether calling it runs only its class's `forward`: test_fuse_changes.py"""
     own = vars(module)  # Several times as fast as attributes, since Module has a __getattr__.
+    kind = type(module)
     return not (
-        own["_forward_hooks"]
+        (kind.__call__, kind._call_impl) != _STOCK_CALLS
+        or "_call_impl" in own
+        or own["_forward_hooks"]
         or own["_forward_pre_hooks"]
         or own["_backward_hooks"]
         or own["_backward_pre_hooks"]
@@ -73,6 +85,10 @@ def is_bare(module: nn.Module) -> bool:
         or own.get("_compiled_call_impl") is not None
         or any(_GLOBAL_HOOKS)
     )
+
+
+def has_children(module: nn.Module) -> bool:
+    return bool(module._modules)
 
 
 def has_only_bare_leaves(module: nn.Module, is_known: Callable[[type], bool]) -> bool:

@@ -1,12 +1,10 @@
 // tilewave::_projection: a linear layer with a float32 weight, under autocast.
 //
-// The forward pass is autocast's own. Its backward pass would round both products to 16 bits, widen
-// each in a kernel of its own, and add up the gradients of an input that several layers read. Here
-// cuBLAS stores and adds them in float32.
+// The forward pass is autocast's own. Its backward pass would round both products to 16 bits, and
+// widen each in a kernel of its own. Here cuBLAS stores them in float32.
 //
-// Layers that read the same input form a chain. Each passes the next its 16-bit copy of the input,
-// and a link: a tensor without memory, which takes the input's place in the graph. So a layer
-// receives the later ones' sum, as the gradient of its link, and adds its own product to that.
+// Layers that read the same input share its 16-bit copy. Their node must have one result: PyTorch's
+// zero-bubble schedules add up all the gradients that arrive at a node with a weight.
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/linear.h>
@@ -15,16 +13,15 @@
 #include <tuple>
 #include <vector>
 
-#include "common/node_id.h"
 #include "layers/products.h"
 
 namespace tilewave::binding {
 namespace {
 
 // It has the sizes of a result and is never read, so it borrows the storage of another tensor.
-at::Tensor stand_in(at::IntArrayRef sizes, caffe2::TypeMeta dtype, const at::Tensor& lender) {
+at::Tensor stand_in(at::IntArrayRef sizes, const at::Tensor& lender) {
   at::Tensor result = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(lender.storage()),
-                                                               lender.key_set(), dtype);
+                                                               lender.key_set(), lender.dtype());
   result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes,
                                                       std::vector<std::int64_t>(sizes.size()));
   return result;
@@ -39,37 +36,30 @@ struct NarrowOperands {
 // Its forward pass only saves, and the product follows. So a checkpoint's recomputation, which
 // stops at the last tensor that is saved, leaves out a block's last product as it does in PyTorch.
 struct Projection : torch::autograd::Function<Projection> {
-  enum Input : std::uint8_t { kX, kWeight, kBias, kInputs = kBias + 3 };
+  enum Input : std::uint8_t { kX, kWeight, kBias, kInputs = kBias + 2 };
 
-  static Tensors forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight,
-                         const OptionalTensor& bias, const NarrowOperands& narrow, bool links) {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight,
+                            const OptionalTensor& bias, const NarrowOperands& narrow) {
     context->save_for_backward({weight.requires_grad() ? narrow.x : at::Tensor(),
                                 x.requires_grad() ? narrow.weight : at::Tensor()});
-    context->set_materialize_grads(false);
     context->saved_data["has_bias"] = bias.has_value();
     context->saved_data["is_wide"] = x.scalar_type() == at::kFloat;
-    Tensors results = {
-        stand_in(sizes_with_width(x, weight.size(0)), narrow.x.dtype(), narrow.weight)};
-    if (links) results.push_back(stand_in(x.sizes(), x.dtype(), narrow.weight));
-    return results;
+    return stand_in(sizes_with_width(x, weight.size(0)), narrow.weight);
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
     Tensors results(kInputs);
-    if (grads.size() > 1) results[kX] = grads[1];
-    if (!grads[0].defined()) return results;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     auto& data = context->saved_data;
     const Tensors saved = context->get_saved_variables();
     const at::Tensor dy = as_matrix(grads[0]), x = as_matrix(saved[0]);
     const at::Tensor& weight = saved[1];
-    const bool is_plain = is_plain_backward(dy) && !is_in_compiled_autograd<Projection>();
+    const bool is_plain = is_plain_backward(dy);
     if (!is_plain && has_layer_kernels(dy)) layers_handed_back.add();
 
     if (weight.defined() && context->needs_input_grad(kX)) {
       const GradientProduct product{.is_plain = is_plain, .is_wide = data["is_wide"].toBool()};
-      results[kX] = product(dy, weight, as_matrix(results[kX]))
-                        .view(sizes_with_width(grads[0], weight.size(1)));
+      results[kX] = product(dy, weight).view(sizes_with_width(grads[0], weight.size(1)));
     }
     if (x.defined() && context->needs_input_grad(kWeight)) {
       results[kWeight] = GradientProduct{.is_plain = is_plain, .is_wide = true}(dy.t(), x);
@@ -81,7 +71,7 @@ struct Projection : torch::autograd::Function<Projection> {
   }
 };
 
-using OutNarrowAndLink = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
+using OutAndNarrow = std::tuple<at::Tensor, at::Tensor>;
 
 // It takes the place of `result` in the graph.
 at::Tensor product_for(const at::Tensor& result, const NarrowOperands& narrow) {
@@ -97,15 +87,15 @@ at::Tensor product_for(const at::Tensor& result, const NarrowOperands& narrow) {
   return out;
 }
 
-// With `narrow_x`, `x` is the link that came with it.
-OutNarrowAndLink projection(const at::Tensor& x, const OptionalTensor& narrow_x,
-                            const at::Tensor& weight, const OptionalTensor& bias,
-                            at::ScalarType dtype, bool links) {
+// `narrow_x` is the second result of an earlier call with the same x.
+OutAndNarrow projection(const at::Tensor& x, const OptionalTensor& narrow_x,
+                        const at::Tensor& weight, const OptionalTensor& bias,
+                        at::ScalarType dtype) {
   // Of an input that is not contiguous, PyTorch saves a copy, and the program may rely on that.
   if (!is_dense(narrow_x.value_or(x)) || x.dim() < 2 || !is_strided(weight) || weight.dim() != 2 ||
       (bias && !(is_dense(*bias) && bias->dim() == 1)) ||
       (x.scalar_type() != at::kFloat && x.scalar_type() != dtype)) {
-    return {at::linear(narrow_x.value_or(x), weight, bias), narrow_x.value_or(at::Tensor()), x};
+    return {at::linear(narrow_x.value_or(x), weight, bias), narrow_x.value_or(at::Tensor())};
   }
   serves_forward(x);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -115,17 +105,15 @@ OutNarrowAndLink projection(const at::Tensor& x, const OptionalTensor& narrow_x,
   const NarrowOperands narrow{.x = narrow_x ? *narrow_x : cast(x),
                               .weight = cast(weight),
                               .bias = cast(bias.value_or(at::Tensor()))};
-  const bool has_link = links && x.requires_grad();
-  const Tensors results = Projection::apply(x, weight, bias, narrow, has_link);
-  return {product_for(results[0], narrow), narrow.x, has_link ? results[1] : x};
+  return {product_for(Projection::apply(x, weight, bias, narrow), narrow), narrow.x};
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   library.def(
-      "_projection(Tensor x, Tensor? narrow_x, Tensor weight, Tensor? bias, ScalarType dtype, "
-      "bool links) -> (Tensor, Tensor, Tensor)",
+      "_projection(Tensor x, Tensor? narrow_x, Tensor weight, Tensor? bias, ScalarType dtype) "
+      "-> (Tensor, Tensor)",
       &projection);
 }
 

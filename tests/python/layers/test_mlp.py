@@ -185,6 +185,7 @@ CHANGES = {
     "a forward of its own": lambda c: setattr(c, "forward", partial(doubled, c)),
     "another class": lambda c: setattr(c, "__class__", look_alike(doubled)),
     "a parametrisation": lambda c: parametrize.register_parametrization(c, "weight", nn.Tanh()),
+    "a call of its own": lambda c: setattr(c, "_call_impl", partial(doubled, c)),
     "a subclass": lambda c: put(c, "weight", c.weight.detach().as_subclass(Subclass)),
     "a strided weight": lambda c: put(c, "weight", nn.Parameter(c.weight.T.contiguous().T)),
     "a bias that broadcasts": lambda c: put(c, "bias", nn.Parameter(c.bias[:1])),
@@ -211,6 +212,43 @@ def test_a_patch_of_linear_is_not_bypassed(cpu, monkeypatch):
         monkeypatch.setattr(F, "linear", lambda *args: 2 * stock(*args))
         out = layer(x)
     torch.testing.assert_close(out, layer(x))
+
+
+@pytest.mark.parametrize("name", ["__call__", "_call_impl"])
+def test_a_patch_of_every_modules_call_is_not_bypassed(cpu, monkeypatch, name):
+    layer, x, stock = mlp_of(cpu), rows(cpu, dtype=torch.float32), getattr(nn.Module, name)
+    with tilewave.fuse(layer):
+        assert is_whole(layer(x))
+        monkeypatch.setattr(nn.Module, name, lambda *args: 2 * stock(*args))
+        out = layer(x)
+    torch.testing.assert_close(out, layer(x))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+def test_a_projection_may_become_a_traced_module(cpu):
+    layer, x = mlp_of(cpu), rows(cpu, dtype=torch.float32)
+    expected = layer(x)
+    with tilewave.fuse(layer):
+        layer(x)
+        layer.b = torch.jit.trace(layer.b, x)
+        torch.testing.assert_close(layer(x), expected)
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_an_unusual_mlp_leaves_the_others_of_its_class_whole(cpu, change):
+    first, second, x = mlp_of(cpu), mlp_of(cpu), rows(cpu, dtype=torch.float32)
+    change(first.a)
+    with tilewave.fuse(first), tilewave.fuse(second):
+        assert [is_whole(first(x)), is_whole(second(x))] == [False, True]
+
+
+def test_a_recomputation_is_fused_within_a_dual_level(cpu):
+    layer, x = mlp_of(cpu), rows(cpu, dtype=torch.float32)
+    with tilewave.fuse(layer):
+        out = checkpoint(layer, x, use_reentrant=False)
+        with torch.autograd.forward_ad.dual_level():
+            (grad,) = first_gradients(out, [x])
+    assert relative_error(grad, first_gradients(layer(x), [x])[0]) < 1e-5
 
 
 def test_a_mismatch_raises_pytorchs_own_error(device):

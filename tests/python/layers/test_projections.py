@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 from torch.utils.checkpoint import (
     CheckpointPolicy,
     checkpoint,
@@ -133,13 +134,26 @@ def test_a_selective_checkpoint_notices_that_a_product_has_changed(layer, device
         out.sum().backward()
 
 
-def test_a_chain_goes_on_past_a_call_that_is_handed_back(layer, device, autocast):
+def test_a_cast_is_shared_past_a_call_that_is_handed_back(layer, device, autocast):
     def three(layer, x):
         return sharing_inputs(layer, lambda: layer.up(x) * layer.gate(x) + layer.up(x))
 
     layer.gate.bias = nn.Parameter(layer.gate.bias.detach()[None])
     layer.down.requires_grad_(False)
     assert check(layer, rows(device), autocast, call=three) == 2
+
+
+def test_a_zero_bubble_schedule_may_take_the_weights_gradients_later(layer, device, autocast):
+    def in_two_passes(out, leaves):
+        x, *weights = leaves
+        grads, groups = stage_backward_input([out], [2 * out.detach()], [x], iter(weights))
+        stage_backward_weight(iter(weights), groups)
+        results = [*grads, *(each.grad for each in weights)]
+        for each in leaves:
+            each.grad = None
+        return results
+
+    check(layer, rows(device), autocast, in_two_passes, call=lambda layer, x: layer(x * 1) * 1)
 
 
 def test_a_strided_input_may_change_in_place(layer, device, autocast):
