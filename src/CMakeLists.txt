@@ -24,6 +24,7 @@ target_sources(
   attention/backward/preprocess.cu
   attention/backward/repair.cu
   attention/backward/wide.cu
+  attention/block_mask.cpp
   attention/check/arguments.cpp
   attention/check/memory.cpp
   attention/common/clear.cu
@@ -35,6 +36,7 @@ target_sources(
   attention/float32/split.cu
   attention/forward/kernel.cu
   attention/mask/gradient.cu
+  attention/mask/slots.cu
   attention/mask/summary.cu
   attention/plan/choices.cpp
   attention/plan/head_split.cpp

@@ -1,6 +1,6 @@
 // Scaled dot-product attention on Hopper, and its gradients:
 //
-//   logits = softcap(scale * q k^T) + mask
+//   logits = softcap(scale * q k^T) + mask + alibi
 //   out    = dropout(softmax(logits)) v
 //
 //   q and its gradient     [batch, heads,    q_len,  head_dim]
@@ -60,6 +60,12 @@ struct PackedSequences {
   const std::int32_t* kv_starts = nullptr;
 };
 
+// ALiBi adds -slope * |key - the query's diagonal key| to each logit. The slopes have no gradient.
+struct Alibi {
+  const float* slopes = nullptr;  // Device memory: one for each head. Null for no ALiBi.
+  bool by_sequence = false;       // Each entry of the batch, or each packed sequence, has its own.
+};
+
 struct AttentionOptions {
   bool causal = false;         // No query sees a key after its diagonal.
   std::optional<float> scale;  // Any finite value; 1 / sqrt(head_dim) if not given.
@@ -93,6 +99,8 @@ struct AttentionOptions {
   const float* sinks = nullptr;
 
   std::optional<MaskSummary> mask_summary;  // In place of a boolean `mask`.
+
+  Alibi alibi;
 };
 
 struct AttentionForward {

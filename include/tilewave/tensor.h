@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 namespace tilewave {
 
@@ -26,6 +27,8 @@ struct MaskSummary {
 
   std::uint32_t* data = nullptr;  // Device memory: kWordsPerBlock for each block.
   std::array<std::int64_t, 4> blocks{};
+  // Set for the summary of a block-sparse mask, which has another size: see block_mask.h.
+  std::optional<std::int64_t> slots = std::nullopt;
 
   // For a mask of these sizes.
   static constexpr std::array<std::int64_t, 4> blocks_of(const std::array<std::int64_t, 4>& sizes) {

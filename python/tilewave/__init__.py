@@ -7,6 +7,7 @@ from tilewave import _startup  # noqa: F401
 
 # isort: split
 from tilewave import _compiler, _flop_counter, _transforms  # noqa: F401
+from tilewave._flex import hooks as _flex_hooks  # noqa: F401
 from tilewave._fuse.fusion import fuse
 from tilewave._meter.formulas import register_flop_formula
 from tilewave._meter.meter import FlopMeter

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tilewave._internals import compiler
-from tilewave._internals.attention import arguments_of
+from tilewave._internals.attention import FakeTensor, FunctionalTensor, arguments_of
 from tilewave._library import implement, ops
 
 _CACHE_TAG = f"+tilewave-{version('tilewave')}"
@@ -48,11 +48,20 @@ def _with_cache_tag(backend: Callable[..., Any]) -> Callable[..., Any]:
     return compile_tagged
 
 
-def _note_switched_trace() -> None:
+def note_switched_trace() -> None:
     """Has the graph traced again when `enable()` or `disable()` changes the setting."""
     compiler.guard_on(__name__, "switch", "is_enabled")
     if switch.is_enabled:
         _note_own_trace()
+
+
+def is_being_compiled(*tensors: object) -> bool:
+    """By `torch.compile` and not for an export, and none stands for a subclass such as DTensor."""
+    return (
+        compiler.is_dynamo_at_work()
+        and not torch.compiler.is_exporting()
+        and all(each is None or type(each) in (FakeTensor, FunctionalTensor) for each in tensors)
+    )
 
 
 def _draws(node: torch.fx.Node) -> bool:
@@ -63,7 +72,8 @@ def _draws(node: torch.fx.Node) -> bool:
     return arguments.get("dropout_p", 1) != 0
 
 
+implement("_is_being_compiled", is_being_compiled)
 implement("_note_own_trace", _note_own_trace)
-implement("_note_switched_trace", _note_switched_trace)
+implement("_note_switched_trace", note_switched_trace)
 # Also before the first enable(), so that a graph which is compiled by then gets its guard.
 ops._install_composite_override()

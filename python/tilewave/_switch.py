@@ -8,8 +8,7 @@ from functools import wraps
 from typing import ClassVar
 from weakref import WeakKeyDictionary
 
-from torch.nn.attention import current_flash_attention_impl
-
+from tilewave._flash_registry import stand_in_for_fa3
 from tilewave._internals.attention import outermost_forward
 from tilewave._library import build, implement, ops
 from tilewave._locks import state_lock
@@ -19,17 +18,15 @@ from tilewave._untraced import P, R, untraced
 class _Overrides:
     def __init__(self) -> None:
         self._installed = False
-        self._flash_impl: str | None = None
 
     def install(self) -> None:
-        # Activating another flash implementation registers its kernels in front of ours.
         with state_lock:
-            is_first = not self._installed
-            flash_impl = current_flash_attention_impl()
-            if is_first or flash_impl != self._flash_impl:
-                ops._install_overrides()
-                self._installed, self._flash_impl = True, flash_impl
-        if is_first and (lack := build.lack()):
+            if self._installed:
+                return
+            ops._install_overrides()
+            stand_in_for_fa3()
+            self._installed = True
+        if lack := build.lack():
             message = f"{lack} Attention is left to PyTorch. {build.advice()}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
 
@@ -94,7 +91,7 @@ implement("_outermost_forward", outermost_forward)
 
 @untraced
 def enable() -> _Setting:
-    """Send calls of `torch.nn.functional.scaled_dot_product_attention` to tilewave.
+    """Send calls of PyTorch's `scaled_dot_product_attention`, `varlen_attn` and FlexAttention here.
 
     It takes effect at once and for all threads. `with tilewave.enable():` restores the previous
     setting when the block ends, and `@tilewave.enable()` makes each call of a function such a

@@ -8,6 +8,7 @@
 #include "attention/plan/plan.h"
 #include "attention/plan/request.h"
 #include "tilewave/attention.h"
+#include "tilewave/block_mask.h"
 
 namespace tilewave::attention {
 
@@ -56,6 +57,12 @@ void launch_mask_gradient_end(const Launch& job, const AttentionBackward& call,
 // Between a boolean mask and a summary that the caller keeps.
 void launch_mask_summary(const TensorView& mask, const MaskSummary& summary, cudaStream_t stream);
 void launch_mask_expansion(const TensorView& mask, const MaskSummary& summary, cudaStream_t stream);
+
+// The two steps of tilewave/block_mask.h, for a mask that is not empty.
+void launch_slot_assignment(const BlockMask& mask, const MaskSummary& summary, SlotScores* scores,
+                            std::int64_t count, cudaStream_t stream);
+void launch_slot_summary(const TensorView& visible, std::int64_t first, const SlotScores* scores,
+                         const MaskSummary& summary, cudaStream_t stream);
 
 // This does nothing unless the sequences are packed. It also clears `tickets`, if that is given.
 void launch_packing(const Launch& job, const PackingPlan& plan, unsigned* tickets = nullptr);

@@ -13,6 +13,7 @@ set(attention_sources
   attention/fallback/query_blocks.cpp
   attention/fallback/sequences.cpp
   attention/fallback/unfused.cpp
+  attention/flex.cpp
   attention/fold.cpp
   attention/lengths.cpp
   attention/masks.cpp
@@ -25,10 +26,10 @@ set(attention_sources
   common/stats.cpp
   override/adamw.cpp
   override/backend_restriction.cpp
-  override/flash_ops.cpp
   override/fused_ops.cpp
   override/overrides.cpp
-  override/switch.cpp)
+  override/switch.cpp
+  override/varlen_ops.cpp)
 set(meter_sources
   meter/attention_scope.cpp
   meter/attribution.cpp

@@ -47,6 +47,16 @@ void launch_expansion(const at::Tensor& /*summary*/, const at::Tensor& /*mask*/)
   refuse_launch("attention");
 }
 
+void launch_slot_assignment(const BlockLists& /*lists*/, const at::Tensor& /*summary*/,
+                            const at::Tensor& /*scores*/) {
+  refuse_launch("attention");
+}
+
+void launch_slot_summary(const at::Tensor& /*visible*/, std::int64_t /*first*/,
+                         const at::Tensor& /*scores*/, const at::Tensor& /*summary*/) {
+  refuse_launch("attention");
+}
+
 at::Tensor launch_gemm(const at::Tensor& /*a*/, const at::Tensor& /*b*/,
                        const std::optional<at::Tensor>& /*bias*/, int /*free_sms*/) {
   refuse_launch("gemm");

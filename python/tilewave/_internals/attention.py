@@ -15,6 +15,7 @@ DYNAMO = "torch._dynamo"
 FakeTensor = PART.require("torch._subclasses.fake_tensor:FakeTensor")
 FunctionalTensor = PART.require("torch._subclasses.functional_tensor:FunctionalTensor")
 tree_map_only = PART.declare("torch.utils._pytree:tree_map_only")
+flash_implementations = PART.declare("torch.nn.attention._registry:_FLASH_ATTENTION_IMPLS")
 disable_dynamo = PART.require("torch._compile:_disable_dynamo")
 
 _FrameAction = PART.require("torch._C._dynamo.eval_frame:_FrameAction")

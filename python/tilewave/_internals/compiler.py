@@ -28,6 +28,11 @@ def _translator() -> Any:
     return getattr(_dynamo_state.peek(), "current_tx", None)
 
 
+def is_dynamo_at_work() -> bool:
+    """From the start of a frame's trace until its backend has returned."""
+    return _translator() is not None
+
+
 def guard_on(module: str, name: str, attribute: str) -> None:
     """Have Dynamo trace the frame again when `module.name.attribute` changes."""
     if (translator := _translator()) is not None:

@@ -30,6 +30,7 @@ class _Options(TypedDict, total=False):
     scale: float | None
     softcap: float | None
     sinks: Tensor | None
+    alibi_slopes: Tensor | None
     mask: Tensor | None
     dropout_p: float
     cu_seqlens_q: Tensor | None
@@ -61,6 +62,7 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     mask: Tensor | None = None,
     dropout_p: float = 0.0,
     cu_seqlens_q: Tensor | None = None,
@@ -68,7 +70,7 @@ def attention(
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Attention with packed sequences, a sliding window, a soft cap and sinks.
+    """Attention with packed sequences, a sliding window, a soft cap, sinks and ALiBi.
 
     The kernels take float16, bfloat16 and float32 on a Hopper GPU, at head dims up to 256 (128 in
     float32). Any other call runs on PyTorch's kernels, and `stats()` counts it.
@@ -84,6 +86,8 @@ def attention(
         scale: the factor on `q @ k.mT`, by default `head_dim ** -0.5`.
         softcap: turns each scaled score x into `softcap * tanh(x / softcap)`.
         sinks: [heads], one more logit in each row's softmax. It has no value.
+        alibi_slopes: [heads] or [sequences, heads]. Each logit falls by its slope times the key's
+            distance from the query's diagonal.
         mask: boolean (true is seen) or added after the cap. It broadcasts to the scores, and is
             no `CausalBias`.
         dropout_p: the share of the weights to drop.
@@ -115,19 +119,21 @@ def attention(
     try:
         # The options that follow the mask, and those that follow the sinks, as in the schema.
         numbers = dropout_p, causal, scale, left, right, align == "bottom_right", softcap or 0.0
-        last = cu_seqlens_q, cu_seqlens_k, deterministic, return_lse
+        last = cu_seqlens_q, cu_seqlens_k, deterministic, return_lse, alibi_slopes
         if not (
             type(q) in PLAIN
             and type(k) in PLAIN
             and type(v) in PLAIN
             and (mask is None or type(mask) in PLAIN)
             and (sinks is None or type(sinks) in PLAIN)
+            and (alibi_slopes is None or type(alibi_slopes) in PLAIN)
             and (cu_seqlens_q is None or type(cu_seqlens_q) in PLAIN)
             and (cu_seqlens_k is None or type(cu_seqlens_k) in PLAIN)
         ):
             optional = {
                 "mask": mask,
                 "sinks": sinks,
+                "alibi_slopes": alibi_slopes,
                 "cu_seqlens_q": cu_seqlens_q,
                 "cu_seqlens_k": cu_seqlens_k,
             }
@@ -135,10 +141,11 @@ def attention(
             for name, tensor in given.items():
                 _check_kind(name, type(tensor))
             if any(type(tensor).__name__ == "DTensor" for tensor in given.values()):
-                if cu_seqlens_q is not None or cu_seqlens_k is not None:
-                    raise ValueError(
-                        "attention: a DTensor cannot go with cu_seqlens_q; use to_local()"
-                    )
+                for name in "cu_seqlens_q", "cu_seqlens_k", "alibi_slopes":
+                    if name in given:
+                        raise ValueError(
+                            f"attention: a DTensor cannot go with {name}; use to_local()"
+                        )
                 from tilewave._ops.sharded import attend_locally_with_sinks
 
                 def attend(*local: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,7 @@
 
 #include "attention/backward/row_shifts.cuh"
 #include "attention/backward/semaphore.cuh"
+#include "attention/common/alibi.cuh"
 #include "attention/common/column_values.cuh"
 #include "attention/common/dropout.cuh"
 #include "attention/common/row_ranges.cuh"
@@ -48,6 +49,7 @@ struct Config {
   static constexpr bool kMasks = covers(kTuning.features, kWithMasks);
   static constexpr bool kDropout = covers(kTuning.features, kWithDropout);
   static constexpr bool kSpans = covers(kTuning.features, kWithSpans);
+  static constexpr bool kAlibi = covers(kTuning.features, kWithAlibi);
   static constexpr bool kSoftcap = covers(kTuning.features, kWithSoftcap);
   using Span = SpanIf<kSpans>;
   static constexpr int kQueries = kTuning.tile_queries;
@@ -96,6 +98,7 @@ struct Params {
   DropoutParams dropout;
   Sequences sequences;
   Softcap softcap;
+  AlibiBias alibi;
 };
 
 template <class C>

@@ -126,7 +126,8 @@ void launch_main(const Launch& job, const AttentionBackward& call, const Backwar
                    .mask_gradient = MaskGradient::of(job, call, plan.mask_gradient),
                    .dropout = DropoutParams::of(call.options.dropout, job.request),
                    .sequences = job.sequences(plan.packing.by_key),
-                   .softcap = Softcap::of(job)};
+                   .softcap = Softcap::of(job),
+                   .alibi = AlibiBias::of(job)};
   if constexpr (C::kHasAllKeys) params.out = make_tensor_map(call.out, C::kQueries);
   const Grid grid{.blocks = std::min(job.sm_count, plan.schedule.items()),
                   .threads = kThreads,

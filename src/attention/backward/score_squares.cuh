@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "attention/common/alibi.cuh"
 #include "attention/common/rows.cuh"
 #include "attention/common/softcap.cuh"
 #include "attention/common/softmax.cuh"
@@ -27,6 +28,7 @@ struct ScoreSquares {
   Shape shape;
   float scale;
   Softcap softcap;
+  AlibiBias alibi;
   Span whole;
   const Span* spans;  // In its place, if the sequences are packed.
   int segments;
@@ -39,6 +41,7 @@ struct ScoreSquares {
             .shape = job.request.shape,
             .scale = job.logit_scale(),
             .softcap = Softcap::of(job),
+            .alibi = AlibiBias::of(job),
             .whole = job.request.whole(),
             .spans = job.at<Span>(plan.packing.spans),
             .segments = job.request.segments};
@@ -106,6 +109,10 @@ struct ScoreSquares {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      if (alibi.is_on()) {
+        const Span span = span_of(smaller(place.rows[half], shape.q_len - 1));
+        alibi.add_to_row<Down::kQueries>(square, half, span, corner);
+      }
       const Keys seen = keys_of(place.rows[half]);
       keep_of_row(square, half, seen.first - corner.key, seen.limit - corner.key, -INFINITY);
     }

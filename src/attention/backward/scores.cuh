@@ -76,10 +76,12 @@ class Scores {
     const bool is_cut = (flags_ & Step::kCut) != 0;
     const bool is_shifted = (flags_ & Step::kShifted) != 0;
     float factor = params_.factor_log2;
-    if (is_shifted || mask_.has_values() || (C::kCutsFirst && is_cut)) {
+    const bool has_alibi = C::kAlibi && params_.alibi.is_on();
+    if (is_shifted || mask_.has_values() || has_alibi || (C::kCutsFirst && is_cut)) {
       if (!C::kCutsFirst || is_shifted) {
         scale_rows(p, params_.logit_scale, params_.logit_scale);
         mask_.template add_values<C::kSoftcap ? 16 : 32>(p);
+        if constexpr (C::kAlibi) params_.alibi.template add<kDown>(p, span_, corner_);
         if (is_shifted) shift(p);
         if constexpr (C::kMasks) {
           factor = kLog2e;

@@ -13,8 +13,6 @@
 namespace tilewave::attention {
 namespace {
 
-// Kernels count rows and tickets in 32 bits, with room for a tile and a grid past the end.
-constexpr std::int64_t kMaxCount = std::int64_t{1} << 30;
 constexpr std::int64_t kMaxEntries = std::int64_t{1} << 42;
 constexpr int kSmallestTile = 16;
 
@@ -169,6 +167,7 @@ void set_extras(Request& request, const AttentionOptions& options) {
   }
   request.softcap = options.softcap != 0;
   request.sinks = options.sinks != nullptr;
+  request.alibi = options.alibi.slopes != nullptr;
   if (options.packed) {
     if (request.mask) refuse("packed sequences take no mask");
     request.segments = checked_segments(*options.packed, request.shape);
@@ -177,7 +176,7 @@ void set_extras(Request& request, const AttentionOptions& options) {
   const int longest = std::max(request.shape.q_len, request.shape.kv_len);
   if (request.has_extras() && longest > kLongestSpan) {
     refuse("length (", longest,
-           ") must be at most 2^29 with a window, packed sequences, a soft cap or sinks");
+           ") must be at most 2^29 with a window, packed sequences, a soft cap, sinks or ALiBi");
   }
 }
 
@@ -256,6 +255,7 @@ void check_summary_of(const TensorView& mask, const MaskSummary& summary) {
     refuse("mask is ", dtype_name(mask.dtype), ", but only a boolean mask has a summary");
   }
   check_sizes("mask", mask);
+  if (summary.slots) refuse("summary has slots, but must be that of a dense mask");
   const Sizes blocks = MaskSummary::blocks_of(mask.sizes);
   if (summary.blocks != blocks) {
     refuse("summary has blocks ", text(summary.blocks), ", but must have ", text(blocks));

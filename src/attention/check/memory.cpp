@@ -75,6 +75,7 @@ Sizes check_common_memory(const Call& call) {
   check_array("device_seed", call.options.dropout.device_seed);
   check_array("device_offset", call.options.dropout.device_offset);
   check_array("sinks", call.options.sinks);
+  check_array("alibi.slopes", call.options.alibi.slopes);
   if (call.options.packed) check_packed_memory(call, *call.options.packed);
   if (!is_empty(call.q) && (call.lse == nullptr || !is_aligned(call.lse, sizeof(float)))) {
     refuse("lse is ", call.lse, ", but must point to batch x heads x q_len aligned floats");
@@ -95,6 +96,9 @@ void check_elements(const char* name, const TensorView& view) {
 void check_memory(const MaskSummary& summary) {
   if (summary.data == nullptr && std::ranges::count(summary.blocks, 0) == 0) {
     refuse("the mask's summary is null, but is not empty");
+  }
+  if (summary.slots && (*summary.slots < 0 || *summary.slots > kMaxCount)) {
+    refuse("the mask's summary has ", *summary.slots, " slots, but must have from 0 to 2^30");
   }
   check_array("the mask's summary", summary.data);
 }

@@ -12,6 +12,9 @@ namespace tilewave::attention {
 
 using Sizes = std::array<std::int64_t, 4>;
 
+// Kernels count rows and tickets in 32 bits, with room for a tile and a grid past the end.
+inline constexpr std::int64_t kMaxCount = std::int64_t{1} << 30;
+
 template <class... Parts>
 [[noreturn]] void refuse(const Parts&... parts) {
   throw_refusal("attention: ", parts...);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "attention/common/alibi.cuh"
 #include "attention/common/dropout.cuh"
 #include "attention/common/row_ranges.cuh"
 #include "attention/common/rows.cuh"
@@ -54,6 +55,7 @@ struct Common {
   float logit_scale;
   Softcap softcap;
   const float* sinks;
+  AlibiBias alibi;
   float* sink_terms;  // Null, or for each row, its sink's weight times delta.
 };
 

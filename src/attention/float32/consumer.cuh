@@ -100,6 +100,8 @@ class Consumer {
     }
     scale_rows(weights, params_.logit_scale, params_.logit_scale);
     mask.add_values(weights);
+    if constexpr (C::kExtras)
+      params_.alibi.template add<C::kDown>(weights, item_.work.span, corner);
     mask.hide(weights, -INFINITY);
     if (is_cut)
       hide_unseen<C::kDown>(weights, visible_range(params_.shape, item_.work.span), corner,

@@ -29,6 +29,7 @@ struct Passes {
     passes.common.scale = job.scale;
     passes.common.logit_scale = job.logit_scale();
     passes.common.softcap = Softcap::of(job);
+    passes.common.alibi = AlibiBias::of(job);
     passes.common.sinks = call.options.sinks;
     return passes;
   }

@@ -16,6 +16,7 @@
 
 #include <type_traits>
 
+#include "attention/common/alibi.cuh"
 #include "attention/common/dropout.cuh"
 #include "attention/common/row_ranges.cuh"
 #include "attention/common/rows.cuh"
@@ -38,6 +39,7 @@ struct Config {
   static constexpr bool kMasks = covers(kTuning.features, kWithMasks);
   static constexpr bool kDropout = covers(kTuning.features, kWithDropout);
   static constexpr bool kSpans = covers(kTuning.features, kWithSpans);
+  static constexpr bool kAlibi = covers(kTuning.features, kWithAlibi);
   static constexpr bool kSoftcap = covers(kTuning.features, kWithSoftcap);
   static constexpr bool kAlwaysCaps = kTuning.always_caps();
   static constexpr int kWarpgroups = kTuning.warpgroups;
@@ -74,6 +76,7 @@ struct Params {
   Sequences sequences;
   Softcap softcap;
   const float* sinks;
+  AlibiBias alibi;
 };
 
 // What an item has only in kernels with spans.

@@ -230,6 +230,8 @@ class Consumer {
       if (params_.scale_first || item.has_values) {
         scale_rows(scores, params_.scale, params_.scale);
         mask.add_values(scores);
+        if constexpr (C::kAlibi)
+          params_.alibi.template add<Down::kQueries>(scores, item.span_info.span, corner);
       }
       mask.hide(scores, -INFINITY);
       if (!C::kMasks || C::kSpans ||

@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 
 void launch_forward(const Launch& job, const AttentionForward& call, const ForwardPlan& plan) {
   const Shape& shape = job.request.shape;
-  const bool scale_first = is_extreme(job.logit_scale());
+  const bool scale_first = is_extreme(job.logit_scale()) || job.request.alibi;
   const float factor = scale_first ? 1 : job.logit_scale();
   // With packed sequences, blocks stop at a ticket that the host cannot know, so the counter does
   // not wrap to 0 and cannot be the stream's.
@@ -71,7 +71,8 @@ void launch_forward(const Launch& job, const AttentionForward& call, const Forwa
         .dropout = DropoutParams::of(call.options.dropout, job.request, call.dropout_state),
         .sequences = job.sequences(plan.packing.by_query),
         .softcap = Softcap::of(job),
-        .sinks = call.options.sinks};
+        .sinks = call.options.sinks,
+        .alibi = AlibiBias::of(job)};
     const Grid grid{.blocks = std::min(job.sm_count, params.schedule.items()),
                     .threads = C::kThreads,
                     .shared_bytes = sizeof(Shared<C>)};

@@ -36,12 +36,15 @@ struct DenseMask {
   // For each kBits block, the KeepWord of each thread of a warpgroup. Null unless the plan has it.
   std::uint32_t* words_by_query;
   std::uint32_t* words_by_key;
+  int* slots;  // Unless it is null, it says for each kBits block where its words are.
 
-  // A caller's summary holds all the words by query, then all those by key, and then the classes.
+  // A caller's summary holds all the words by query, then all those by key, then the slots if it
+  // has any, and then the classes.
   static DenseMask of(const MaskSummary& summary, const MaskShape& shape, int q_len, int kv_len) {
     static_assert(MaskSummary::kBlockSide == kBlockSide &&
                   MaskSummary::kWordsPerBlock > 2 * sm90::kWarpgroupThreads);
-    const std::int64_t words = shape.blocks() * sm90::kWarpgroupThreads;
+    const std::int64_t words = summary.slots.value_or(shape.blocks()) * sm90::kWarpgroupThreads;
+    std::uint32_t* const rest = summary.data + (2 * words);
     return {.entries = nullptr,
             .strides = {},
             .dtype = DType::kBool,
@@ -49,9 +52,10 @@ struct DenseMask {
             .q_len = q_len,
             .kv_len = kv_len,
             .index = BlockIndex::of(shape),
-            .blocks = reinterpret_cast<Block*>(summary.data + (2 * words)),
+            .blocks = reinterpret_cast<Block*>(summary.slots ? rest + shape.blocks() : rest),
             .words_by_query = summary.data,
-            .words_by_key = summary.data + words};
+            .words_by_key = summary.data + words,
+            .slots = summary.slots ? reinterpret_cast<int*>(rest) : nullptr};
   }
 
   static DenseMask of(const Launch& launch, const MaskPlan& plan) {
@@ -74,7 +78,8 @@ struct DenseMask {
         .index = BlockIndex::of(*shape),
         .blocks = launch.at<Block>(plan.blocks),
         .words_by_query = launch.at<std::uint32_t>(plan.words_by_query),
-        .words_by_key = launch.at<std::uint32_t>(plan.words_by_key)};
+        .words_by_key = launch.at<std::uint32_t>(plan.words_by_key),
+        .slots = nullptr};
   }
 
   // Blocks past the last query or key count as hidden.
@@ -101,7 +106,7 @@ struct DenseMask {
   __device__ __forceinline__ KeepWord word(Block block, const Corner& corner) const {
     if (block != Block::kBits) return {block == Block::kHidden ? 0 : ~0U};
     const std::uint32_t* words = kDown == Down::kQueries ? words_by_query : words_by_key;
-    const std::int64_t first = index(corner.batch, corner.head, corner.query, corner.key);
+    const std::int64_t first = slot_of(index(corner.batch, corner.head, corner.query, corner.key));
     const int thread = (2 * (corner.row<kDown>() & 48)) + sm90::lane_index();
     return {__ldcg(words + (first * sm90::kWarpgroupThreads) + thread) >>
             ((corner.column<kDown>() & 48) / 4)};
@@ -199,12 +204,16 @@ struct DenseMask {
   }
 
  private:
+  __device__ __forceinline__ int slot_of(int block) const {
+    return slots != nullptr ? __ldcg(slots + block) : block;
+  }
+
   // As word(), but each of the thread's two rows comes from the word of the thread that holds it.
   __device__ __forceinline__ KeepWord word_of_rows(Block block, int batch, int head,
                                                    const Place& place) const {
     if (block != Block::kBits) return {block == Block::kHidden ? 0 : ~0U};
     constexpr std::uint32_t kUpperRow = 0x5555'5555;
-    const std::int64_t first = index(batch, head, place.rows[0], place.first_column);
+    const std::int64_t first = slot_of(index(batch, head, place.rows[0], place.first_column));
     std::uint32_t bits = 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

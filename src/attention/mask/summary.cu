@@ -23,6 +23,8 @@ struct Params {
   MaskShape shape;
   BlockAnchors* anchors;  // Null for a boolean mask.
   bool has_window;        // Or is causal. An anchor might then be hidden, so none counts.
+  // Unless it is null, each block of `mask` is a slot of a block-sparse mask.
+  const SlotScores* slots = nullptr;
 };
 
 // The ways in which people write "hidden": -1e9 or less, which includes minus infinity and the
@@ -138,7 +140,8 @@ __global__ void __launch_bounds__(32 * kWarps) attention_mask_blocks_kernel(Para
     write_words<Down::kKeys, Entry>(params.mask, params.mask.words_by_key, index, corner);
   }
   if (lane_index() != 0) return;
-  params.mask.blocks[index] = block;
+  const int place = params.slots != nullptr ? params.slots[index].block - 1 : index;
+  if (place >= 0) params.mask.blocks[place] = block;
   if (params.anchors != nullptr) {
     params.anchors[index] = {.rows = found.anchored_rows, .needed = found.hiding_but_finite};
   }
@@ -219,6 +222,20 @@ void launch_mask_summary(const Launch& job, const MaskPlan& plan) {
 
 void launch_mask_summary(const TensorView& mask, const MaskSummary& summary, cudaStream_t stream) {
   launch_with_summary(attention_mask_blocks_kernel<std::uint8_t>, mask, summary, stream);
+}
+
+void launch_slot_summary(const TensorView& visible, std::int64_t first, const SlotScores* scores,
+                         const MaskSummary& summary, cudaStream_t stream) {
+  const MaskShape shape{static_cast<int>(visible.sizes[0]), 1, kBlockSide, kBlockSide, false};
+  const auto count = [&](int dim) { return static_cast<int>(summary.blocks.at(dim)); };
+  const MaskShape whole{count(0), count(1), count(2) * kBlockSide, count(3) * kBlockSide, false};
+  DenseMask dense = DenseMask::of(summary, whole, kBlockSide, kBlockSide);
+  dense.entries = visible.data;
+  dense.strides = ScoreStrides::of(visible);
+  dense.words_by_query += first * kWarpgroupThreads;
+  dense.words_by_key += first * kWarpgroupThreads;
+  launch(attention_mask_blocks_kernel<std::uint8_t>, grid_of(shape.blocks()), stream,
+         Params{dense, shape, nullptr, false, scores + first});
 }
 
 void launch_mask_expansion(const TensorView& mask, const MaskSummary& summary,

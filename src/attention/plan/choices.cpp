@@ -16,7 +16,8 @@ constexpr double kStepOfThreeWarpgroups = 1.3;
 // The features that both passes need for a call.
 Features features_of(const Request& request) {
   return (request.mask ? kWithMasks : 0) | (request.dropout ? kWithDropout : 0) |
-         (request.needs_spans() ? kWithSpans : 0) | (request.softcap ? kWithSoftcap : 0);
+         (request.needs_spans() ? kWithSpans : 0) | (request.softcap ? kWithSoftcap : 0) |
+         (request.alibi ? kWithAlibi : 0);
 }
 
 // The index of the leanest tuning that has the `needed` features and for which `fits` holds.

@@ -36,7 +36,8 @@ ForwardPlan plan_tiled_forward(const Request& request) {
 // Only the keys that are seen count, so a call that is causal from the top left never decodes.
 bool is_decoding(const Request& request) {
   const int q_len = request.shape.q_len;
-  if (request.dropout || request.is_packed() || q_len > DecodePlan::kRows) return false;
+  if (request.dropout || request.alibi || request.is_packed() || q_len > DecodePlan::kRows)
+    return false;
   return key_tiles_of(request.whole(), 0, q_len, 1).size() >= 8 * q_len;
 }
 

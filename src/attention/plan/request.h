@@ -23,6 +23,7 @@ struct Request {
   int segments = 0;          // Two more than the packed sequences, or 0: see packing.h.
   bool softcap = false;
   bool sinks = false;
+  bool alibi = false;
   bool grad_lse = false;
   bool has_summary = false;      // The caller brings the mask as its summary.
   std::size_t grad_q_bytes = 0;  // 0 unless the plan may use its memory.
@@ -30,7 +31,7 @@ struct Request {
   constexpr bool is_packed() const { return segments > 0; }
   constexpr bool needs_spans() const { return is_packed() || !window.is_unbounded(); }
   // The extras are the options that scaled_dot_product_attention lacks.
-  constexpr bool has_extras() const { return needs_spans() || softcap || sinks; }
+  constexpr bool has_extras() const { return needs_spans() || softcap || sinks || alibi; }
 
   // The span of a call that is not packed.
   constexpr Span whole() const {

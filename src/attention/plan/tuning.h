@@ -19,6 +19,7 @@ inline constexpr Features kWithMasks = 1 << 1;  // Tiles must then be whole bloc
 inline constexpr Features kWithDropout = 1 << 2;
 inline constexpr Features kWithSpans = 1 << 3;  // Windows, bottom_right, packed sequences, sinks.
 inline constexpr Features kWithSoftcap = 1 << 4;
+inline constexpr Features kWithAlibi = 1 << 5;
 inline constexpr Features kWithAll = ~0U;  // So every call finds a kernel, even with a new flag.
 
 constexpr bool covers(Features compiled, Features needed) { return (needed & ~compiled) == 0; }

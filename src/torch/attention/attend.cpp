@@ -10,6 +10,7 @@
 #include "attention/fallback/fallback.h"
 #include "attention/fold.h"
 #include "attention/lengths.h"
+#include "attention/masks.h"
 #include "attention/ops.h"
 #include "attention/staging.h"
 #include "attention/transforms.h"
@@ -42,6 +43,9 @@ Saved attend_batch(Call call) {
     if (tensor->defined() && tensor->is_inference() && at::GradMode::is_enabled()) {
       *tensor = tensor->clone();
     }
+  }
+  if (at::Tensor& slopes = call.alibi_slopes; slopes.defined()) {
+    slopes = own_copy((slopes.dim() == 1 ? slopes.unsqueeze(0) : slopes).detach().to(at::kFloat));
   }
   if (!call.kv_starts.defined()) call.kv_starts = call.q_starts;
   if (reason) return fallback_attention(call);

@@ -38,9 +38,11 @@ struct Call {
   at::Tensor q_starts = {}, kv_starts = {};  // For the kernels, int32.
   bool deterministic = false;                // Even if PyTorch's setting is not.
   bool differentiable_lse = false;
-  bool enable_gqa = true;  // Only scaled_dot_product_attention can turn it off.
+  at::Tensor alibi_slopes = {};  // For both engines, [1 or the sequences, heads] and float32.
+  bool enable_gqa = true;        // Only scaled_dot_product_attention can turn it off.
 
   bool is_packed() const { return q_starts.defined(); }
+  c10::SymInt sequences() const { return is_packed() ? q_starts.sym_size(0) - 1 : q.sym_size(0); }
   Inputs inputs() const { return {q, k, v, mask, sinks}; }
 
   // The same options for other inputs.
@@ -115,6 +117,7 @@ inline constexpr std::tuple kOptions{
     Option{&Call::kv_starts, "cu_seqlens_k", Trait::kFusable},
     Option{&Call::deterministic, "deterministic", Trait::kFusable},
     Option{&Call::differentiable_lse, "differentiable_lse"},
+    Option{&Call::alibi_slopes, "alibi_slopes", Trait::kKeepsDtype},
 };
 
 template <typename Visit>

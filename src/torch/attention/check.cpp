@@ -131,6 +131,21 @@ Problem why_packing_is_invalid(const Call& call, const Named& q) {
                   " entries, but must have as many as cu_seqlens_q, ", q_starts.sym_size(0));
 }
 
+Problem why_slopes_are_invalid(const Call& call, const Named& q) {
+  const at::Tensor& slopes = call.alibi_slopes;
+  const Shape whole{call.sequences(), call.q.sym_size(1)};
+  if (!slopes.is_floating_point() || slopes.dim() == 0 || slopes.sym_size(-1) != whole[1] ||
+      !at::is_expandable_to(slopes.sym_sizes(), c10::SymIntArrayRef(whole))) {
+    return c10::str("alibi_slopes is ", dtype_name(slopes), slopes.sym_sizes(),
+                    ", but must be floating-point and [heads] or [sequences, heads], which is ",
+                    c10::SymIntArrayRef(whole));
+  }
+  if (slopes.requires_grad() && at::GradMode::is_enabled()) {
+    return "alibi_slopes requires a gradient, but gets none; detach it, or pass the bias as mask";
+  }
+  return why_elsewhere({"alibi_slopes", slopes}, q);
+}
+
 // The rules of tilewave.attention() alone, which has more options and broadcasts only the mask.
 Problem why_own_arguments_are_invalid(const Call& call, const Named& q, const Named& k,
                                       const Named& v) {
@@ -162,7 +177,8 @@ Problem why_own_arguments_are_invalid(const Call& call, const Named& q, const Na
     }
     if (auto problem = why_elsewhere({"sinks", sinks}, q)) return problem;
   }
-  return why_packing_is_invalid(call, q);
+  if (auto problem = why_packing_is_invalid(call, q)) return problem;
+  return call.alibi_slopes.defined() ? why_slopes_are_invalid(call, q) : std::nullopt;
 }
 
 }  // namespace

@@ -1,7 +1,18 @@
 // Tells torch.compile about calls that it is tracing: see python/tilewave/_compiler.py.
 #pragma once
 
+#include "attention/call.h"
+
 namespace tilewave::binding {
+
+// Whether operators run on fake tensors, as they do in any trace.
+bool is_faking();
+
+// Whether there is a dispatch mode other than those with which PyTorch traces.
+bool has_users_mode();
+
+// Whether torch.compile is tracing this call, on tensors that stand for plain ones.
+bool is_being_compiled(const Call& call);
 
 // Each does nothing outside a trace.
 

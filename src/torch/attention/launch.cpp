@@ -14,6 +14,7 @@
 #include "attention/masks.h"
 #include "common/launch.h"
 #include "tilewave/attention.h"
+#include "tilewave/block_mask.h"
 #include "tilewave/device.h"
 
 namespace tilewave::binding {
@@ -36,6 +37,11 @@ class AttentionLaunch : public Launch {
     options.bottom_right = call.bottom_right;
     options.softcap = static_cast<float>(call.softcap);
     options.sinks = array<float>("sinks", call.sinks, {call.q.size(1)});
+    if (const at::Tensor& slopes = call.alibi_slopes; slopes.defined()) {
+      const bool by_sequence = slopes.size(0) != 1;
+      const std::int64_t rows = by_sequence ? call.sequences().expect_int() : 1;
+      options.alibi = {array<float>("alibi_slopes", slopes, {rows, call.q.size(1)}), by_sequence};
+    }
     if (call.mask.defined() && is_summary(call.mask)) {
       options.mask_summary = summary(call.mask);
     } else if (call.mask.defined()) {
@@ -54,9 +60,9 @@ class AttentionLaunch : public Launch {
   MaskSummary summary(const at::Tensor& tensor) {
     TORCH_CHECK_VALUE(tensor.dim() == 5, "attention: mask is int32, but is no summary");
     const std::array blocks{tensor.size(0), tensor.size(1), tensor.size(2), tensor.size(3)};
-    const auto* words = array<std::int32_t>(
-        "mask", tensor, {blocks[0], blocks[1], blocks[2], blocks[3], MaskSummary::kWordsPerBlock});
-    return {reinterpret_cast<std::uint32_t*>(const_cast<std::int32_t*>(words)), blocks};
+    const auto* words = array<std::int32_t>("mask", tensor, tensor.sizes());
+    return {reinterpret_cast<std::uint32_t*>(const_cast<std::int32_t*>(words)), blocks,
+            slots_of(tensor)};
   }
 
   TensorView input(const char* name, const at::Tensor& tensor) {
@@ -161,6 +167,37 @@ void launch_summary(const at::Tensor& mask, const at::Tensor& summary) {
   AttentionLaunch launch(mask);
   call_core(
       [&] { summarise_mask(launch.view("mask", mask), launch.summary(summary), launch.stream()); });
+}
+
+void launch_slot_assignment(const BlockLists& lists, const at::Tensor& summary,
+                            const at::Tensor& scores) {
+  AttentionLaunch launch(summary);
+  const auto list = [&](const at::Tensor& counts, const at::Tensor& columns) -> BlockList {
+    if (!columns.defined() || columns.numel() == 0) return {};
+    const c10::IntArrayRef sizes = columns.sizes();
+    return {.sizes = {sizes.at(0), sizes.at(1), sizes.at(2), sizes.at(3)},
+            .counts = launch.array<std::int32_t>("a list's counts", counts, sizes.slice(0, 3)),
+            .columns = launch.array<std::int32_t>("a list's columns", columns, sizes)};
+  };
+  const BlockMask mask{.sizes = lists.sizes,
+                       .block_queries = lists.block[0],
+                       .block_keys = lists.block[1],
+                       .partial = list(lists.partial_counts, lists.partial_columns),
+                       .full = list(lists.full_counts, lists.full_columns)};
+  call_core([&] {
+    assign_slots(mask, launch.summary(summary), static_cast<SlotScores*>(scores.mutable_data_ptr()),
+                 scores.size(0) - 1, launch.stream());
+  });
+}
+
+void launch_slot_summary(const at::Tensor& visible, std::int64_t first, const at::Tensor& scores,
+                         const at::Tensor& summary) {
+  AttentionLaunch launch(summary);
+  call_core([&] {
+    summarise_slots(launch.view("visible", visible), first,
+                    static_cast<const SlotScores*>(scores.const_data_ptr()),
+                    launch.summary(summary), launch.stream());
+  });
 }
 
 void launch_expansion(const at::Tensor& summary, const at::Tensor& mask) {

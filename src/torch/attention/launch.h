@@ -3,6 +3,9 @@
 // The caller allocates the results, since each operator has layouts of its own to keep.
 #pragma once
 
+#include <array>
+#include <cstdint>
+
 #include "attention/call.h"
 
 namespace tilewave::binding {
@@ -17,5 +20,16 @@ void launch_backward(const Call& call, const Saved& saved, const Upstream& upstr
 // From a boolean mask to its summary (see masks.h), and back. These count nothing.
 void launch_summary(const at::Tensor& mask, const at::Tensor& summary);
 void launch_expansion(const at::Tensor& summary, const at::Tensor& mask);
+
+// The two steps of tilewave/block_mask.h. `scores` has a row of int32 for each of its entries.
+struct BlockLists {
+  std::array<std::int64_t, 4> sizes;
+  std::array<std::int64_t, 2> block;
+  at::Tensor partial_counts, partial_columns, full_counts, full_columns;
+};
+void launch_slot_assignment(const BlockLists& lists, const at::Tensor& summary,
+                            const at::Tensor& scores);
+void launch_slot_summary(const at::Tensor& visible, std::int64_t first, const at::Tensor& scores,
+                         const at::Tensor& summary);
 
 }  // namespace tilewave::binding

@@ -10,7 +10,7 @@
 
 #include "attention/launch.h"
 #include "common/find_op.h"
-#include "tilewave/tensor.h"
+#include "tilewave/block_mask.h"
 
 namespace tilewave::binding {
 namespace {
@@ -40,6 +40,13 @@ at::Tensor additive_mask(const at::Tensor& mask, const at::Tensor& q) {
   if (!mask.defined() || mask.scalar_type() != at::kBool) return mask;
   const at::Tensor zero = at::scalar_tensor(0, q.options().device(mask.device()));
   return at::where(mask, zero, -std::numeric_limits<double>::infinity());
+}
+
+std::optional<std::int64_t> slots_of(const at::Tensor& summary) {
+  const std::int64_t words = summary.size(4);
+  if (words == MaskSummary::kWordsPerBlock) return std::nullopt;
+  return c10::multiply_integers(summary.sizes().slice(0, 4)) * (words - kSparseWordsPerBlock) /
+         kWordsPerSlot;
 }
 
 at::Tensor own_copy(const at::Tensor& tensor) {

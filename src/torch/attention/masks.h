@@ -4,6 +4,9 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
+#include <optional>
+
 namespace tilewave::binding {
 
 // False becomes minus infinity. For cuDNN PyTorch would make it -65504, and a query that sees no
@@ -12,6 +15,10 @@ at::Tensor additive_mask(const at::Tensor& mask, const at::Tensor& q);
 
 // The core's MaskSummary travels as int32 [batch, heads, query blocks, key blocks, words].
 inline bool is_summary(const at::Tensor& mask) { return mask.scalar_type() == at::kInt; }
+
+// Any other number of words than a dense mask's makes it that of a block-sparse mask, with as many
+// slots as fit.
+std::optional<std::int64_t> slots_of(const at::Tensor& summary);
 
 // A copy that no compiler drops, unless it needs a gradient.
 at::Tensor own_copy(const at::Tensor& tensor);

@@ -77,8 +77,8 @@ bool is_empty(const Call& call) {
   return call.any_input([](const at::Tensor& t) { return t.sym_numel().maybe_as_int() == 0; });
 }
 
-// Subclasses, dispatch modes and tracing must see the operators that they know, so a traced graph
-// runs with and without tilewave. Their calls reach us at the fused operators.
+// Subclasses, dispatch modes and torch.export must see the operators that they know, so an exported
+// graph runs with and without tilewave. Their calls reach us at the fused operators.
 at::Tensor route_traced_call(const Call& call) {
   // Our override of the efficient operator serves what the allowed backends refuse, such as
   // float32.
@@ -95,10 +95,24 @@ at::Tensor route_traced_call(const Call& call) {
   return out;
 }
 
-// Whether a graph that was traced under disable() could give this call a wrong result.
+// Whether PyTorch's operators would keep this call from the kernels, or make it dearer: they turn a
+// boolean mask into an additive one, and expand a learned bias.
+bool needs_own_op(const Call& call) {
+  if (why_invalid(call) || why_not_own_op(call)) return false;
+  const at::Tensor& mask = call.mask;
+  const bool has_dear_mask =
+      mask.defined() && (mask.scalar_type() == at::kBool || mask.requires_grad());
+  // A selective checkpoint's policy names PyTorch's operators, so it gets those where they serve.
+  return call.dropout_p != 0 || (has_dear_mask && !has_users_mode()) || !has_kernel_shapes(call) ||
+         goes_unfused(call);
+}
+
+// Whether a graph that is traced under enable() may differ from one traced under disable().
 bool is_changed_by_switch(const Call& call) {
-  return call.dropout_p != 0 || (call.mask.defined() && call.q.is_cuda() &&
-                                 (call.mask.scalar_type() == at::kBool || is_under("Vmap")));
+  if (call.dropout_p != 0) return true;
+  if (!call.q.is_cuda() || !is_faking()) return false;
+  return (call.mask.defined() && (call.mask.scalar_type() == at::kBool || is_under("Vmap"))) ||
+         needs_own_op(call);
 }
 
 at::Tensor route_pytorch_call(const Call& call) {
@@ -109,7 +123,10 @@ at::Tensor route_pytorch_call(const Call& call) {
     return attend_mapped(
         call, [](const Call& whole) { return whole.pass_to(at::scaled_dot_product_attention); });
   }
-  if (call.any_input(at::isTensorSubclassLike)) return route_traced_call(call);
+  if (call.any_input(at::isTensorSubclassLike)) {
+    const bool takes_own_op = is_faking() && needs_own_op(call) && is_being_compiled(call);
+    return takes_own_op ? serve(call) : route_traced_call(call);
+  }
   // Invalid arguments get PyTorch's own error, even in strict mode.
   if (!why_invalid(call)) {
     const Problem reason = why_not_own_op(call);

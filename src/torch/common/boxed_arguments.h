@@ -77,7 +77,9 @@ class Arguments {
   std::optional<std::string> other_than(std::span<const std::string_view> known) const {
     for (std::size_t index = 0; index < values_.size(); ++index) {
       const std::string& name = schema_.arguments()[index].name();
-      if (!values_[index].isNone() && std::ranges::count(known, name) == 0) return name;
+      const c10::IValue& value = values_[index];
+      const bool is_set = value.isTensor() ? value.toTensor().defined() : !value.isNone();
+      if (is_set && std::ranges::count(known, name) == 0) return name;
     }
     return std::nullopt;
   }

@@ -133,9 +133,15 @@ torch::CppFunction Counter::kernel(const c10::OperatorHandle& op) const {
                     ProductWrapper<addmm_out, 1>>(*this, op);
 }
 
+void Counter::pass_on(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) const {
+  const Inner* const inner = inner_;
+  inner != nullptr ? (*inner)(op, keys_below(keys), stack)
+                   : op.redispatchBoxed(keys_below(keys), stack);
+}
+
 void Counter::call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) const {
   if (!is_to_be_recorded()) {
-    op.redispatchBoxed(keys_below(keys), stack);
+    pass_on(op, keys, stack);
     return;
   }
   std::optional<Entry> entry;
@@ -146,7 +152,7 @@ void Counter::call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stac
     entry = count(op, keys, arguments);
     if (!entry) device = first_operand_key(arguments).device;
     is_inside_counted_op = entry && !entry->is_container;
-    op.redispatchBoxed(keys_below(keys), stack);
+    pass_on(op, keys, stack);
   }
   if (entry) {
     attribute_and_record(*std::move(entry));

@@ -8,6 +8,7 @@
 #include <torch/library.h>
 
 #include <atomic>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -17,6 +18,10 @@
 namespace tilewave::binding::meter {
 
 inline constexpr c10::DispatchKey kWrapperKey = c10::DispatchKey::BackendSelect;
+
+// Runs a call in place of the kernels below kWrapperKey, which `keys` select.
+using Inner =
+    std::function<void(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack)>;
 
 // Must never be destroyed: kernels refer to it, and keys to its name.
 class Counter {
@@ -30,6 +35,9 @@ class Counter {
   bool has_user_formula() const { return has_user_formula_; }
   void use_user_formula() { has_user_formula_ = true; }
 
+  // It must never be destroyed.
+  void set_inner(const Inner* inner) { inner_ = inner; }
+
   // Runs the call, and records it if a meter is open.
   void call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) const;
 
@@ -37,12 +45,14 @@ class Counter {
   void record_uncounted(const c10::OperatorHandle& op, c10::Device device) const;
 
  private:
+  void pass_on(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) const;
   std::optional<Entry> count(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                              const Arguments& arguments) const;
 
   std::string name_;
   Formula formula_;
   std::atomic<bool> has_user_formula_ = false;
+  std::atomic<const Inner*> inner_ = nullptr;
 };
 
 }  // namespace tilewave::binding::meter

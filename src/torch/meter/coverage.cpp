@@ -24,13 +24,14 @@ constexpr auto kClearedPrefixes = std::to_array<std::string_view>({
     "_c10d_functional", "_dtensor::", "c10d::", "c10d_functional::", "debugprims::", "export::",
     "fsdp::", "inductor::", "prims::", "profiler::", "rngprims::", "streams::", "torch_attn::"});
 
-// So may ours, except for these, which contract nothing, and for _fused, which runs only
-// inside the operators of tilewave.distributed, whose formulas include it.
+// So may ours, except for these, which contract nothing, for _flex, which calls
+// tilewave::attention, and for _fused, which runs only inside
+// the operators of tilewave.distributed, whose formulas include it.
 constexpr auto kClearedOfOurs = std::to_array<std::string_view>({
     "tilewave::_activation", "tilewave::_check_lengths", "tilewave::_check_shard",
-    "tilewave::_communicate", "tilewave::_copy", "tilewave::_cross_entropy", "tilewave::_fused",
-    "tilewave::_norm", "tilewave::_rotary", "tilewave::_summarise_mask",
-    "tilewave::_upload_starts"});
+    "tilewave::_communicate", "tilewave::_copy", "tilewave::_cross_entropy", "tilewave::_flex",
+    "tilewave::_flex_backward", "tilewave::_fused", "tilewave::_norm", "tilewave::_rotary",
+    "tilewave::_summarise_mask", "tilewave::_upload_starts"});
 
 // clang-format on
 

@@ -143,6 +143,13 @@ void install_wrappers() {
   Registry::instance().wrap_waiting();
 }
 
+void run_inside_wrapper(const c10::OperatorHandle& op, Inner inner) {
+  Counter* counter = Registry::instance().wrap(op);
+  TORCH_CHECK(counter != nullptr, "tilewave cannot serve ", op.operator_name(),
+              ", since another library has registered a kernel for it at ", kWrapperKey);
+  counter->set_inner(new Inner(std::move(inner)));
+}
+
 void use_user_formula(const std::string& op) {
   const std::size_t dot = op.find('.');
   const std::string overload = dot == std::string::npos ? "" : op.substr(dot + 1);

@@ -4,6 +4,8 @@
 
 #include <string>
 
+#include "meter/counter.h"
+
 namespace tilewave::binding::meter {
 
 // Wraps the operators that have a formula or may hold work, and any that are defined later.
@@ -11,5 +13,9 @@ void install_wrappers();
 
 // Has Python count this operator, named as "library::name" or "library::name.overload".
 void use_user_formula(const std::string& op);
+
+// Wraps one operator, and has `inner` run its calls. The dispatcher has one kernel for each key,
+// and tilewave.enable() needs the same key as the meter.
+void run_inside_wrapper(const c10::OperatorHandle& op, Inner inner);
 
 }  // namespace tilewave::binding::meter

@@ -178,7 +178,7 @@ class FusedCall {
   Call call_;
 };
 
-// A call of an operator that the cuDNN and efficient ones are built on. Jagged tensors and
+// A call of an operator that the efficient ones are built on. Jagged tensors and
 // causal_lower_right() make them. None is served, but each is counted.
 class InnerCall {
  public:
@@ -186,7 +186,7 @@ class InnerCall {
 
   Problem why_handed_back() const {
     constexpr std::int64_t kCausalFromBottomRight = 2;
-    if (arguments_.any_tensor({"cum_seq_q", "cu_seqlens_q"}).defined()) return "nested tensor";
+    if (arguments_.tensor("cu_seqlens_q").defined()) return "nested tensor";
     if (arguments_.integer("custom_mask_type") == kCausalFromBottomRight) {
       return "bottom-right causal mask";
     }
@@ -199,18 +199,16 @@ class InnerCall {
 
 }  // namespace
 
-void override_fused_ops(torch::Library& aten) {
+void override_fused_ops() {
   for (const auto& [backend, word] :
        {std::pair{Backend::kCudnn, "cudnn"}, std::pair{Backend::kFlash, "flash"},
         std::pair{Backend::kEfficient, "efficient"}}) {
     const std::string name = c10::str("aten::_scaled_dot_product_", word, "_attention");
-    override_op<FusedCall>(aten, name, Pass::kForward, backend);
-    override_op<FusedCall>(aten, name + "_backward", Pass::kBackward, backend);
-    if (backend == Backend::kFlash) continue;
-    const std::string inner = c10::str("aten::_", word, "_attention");
-    override_op<InnerCall>(aten, inner + "_forward", Pass::kForward);
-    override_op<InnerCall>(aten, inner + "_backward", Pass::kBackward);
+    override_op<FusedCall>(name, Pass::kForward, backend);
+    override_op<FusedCall>(name + "_backward", Pass::kBackward, backend);
   }
+  override_op<InnerCall>("aten::_efficient_attention_forward", Pass::kForward);
+  override_op<InnerCall>("aten::_efficient_attention_backward", Pass::kBackward);
 }
 
 }  // namespace tilewave::binding

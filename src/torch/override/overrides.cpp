@@ -26,14 +26,13 @@ void quietly(void (*install)(torch::Library&), torch::Library& aten) {
   install(aten);
 }
 
-// Called again, it moves our kernels in front of any that were registered in the meantime.
+// It is called once.
 void install_overrides() {
-  static torch::Library& aten = new_library();
-  aten.reset();
+  torch::Library& aten = new_library();
   quietly(override_composite, aten);
-  quietly(override_fused_ops, aten);
-  quietly(override_flash_ops, aten);
   quietly(override_adamw, aten);
+  override_fused_ops();
+  override_varlen_ops();
 }
 
 // That override alone, through which the meter and the compiler's guards see calls with or without

@@ -9,11 +9,12 @@ namespace tilewave::binding {
 // aten::scaled_dot_product_attention, which eager code calls.
 void override_composite(torch::Library& aten);
 
-// The cuDNN, flash and efficient operators, which a traced graph calls, and most inner ones.
-void override_fused_ops(torch::Library& aten);
+// The cuDNN, flash and efficient operators, which a traced graph calls, and the inner efficient
+// ones.
+void override_fused_ops();
 
-// The inner flash operators, which varlen_attn() calls.
-void override_flash_ops(torch::Library& aten);
+// The inner flash and cuDNN operators, which varlen_attn() calls.
+void override_varlen_ops();
 
 // aten::_fused_adamw_, with a number or a tensor as its learning rate.
 void override_adamw(torch::Library& aten);

@@ -1,5 +1,6 @@
-// Overrides of PyTorch's inner flash operators, which take tokens first, packed sequences and a
-// window. As in fused_ops.cpp, results follow the meta functions, and either pass may be PyTorch's.
+// Overrides of PyTorch's inner flash and cuDNN operators, which take tokens first and packed
+// sequences. As in fused_ops.cpp, results follow the meta functions, and either pass may be
+// PyTorch's.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 
@@ -19,16 +20,20 @@ namespace {
 
 // The arguments whose meaning this file knows.
 // clang-format off
-constexpr auto kFlashArguments = std::to_array<std::string_view>({
+constexpr auto kVarlenArguments = std::to_array<std::string_view>({
     "query", "key", "value", "cum_seq_q", "cum_seq_k", "max_q", "max_k", "dropout_p", "is_causal",
     "return_debug_mask", "scale", "window_size_left", "window_size_right", "grad_out", "out",
-    "logsumexp", "rng_state", "unused"});
+    "logsumexp", "rng_state", "unused", "num_splits", "grad_logsumexp", "compute_log_sumexp",
+    "philox_seed", "philox_offset"});
 // clang-format on
 
-class FlashCall {
+enum class Varlen : bool { kFlash, kCudnn };
+
+class VarlenCall {
  public:
-  FlashCall(Pass pass, const Arguments& arguments)
+  VarlenCall(Pass pass, const Arguments& arguments, Varlen family)
       : pass_(pass),
+        is_cudnn_(family == Varlen::kCudnn),
         arguments_(arguments),
         is_packed_(arguments.tensor("cum_seq_q").defined()),
         q_(arguments.tensor("query")),
@@ -36,7 +41,8 @@ class FlashCall {
         v_(arguments.tensor("value")) {}
 
   Problem why_handed_back() const {
-    if (const auto name = arguments_.other_than(kFlashArguments)) return "argument " + *name;
+    if (is_cudnn_ && !is_packed_) return "private operator";
+    if (const auto name = arguments_.other_than(kVarlenArguments)) return "argument " + *name;
     if (arguments_.flag("return_debug_mask")) return "return_debug_mask";
     // Nothing in the saved state says whose forward made it, and the two drop different weights.
     if (arguments_.number("dropout_p") != 0) return "dropout in a private operator";
@@ -54,7 +60,7 @@ class FlashCall {
       const at::Tensor starts = arguments_.tensor(name);
       return starts.defined() && starts.scalar_type() == at::kInt && starts.device() == q_.device();
     };
-    return q_.dim() == rank && k_.dim() == rank && v_.dim() == rank && q_.size(-1) == v_.size(-1) &&
+    return q_.dim() == rank && k_.dim() == rank && v_.dim() == rank &&
            (is_packed_ ? is_int32_here("cum_seq_q") && is_int32_here("cum_seq_k")
                        : !arguments_.tensor("cum_seq_k").defined());
   }
@@ -79,19 +85,35 @@ class FlashCall {
             .scale = arguments_.number("scale"),
             .window_left = window("window_size_left"),
             .window_right = window("window_size_right"),
-            .bottom_right = true,
+            .bottom_right = !is_cudnn_,
             .q_starts = arguments_.tensor("cum_seq_q"),
-            .kv_starts = arguments_.tensor("cum_seq_k")};
+            .kv_starts = arguments_.tensor("cum_seq_k"),
+            // One split asks that a sequence's bits do not depend on its batch.
+            .deterministic = arguments_.integer("num_splits") == 1};
   }
 
   Stack forward(const Call& call) const {
     const auto empty = [&](c10::IntArrayRef sizes, at::ScalarType dtype) {
       return at::empty(sizes, q_.options().dtype(dtype));
     };
-    const at::Tensor out = at::empty_like(q_);
+    at::DimVector sizes(q_.sizes());
+    sizes.back() = v_.size(-1);
+    const at::Tensor out =
+        v_.size(-1) == q_.size(-1) ? at::empty_like(q_) : empty(sizes, q_.scalar_type());
     const at::Tensor lse =
         empty(call.q.sizes().slice(is_packed_ ? 1 : 0, is_packed_ ? 2 : 3), at::kFloat);
     launch_forward(call, {.out = heads_first(out), .lse = batched(lse)});
+    if (is_cudnn_) {
+      return {out,
+              lse,
+              call.q_starts,
+              call.kv_starts,
+              *arguments_.find("max_q"),
+              *arguments_.find("max_k"),
+              empty({}, at::kLong),
+              empty({}, at::kLong),
+              at::Tensor()};
+    }
     return {out, lse, empty({2}, at::kUInt64), empty({}, at::kUInt64),
             empty({0}, q_.scalar_type())};
   }
@@ -100,13 +122,17 @@ class FlashCall {
     const at::Tensor q = at::empty_like(q_), k = at::empty_like(k_), v = at::empty_like(v_);
     const Saved saved{.out = heads_first(arguments_.tensor("out")),
                       .lse = batched(arguments_.tensor("logsumexp"))};
+    const at::Tensor grad_lse = arguments_.tensor("grad_logsumexp");
     launch_backward(
-        call, saved, {heads_first(arguments_.tensor("grad_out"))},
+        call, saved,
+        {heads_first(arguments_.tensor("grad_out")),
+         grad_lse.defined() ? batched(grad_lse) : grad_lse},
         {.q = heads_first(q), .k = heads_first(k), .v = heads_first(v), .mask = {}, .sinks = {}});
     return {q, k, v};
   }
 
   Pass pass_;
+  bool is_cudnn_;
   Arguments arguments_;
   bool is_packed_;
   at::Tensor q_, k_, v_;
@@ -114,9 +140,11 @@ class FlashCall {
 
 }  // namespace
 
-void override_flash_ops(torch::Library& aten) {
-  override_op<FlashCall>(aten, "aten::_flash_attention_forward", Pass::kForward);
-  override_op<FlashCall>(aten, "aten::_flash_attention_backward", Pass::kBackward);
+void override_varlen_ops() {
+  override_op<VarlenCall>("aten::_flash_attention_forward", Pass::kForward, Varlen::kFlash);
+  override_op<VarlenCall>("aten::_flash_attention_backward", Pass::kBackward, Varlen::kFlash);
+  override_op<VarlenCall>("aten::_cudnn_attention_forward", Pass::kForward, Varlen::kCudnn);
+  override_op<VarlenCall>("aten::_cudnn_attention_backward", Pass::kBackward, Varlen::kCudnn);
 }
 
 }  // namespace tilewave::binding

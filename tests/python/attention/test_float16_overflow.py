@@ -8,7 +8,7 @@ import torch
 import tilewave
 from accuracy import relative_errors
 from calls import forward_and_backward, sdpa_call
-from cases import Case, OptionCase
+from cases import MIXED, Case, OptionCase
 from checks import accuracy_checks, check_all
 from inputs import HEAD_DIMS
 from random_cases import random_dense_case, random_packed_case
@@ -64,6 +64,11 @@ def test_with_every_option(head_dim, make_case):
 def test_each_way_of_summing_the_query_gradient(head_dim, batch, length):
     base = OptionCase(dtype=torch.float16, head_dim=head_dim, batch=batch, q_len=length)
     check_all([base.but(causal=True, magnitude=2.0)], overflowing)
+
+
+def test_with_alibi():
+    base = OptionCase(dtype=torch.float16, alibi="by sequence", align="bottom_right")
+    check_all([base.but(kv_len=333), base.but(q_len=MIXED, kv_len=MIXED[::-1])], overflowing)
 
 
 def test_with_huge_logits():

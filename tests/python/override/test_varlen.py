@@ -1,4 +1,4 @@
-"""PyTorch's varlen_attn, jagged tensors and inner flash operators, under enable()."""
+"""PyTorch's varlen_attn, jagged tensors and inner flash and cuDNN operators, under enable()."""
 
 import pytest
 import torch
@@ -120,6 +120,36 @@ def test_results_match_the_meta_functions(name):
     with tilewave.enable():
         assert described(call) == described(call.but(**tensors, **options))
     assert_served(forward=1, backward=1)
+
+
+def test_values_may_be_narrower_than_keys():
+    with tilewave.enable():
+        check_all([BASE.but(head_dim=192, value_dim=128, window=(None, 0))], through_varlen)
+
+
+def cudnn_passes(call, scopes):
+    starts, causal = call.options["cu_seqlens_q"], call.options.get("causal", False)
+    inputs, lengths = (call.q, call.k, call.v), (starts, starts, LONGEST, LONGEST)
+    with scopes[0]():
+        out, lse, *rest = aten._cudnn_attention_forward(*inputs, None, *lengths, True, 0.0, causal)
+    with scopes[1]():
+        saved = out, lse, *rest[4:6], None
+        return (
+            out,
+            lse,
+            *aten._cudnn_attention_backward(call.grad_out, *inputs, *saved, *lengths, 0.0, causal),
+        )
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("our_forward", "our_backward"), [(1, 1), (1, 0), (0, 1)])
+def test_either_half_of_cudnns_packed_operators_may_be_ours(causal, our_forward, our_backward):
+    call = BASE.but(q_len=(70, 129, 33, 200), group=1, causal=causal).call()
+    scopes = [tilewave.enable if ours else tilewave.disable for ours in (our_forward, our_backward)]
+    out, lse, *grads = cudnn_passes(call, scopes)
+    assert_accurate([out, *grads], call)
+    assert lse.shape == (call.q.size(1), call.q.size(0))
+    assert_served(our_forward, our_backward)
 
 
 @pytest.mark.usefixtures("lenient")

@@ -80,7 +80,7 @@ def open_blocks():
 
 
 def first_enable():
-    _switch.current_flash_attention_impl = lingering(_switch.current_flash_attention_impl)
+    _switch.stand_in_for_fa3 = lingering(_switch.stand_in_for_fa3)
     fork_during(tilewave.enable, open_blocks)
 
 

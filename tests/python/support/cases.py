@@ -56,6 +56,7 @@ class Case(Options):
     magnitude: float = 1.0  # Of q.
     sinks: torch.dtype | None = None
     learns_sinks: bool = True
+    alibi: str | None = None  # Slopes "by head", or "by sequence".
     mask: str | None = None  # A kind or a pattern of masks.py, or "learned".
     mask_dims: str = "bhqk"  # Those of batch, heads, queries and keys that it does not broadcast.
     lse: str | None = None  # Or "returned", or "used", which gives it a gradient.
@@ -149,6 +150,10 @@ class Case(Options):
                 options["cu_seqlens_k"] = self.starts(self.kv_len)
         if self.mask:
             options["mask"] = self._mask()
+        if self.alibi:
+            sequences = len(self.q_len) if self.is_packed else self.batch
+            shape = (self.heads,) if self.alibi == "by head" else (sequences, self.heads)
+            options["alibi_slopes"] = torch.rand(shape, device=self.device) / 16
         if self.sinks:
             # Large enough to matter among hundreds of keys, and the same in every dtype.
             sinks = (torch.rand(self.heads, device=self.device) * 96).round() / 16 - 1

@@ -4,6 +4,7 @@ A packed call is taken as a batch of one, in which no query sees the keys of ano
 """
 
 import math
+from itertools import cycle, pairwise
 
 import torch
 
@@ -25,13 +26,15 @@ def window_mask(q_len, kv_len, causal=False, window=None, align="top_left", devi
     return visible
 
 
-def logits_of(q, k, visible, scale, softcap=None, mask=None, sinks=None, **_):
+def logits_of(q, k, visible, scale, softcap=None, mask=None, sinks=None, alibi=None, **_):
     """A sink is one more logit, at the end of its row."""
     logits = q @ with_heads_of(q, k).mT * scale
     if softcap:
         logits = softcap * torch.tanh(logits / softcap)
     if mask is not None:
         logits = logits + mask
+    if alibi is not None:
+        logits = logits + alibi
     logits = logits.where(visible, -math.inf)
     return logits if sinks is None else torch.cat([logits, sinks], dim=-1)
 
@@ -91,6 +94,25 @@ def visibility(call):
     return visible, is_inside
 
 
+def alibi_of(call):
+    """What it adds to the logits, in float64."""
+    q, k, options = call.batched(call.q), call.batched(call.k), call.options
+    slopes = options["alibi_slopes"].double().reshape(-1, q.size(1), 1, 1)
+
+    def distances(q_len, kv_len):
+        shift = kv_len - q_len if options.get("align") == "bottom_right" else 0
+        return (torch.arange(kv_len) - torch.arange(q_len)[:, None] - shift).abs().to(q.device)
+
+    if not call.is_packed:
+        return -slopes * distances(q.size(2), k.size(2))
+    bias = slopes.new_zeros(*q.shape[:3], k.size(2))
+    queries = pairwise(options["cu_seqlens_q"].tolist())
+    keys = pairwise(options.get("cu_seqlens_k", options["cu_seqlens_q"]).tolist())
+    for own, (top, bottom), (first, end) in zip(cycle(slopes), queries, keys, strict=False):
+        bias[0, :, top:bottom, first:end] = -own * distances(bottom - top, end - first)
+    return bias
+
+
 def used_tokens(visible):
     """The queries that see a key, and the keys that a query sees."""
     return visible.any(dim=-1, keepdim=True), visible.flatten(end_dim=-2).any(dim=0)[:, None]
@@ -120,6 +142,8 @@ def spelt_out(call, dtype=torch.float64):
         terms = mask.expand(*rows, k.size(-2)).contiguous() if is_learned(mask) else mask
         terms = terms.detach().to(torch.promote_types(dtype, mask.dtype))
         options["mask"] = terms.requires_grad_(is_learned(mask))
+    if "alibi_slopes" in call.options:
+        options["alibi"] = alibi_of(call).to(dtype)
     if not call.is_sdpa:  # To have no sink is to have one of minus infinity.
         terms = q.new_tensor([-math.inf]) if sinks is None else sinks.detach()
         terms = terms.to(dtype)[:, None, None].expand(*rows, 1).where(is_inside, -math.inf)

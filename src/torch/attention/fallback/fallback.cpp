@@ -63,6 +63,10 @@ Saved attend_one_by_one(const Call& call) {
     const std::int64_t keys = is_padding ? 0 : kv_sizes[index];
     Call piece = call.with({q[index], k[index].slice(2, 0, keys), v[index].slice(2, 0, keys),
                             call.mask, is_padding ? at::Tensor() : call.sinks});
+    if (const at::Tensor& slopes = call.alibi_slopes; slopes.defined() && slopes.size(0) != 1) {
+      const auto sequence = static_cast<std::int64_t>(index) - 1;
+      piece.alibi_slopes = is_padding ? at::Tensor() : slopes.narrow(0, sequence, 1);
+    }
     piece.q_starts = piece.kv_starts = at::Tensor();
     pieces.push_back(attend_in_one_call(piece));
   }

@@ -16,6 +16,7 @@
 #include "attention/fallback/sequences.h"
 #include "attention/fallback/unfused.h"
 #include "attention/lengths.h"
+#include "attention/masks.h"
 #include "common/differentiate.h"
 
 namespace tilewave::binding {
@@ -31,6 +32,7 @@ struct Block {
   Range queries, keys;
   std::int64_t diagonal;  // The first query's own key.
   bool is_padding = false;
+  std::optional<std::int64_t> sequence = std::nullopt;  // If it is one of several that are packed.
 };
 
 // The parts of a call's tensors that belong to a block. `mask` and `sinks` may be undefined. The
@@ -76,7 +78,7 @@ class Blocks {
       const auto kv_edges = checked_starts("cu_seqlens_k", kv_starts, keys.end);
       blocks_.push_back({{0, q_edges.front()}, {0, 0}, 0, /*is_padding=*/true});
       for (std::size_t end = 1; end < q_edges.size(); ++end) {
-        add_sequence({q_edges[end - 1], q_edges[end]}, {kv_edges[end - 1], kv_edges[end]});
+        add_sequence({q_edges[end - 1], q_edges[end]}, {kv_edges[end - 1], kv_edges[end]}, end - 1);
       }
       blocks_.push_back({{q_edges.back(), queries.end}, {0, 0}, 0, /*is_padding=*/true});
     } else {
@@ -130,7 +132,7 @@ class Blocks {
   }
 
   // There is a block even for no queries, so that the results depend on every input.
-  void add_sequence(Range queries, Range keys) {
+  void add_sequence(Range queries, Range keys, std::optional<std::int64_t> sequence = {}) {
     const std::int64_t endless = queries.size() + keys.size();
     const std::int64_t left = std::min(call_.window_left.value_or(endless), endless);
     const std::int64_t right =
@@ -143,7 +145,8 @@ class Blocks {
       const Range own{first, std::min(first + rows, queries.end)};
       const auto inside = [&](std::int64_t key) { return std::clamp(key, keys.begin, keys.end); };
       const Range seen{inside(own.begin + shift - left), inside(own.end + shift + right)};
-      blocks_.push_back({own, unread_ ? keys : seen, first + shift});
+      blocks_.push_back(
+          {own, unread_ ? keys : seen, first + shift, /*is_padding=*/false, sequence});
     }
   }
 
@@ -172,6 +175,23 @@ class Blocks {
     return keys.ge(seen.first.unsqueeze(1)).logical_and(keys.lt(seen.limit.unsqueeze(1)));
   }
 
+  // What ALiBi adds to a block's logits. Undefined without it.
+  at::Tensor alibi(const Block& block) const {
+    at::Tensor slopes = call_.alibi_slopes;
+    if (!slopes.defined() || block.is_padding || slopes.size(0) == 0) return {};
+    slopes = slopes.to(c10::promoteTypes(call_.q.scalar_type(), at::kFloat)).unsqueeze(2);
+    at::Tensor diagonal = positions({block.diagonal, block.diagonal + block.queries.size()});
+    if (unread_) {
+      const Range& own = block.queries;
+      diagonal = unread_->diagonal().slice(0, own.begin, own.end);
+      const at::Tensor sequences = unread_->sequence_of_query().slice(0, own.begin, own.end);
+      slopes = slopes.index_select(0, sequences.clamp(0, slopes.size(0) - 1)).transpose(0, 2);
+    } else if (block.sequence && slopes.size(0) > 1) {
+      slopes = slopes.narrow(0, *block.sequence, 1);
+    }
+    return positions(block.keys).sub(diagonal.unsqueeze(1)).abs().mul(slopes.neg().unsqueeze(3));
+  }
+
   at::Tensor kept(const Block& block) const {
     if (call_.dropout_p == 0) return {};
     if (dropout_.scalar_type() == at::kBool) {
@@ -194,10 +214,13 @@ class Blocks {
       mask = mask.is_floating_point() ? mask.where(seen, -std::numeric_limits<double>::infinity())
                                       : mask.logical_and(seen);
     }
+    if (const at::Tensor bias = alibi(block); bias.defined()) {
+      mask = mask.defined() ? bias.add(additive_mask(mask, inputs.q)) : bias;
+    }
     Call call = call_.with({inputs.q, inputs.k, inputs.v, mask, inputs.sinks});
     call.causal = call.bottom_right = false;  // The mask now says all of these.
     call.window_left = call.window_right = std::nullopt;
-    call.q_starts = call.kv_starts = at::Tensor();
+    call.q_starts = call.kv_starts = call.alibi_slopes = at::Tensor();
     if (const auto out = fuses_ ? fused_attention(call) : std::nullopt) {
       return {.out = *out, .lse = no_lse(inputs.q)};
     }

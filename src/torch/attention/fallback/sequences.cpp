@@ -56,11 +56,11 @@ UnreadSequences::UnreadSequences(const Call& call) {
   is_spoilt_ = at::zeros_like(is_sequence_);
 
   const at::Tensor aligned = of_query_.add(call.bottom_right ? 1 : 0);
-  const at::Tensor diagonal = at::arange(call.q.sym_size(2), q_edges.options())
-                                  .add(kv_edges.sub(q_edges).gather(0, aligned));
+  diagonal_ = at::arange(call.q.sym_size(2), q_edges.options())
+                  .add(kv_edges.sub(q_edges).gather(0, aligned));
   const at::Tensor limits = kv_edges.slice(0, 1).mul(is_sequence_);
   visible_ = within_window(
-      call, diagonal, {kv_edges.gather(0, of_query_).clamp_min(0), limits.gather(0, of_query_)});
+      call, diagonal_, {kv_edges.gather(0, of_query_).clamp_min(0), limits.gather(0, of_query_)});
 }
 
 at::Tensor UnreadSequences::finite(const at::Tensor& tensor, const at::Tensor& pieces) {

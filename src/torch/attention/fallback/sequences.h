@@ -21,6 +21,8 @@ class UnreadSequences {
   explicit UnreadSequences(const Call& call);
 
   const VisibleKeys& visible_keys() const { return visible_; }
+  const at::Tensor& diagonal() const { return diagonal_; }           // Each query's own key.
+  at::Tensor sequence_of_query() const { return of_query_.sub(1); }  // Out of range in padding.
 
   // NaN survives a weight of 0. So each input gives up what is not finite, and its sequence is
   // noted as spoilt. Tensors are [1, heads, tokens, ...].
@@ -41,6 +43,7 @@ class UnreadSequences {
   at::Tensor of_query_, of_key_;
   at::Tensor is_sequence_, is_spoilt_;  // By piece.
   at::Tensor is_malformed_;
+  at::Tensor diagonal_;
   VisibleKeys visible_;
 };
 

@@ -1,0 +1,58 @@
+// The summary of a block-sparse mask, made without ever holding the whole mask.
+//
+// Lists say which blocks of the scores are partly visible and which wholly, as FlexAttention's do.
+// All others are hidden. Only 64 x 64 blocks that are partly visible get a slot for their bits:
+//
+//   1. assign_slots() gives out the slots, and says which scores each one stands for.
+//   2. The caller works out which of those are visible.
+//   3. summarise_slots() stores that. The summary is then a `mask_summary` for attention.h.
+//
+// Calls queue their work and throw as those of attention.h do.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <array>
+#include <cstdint>
+
+#include "tilewave/tensor.h"
+
+namespace tilewave {
+
+// A summary with `slots` needs this many words for each block, and this many more for each slot.
+inline constexpr std::int64_t kSparseWordsPerBlock = 2;
+inline constexpr std::int64_t kWordsPerSlot = 256;
+
+// Contiguous arrays in device memory. A batch or heads that are fewer than the mask's repeat.
+struct BlockList {
+  std::array<std::int64_t, 4> sizes{};    // [batch, heads, rows of blocks, capacity of a row]
+  const std::int32_t* counts = nullptr;   // For each row: how many of its entries count.
+  const std::int32_t* columns = nullptr;  // Each entry is a block's place along the keys.
+};
+
+struct BlockMask {
+  std::array<std::int64_t, 4> sizes{};  // [batch, heads, q_len, kv_len]
+  std::int64_t block_queries = 128;
+  std::int64_t block_keys = 128;
+  BlockList partial;
+  BlockList
+      full;  // May be empty. Unless both sides are multiples of 64, its blocks take slots too.
+};
+
+// The scores of one slot. Queries and keys past the end repeat the last. An unused slot is all 0.
+struct SlotScores {
+  std::array<std::int32_t, MaskSummary::kBlockSide> queries, keys;
+  std::int32_t batch, head;
+  std::int32_t block;  // The library's own.
+};
+
+// `scores` has `count` + 1 entries in device memory, of which the last is scratch. `count` is at
+// most the summary's slots. If the mask needs more, the kernel ends with a failed assertion.
+void assign_slots(const BlockMask& mask, const MaskSummary& summary, SlotScores* scores,
+                  std::int64_t count, cudaStream_t stream);
+
+// `visible` is kBool [slots, 1, 64, 64], with any strides, for the slots from `first` on.
+void summarise_slots(const TensorView& visible, std::int64_t first, const SlotScores* scores,
+                     const MaskSummary& summary, cudaStream_t stream);
+
+}  // namespace tilewave

@@ -1,0 +1,1 @@
+"""FlexAttention under `enable()`. docs/flex.md explains how calls get here."""

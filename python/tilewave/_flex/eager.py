@@ -1,0 +1,55 @@
+"""In place of the kernels that FlexAttention's operators have outside Inductor's code."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewave._flex import passes
+from tilewave._flex.call import Call, places_read
+from tilewave._flex.mask import BlockList, BlockMask
+from tilewave._internals.flex import indexing_under_vmap
+from tilewave._library import ops
+
+
+def _mask_of(call: Call) -> BlockMask | None:
+    if not call.has_mask:
+        return None
+    mask_mod, lists = call.block_mask[-1], call.lists
+
+    def at_one_place(*place: Tensor) -> Any:
+        with indexing_under_vmap():
+            return mask_mod(*place, *call.mask_values)
+
+    def rule(batch: Tensor, head: Tensor, queries: Tensor, keys: Tensor) -> Any:
+        mapped: Callable[..., Any] = at_one_place
+        for dims in (None, None, None, 0), (None, None, 0, None), 0:
+            mapped = torch.vmap(mapped, dims)
+        return mapped(batch.flatten(), head.flatten(), queries.flatten(1), keys.flatten(1))
+
+    full = None if lists[2] is None else BlockList(*lists[2:])
+    return BlockMask(BlockList(*lists[:2]), full, call.block, rule, places_read(mask_mod))
+
+
+def _options(call: Call, inputs: tuple[Tensor, ...], is_backward: bool) -> Any:
+    if not ops._is_enabled():
+        return None
+    return call.kernel_options(inputs, call.lists[0], call.block_mask[-1], is_backward)
+
+
+def forward(stock: Callable[..., Any], *args: Any) -> Any:
+    inputs, call = args[:3], Call(*args[3:])
+    if (options := _options(call, inputs, is_backward=False)) is None:
+        return stock(*args)
+    with torch.no_grad():
+        out, lse = passes.forward(*inputs, _mask_of(call), *options)  # type: ignore[call-arg]
+    return out, lse, torch.empty_like(lse)
+
+
+def backward(stock: Callable[..., Any], *args: Any) -> Any:
+    tensors, call = args[:7], Call(args[7], *args[9:])
+    if (options := _options(call, tensors[:3], is_backward=True)) is None:
+        return stock(*args)
+    with torch.no_grad():
+        return *passes.backward(*tensors, _mask_of(call), *options), ()  # type: ignore[call-arg]
