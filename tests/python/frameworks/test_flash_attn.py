@@ -89,6 +89,7 @@ def test_signature_is_flash_attentions(name):
     assert [(p.name, p.default) for p in parameters] == list(expected.items())
     assert {p.kind for p in parameters} == {inspect.Parameter.POSITIONAL_OR_KEYWORD}
     assert name in flash_attn.__all__
+    assert getattr(flash_attn.flash_attn_interface, name) is getattr(flash_attn, name)
 
 
 @either_device
@@ -146,11 +147,28 @@ def test_which_keys_are_seen_and_what_return_attn_probs_gives(options, rows, is_
     assert_counted(device, 1, 0)
 
 
+@either_device
+@every_function
+def test_a_window_may_be_tensors(name, device):
+    function, given = getattr(flash_attn, name), arguments(name, device)
+    for sides in ((17, 3), (-1, 9), (5, -1), (200, 200)):
+        expected = function(**given, window_size=sides)
+        tensor = torch.tensor(sides, device=device)
+        for window in (tensor, tensor.cpu().int(), tuple(tensor), [tensor[:1], sides[1]]):
+            assert torch.equal(function(**given, window_size=window), expected), window
+
+
+@every_function
+def test_alibi_slopes_reach_attention(name):
+    function, given, slopes = getattr(flash_attn, name), arguments(name), torch.rand(4)
+    assert torch.equal(
+        function(**given, alibi_slopes=slopes), with_attention(given, alibi_slopes=slopes)
+    )
+
+
 @every_function
 def test_missing_options_raise_by_name(name):
     function, given = getattr(flash_attn, name), arguments(name)
-    with pytest.raises(NotImplementedError, match="alibi_slopes"):
-        function(**given, alibi_slopes=torch.ones(4))
     with pytest.raises(NotImplementedError, match="return_attn_probs needs dropout_p=0"):
         function(**given, dropout_p=0.1, return_attn_probs=True)
     if name == "flash_attn_varlen_func":
@@ -164,6 +182,11 @@ def test_missing_options_raise_by_name(name):
         ("func", {"k": torch.ones(9, 2, 64)}, r"k must be \[batch, seqlen, heads, head_dim\]"),
         ("func", {"window_size": (3,)}, r"window_size must be \(left, right\)"),
         ("func", {"window_size": 5}, r"window_size must be \(left, right\)"),
+        ("func", {"window_size": torch.tensor(5)}, r"window_size must be \(left, right\)"),
+        ("func", {"window_size": torch.ones(2, 2).int()}, r"window_size must be \(left, right\)"),
+        ("func", {"window_size": torch.tensor([2.5, 0])}, "window_size is .* 64-bit int"),
+        ("func", {"window_size": (torch.tensor(2.5), 0)}, "window_size is .* 64-bit int"),
+        ("func", {"window_size": (torch.tensor([2, 3]), 0)}, "window_size is .* 64-bit int"),
         ("kvpacked_func", {"kv": torch.ones(2, 9, 3, 2, 64)}, r"kv must be \[batch, seqlen, 2, "),
         ("varlen_qkvpacked_func", {"qkv": torch.ones(1, 9, 3, 2, 64)}, r"qkv must be \[tokens, 3"),
         ("varlen_func", {"q": torch.ones(1, 150, 4, 64)}, r"q must be \[tokens, heads, head_dim\]"),

@@ -124,3 +124,15 @@ def test_lengths_recompile_only_where_the_window_changes_its_meaning(is_packed):
         with torch.compiler.set_stance("default" if may_compile else "fail_on_recompile"):
             out = compiled(*revealing(*lengths, "cpu"), *starts, *lengths)
         assert torch.equal(out[:, 0, : lengths[1]] > 0, visible_keys(*lengths, (7, 7), lengths[1]))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("captures_scalars", [False, True])
+@pytest.mark.parametrize("form", [torch.clone, torch.unbind], ids=["tensor", "tensor sides"])
+def test_compiled_code_follows_a_window_that_is_a_tensor(form, captures_scalars):
+    inputs = [t[None] for t in revealing(16, 4, "cpu")]
+    compiled = torch.compile(flash_attn.flash_attn_func, backend="aot_eager")
+    with torch._dynamo.config.patch(capture_scalar_outputs=captures_scalars):
+        for window in ((1, 2), (-1, 3), (4, 4)):
+            out = compiled(*inputs, window_size=form(torch.tensor(window)))
+            assert torch.equal(out[0, :, 0, :4] > 0, visible_keys(16, 4, window, 4)), window
