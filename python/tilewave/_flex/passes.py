@@ -1,10 +1,11 @@
 """FlexAttention's two passes, on the kernels. Its log-sum-exp is in base 2.
 
-Like PyTorch's own, the backward pass evaluates the mask again. So nothing of it is kept, and either
-pass may be PyTorch's.
+A mask's summary lives as long as the log-sum-exp does. A backward pass that finds none, as after
+PyTorch's forward pass or an offload, evaluates the mask again.
 """
 
 import math
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -13,21 +14,24 @@ from tilewave._flex.mask import BlockMask
 from tilewave._library import ops
 
 _LN_2 = math.log(2)
+_summaries: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
 
 
 def _arguments(
-    q: Tensor, k: Tensor, v: Tensor, mask: BlockMask | None, scale: float, cap: float
+    q: Tensor, k: Tensor, v: Tensor, summary: Tensor | None, scale: float, cap: float
 ) -> tuple[object, ...]:
     if k.size(0) != q.size(0):
         k, v = k.expand(q.size(0), -1, -1, -1), v.expand(q.size(0), -1, -1, -1)
-    summary = None if mask is None else mask.summary(q, k)
     return q, k, v, summary, 0.0, False, scale, None, None, False, cap
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, mask: BlockMask | None, scale: float, cap: float
 ) -> tuple[Tensor, Tensor]:
-    out, lse, _ = ops.attention.default(*_arguments(q, k, v, mask, scale, cap))
+    summary = None if mask is None else mask.summary(q, k)
+    out, lse, _ = ops.attention.default(*_arguments(q, k, v, summary, scale, cap))
+    if summary is not None:
+        _summaries[lse.untyped_storage()] = summary
     return out, lse.div_(_LN_2)
 
 
@@ -43,6 +47,9 @@ def backward(
     scale: float,
     cap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    summary = None if mask is None else _summaries.pop(lse.untyped_storage(), None)
+    if mask is not None and summary is None:
+        summary = mask.summary(q, k)
     grad_q, grad_k, grad_v, _, _ = ops.attention_backward.default(
         torch.zeros_like(out) if grad_out is None else grad_out,
         None if grad_lse is None else grad_lse / _LN_2,
@@ -50,7 +57,7 @@ def backward(
         lse * _LN_2,
         None,
         False,
-        *_arguments(q, k, v, mask, scale, cap),
+        *_arguments(q, k, v, summary, scale, cap),
     )
     if k.size(0) != q.size(0):
         grad_k, grad_v = grad_k.sum(0, keepdim=True), grad_v.sum(0, keepdim=True)

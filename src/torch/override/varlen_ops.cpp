@@ -3,6 +3,7 @@
 // PyTorch's.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <torch/headeronly/version.h>
 
 #include <array>
 #include <cstdint>
@@ -27,6 +28,12 @@ constexpr auto kVarlenArguments = std::to_array<std::string_view>({
     "philox_seed", "philox_offset"});
 // clang-format on
 
+// cuDNN's `lse` is [tokens, heads, 1] in torch 2.11, and [heads, tokens] from 2.14 on, where
+// varlen_attn() begins to use it. For the releases between them that is not known.
+constexpr bool kHasTokensFirstInLse = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 11;
+constexpr bool kKnowsCudnnsLse =
+    kHasTokensFirstInLse || TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14;
+
 enum class Varlen : bool { kFlash, kCudnn };
 
 class VarlenCall {
@@ -41,7 +48,7 @@ class VarlenCall {
         v_(arguments.tensor("value")) {}
 
   Problem why_handed_back() const {
-    if (is_cudnn_ && !is_packed_) return "private operator";
+    if (is_cudnn_ && !(is_packed_ && kKnowsCudnnsLse)) return "private operator";
     if (const auto name = arguments_.other_than(kVarlenArguments)) return "argument " + *name;
     if (arguments_.flag("return_debug_mask")) return "return_debug_mask";
     // Nothing in the saved state says whose forward made it, and the two drop different weights.
@@ -105,7 +112,7 @@ class VarlenCall {
     launch_forward(call, {.out = heads_first(out), .lse = batched(lse)});
     if (is_cudnn_) {
       return {out,
-              lse,
+              kHasTokensFirstInLse ? lse.t().unsqueeze(2).contiguous() : lse,
               call.q_starts,
               call.kv_starts,
               *arguments_.find("max_q"),
@@ -120,8 +127,9 @@ class VarlenCall {
 
   Stack backward(const Call& call) const {
     const at::Tensor q = at::empty_like(q_), k = at::empty_like(k_), v = at::empty_like(v_);
-    const Saved saved{.out = heads_first(arguments_.tensor("out")),
-                      .lse = batched(arguments_.tensor("logsumexp"))};
+    at::Tensor lse = arguments_.tensor("logsumexp");
+    if (is_cudnn_ && kHasTokensFirstInLse) lse = lse.squeeze(-1).t();
+    const Saved saved{.out = heads_first(arguments_.tensor("out")), .lse = batched(lse)};
     const at::Tensor grad_lse = arguments_.tensor("grad_logsumexp");
     launch_backward(
         call, saved,

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import stock
 from checks import either_device
@@ -46,4 +47,6 @@ def step(dtype, device):
 def test_flux_has_stocks_loss_and_gradients(device):
     with stock.every_call_served(device, 3, 3):
         ours = step(torch.bfloat16, device)
-    stock.assert_as_accurate(ours, step(torch.bfloat16, device), step(torch.float32, device))
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # cuDNN's gradients are far off in torch 2.11.
+        theirs = step(torch.bfloat16, device)
+    stock.assert_as_accurate(ours, theirs, step(torch.float32, device))

@@ -44,6 +44,7 @@ def step(in_bfloat16, device, folder, **settings):
         bf16=in_bfloat16,
         use_cpu=device == "cpu",
         pad_to_multiple_of=None,
+        optim="sgd",
         save_strategy="no",
         report_to="none",
         **settings,

@@ -225,6 +225,7 @@ def test_a_patch_of_every_modules_call_is_not_bypassed(cpu, monkeypatch, name):
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_projection_may_become_a_traced_module(cpu):
     layer, x = mlp_of(cpu), rows(cpu, dtype=torch.float32)
     expected = layer(x)

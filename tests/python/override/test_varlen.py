@@ -136,7 +136,6 @@ def cudnn_passes(call, scopes):
         saved = out, lse, *rest[4:6], None
         return (
             out,
-            lse,
             *aten._cudnn_attention_backward(call.grad_out, *inputs, *saved, *lengths, 0.0, causal),
         )
 
@@ -146,9 +145,7 @@ def cudnn_passes(call, scopes):
 def test_either_half_of_cudnns_packed_operators_may_be_ours(causal, our_forward, our_backward):
     call = BASE.but(q_len=(70, 129, 33, 200), group=1, causal=causal).call()
     scopes = [tilewave.enable if ours else tilewave.disable for ours in (our_forward, our_backward)]
-    out, lse, *grads = cudnn_passes(call, scopes)
-    assert_accurate([out, *grads], call)
-    assert lse.shape == (call.q.size(1), call.q.size(0))
+    assert_accurate(cudnn_passes(call, scopes), call)
     assert_served(our_forward, our_backward)
 
 
