@@ -33,6 +33,10 @@ class Stats(TypedDict):
     optimizer: Calls
 
 
+# The groups of attention's counters from which a reset has removed calls.
+attention_was_reset: set[str] = set()
+
+
 @untraced
 def stats(reset: bool = False) -> Stats:
     """Return a snapshot of the process-wide counters, as a plain dict.
@@ -53,4 +57,6 @@ def stats(reset: bool = False) -> Stats:
     for name, count in counts.items():
         group, _, key = name.rpartition(".")
         (result.setdefault(group, {}) if group else result)[key] = count
+    if reset:
+        attention_was_reset.update(g for g in ("served", "handed_back") if result[g]["forward"])
     return cast(Stats, result)

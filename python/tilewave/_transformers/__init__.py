@@ -1,1 +1,1 @@
-"""`attn_implementation="tilewave"` for `transformers`, which no module here imports at its top."""
+"""The routes from `transformers` to the kernels. No module here imports it at its top."""

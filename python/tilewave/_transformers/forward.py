@@ -1,7 +1,6 @@
 """The attention function that a model calls."""
 
 import math
-import warnings
 from functools import partial
 from typing import Any
 
@@ -9,22 +8,11 @@ import torch
 from torch import Tensor
 
 import tilewave
-from tilewave._transformers import lengths
+from tilewave._transformers import keywords, lengths, packed
 from tilewave._transformers.lengths import PREFIX
 from tilewave._transformers.mask import Mask
 from tilewave._transformers.packing import ids_from_lengths, sequences_of
 from tilewave._transformers.window_mask import WindowMask
-
-# Models pass on all the keyword arguments that they were given, so unknown ones must be ignored.
-# These would change the result. test_internals.py fails when a model starts to give a new one.
-_REFUSED = {
-    "cache": "a paged cache",
-    "block_table": "a paged cache",
-    "indices": "sparse attention",
-    "block_indices": "sparse attention",
-    "sinks": "a sink for each query",
-    "head_mask": "a mask over heads",
-}
 
 
 def attention_forward(
@@ -50,7 +38,8 @@ def attention_forward(
     mask that is None.
     """
     lengths.raise_if_any_were_wrong()
-    _check_supported(kwargs)
+    if unsupported := keywords.why_unsupported(module, attention_mask, kwargs):
+        raise NotImplementedError(f"{PREFIX} does not support {unsupported}")
     if is_causal is None:
         is_causal = getattr(module, "is_causal", False)
     if query.size(0) != key.size(0):  # Learned queries, which the batch shares.
@@ -68,7 +57,7 @@ def attention_forward(
         else:
             cu_seq_lens_k = _checked_once(mask, "k", cu_seq_lens_k, kwargs)
     else:
-        if position_ids is not None and not is_causal and _is_cross_attention(module):
+        if position_ids is not None and not is_causal and is_cross_attention(module):
             position_ids = None  # They are the decoder's, and say nothing of the keys.
         ids_q, cu_seq_lens_q = sequences_of(mask, position_ids, is_causal)
         ids_k, cu_seq_lens_k = ids_q, cu_seq_lens_q
@@ -102,6 +91,9 @@ def attention_forward(
             ids_q, ids_k = (ids_from_lengths(each, batch, q_len) for each in given)
 
     if ids_q is not None and ids_k is not None:
+        is_plain = dense is None and position_bias is None and q_len == key.size(2)
+        if is_plain and q_len > packed.LONGEST_MASKED_ROW:
+            return packed.attend_by_ids((query, key, value), ids_q, options).contiguous(), None
         apart = partial(_kept_apart, dense, ids_q, ids_k, key.device)
         dense = apart() if given else mask.once(f"apart on {key.device}", apart, ids_q)
     if position_bias is not None:
@@ -112,17 +104,7 @@ def attention_forward(
     return lengths.nan_if_wrong(out.transpose(1, 2), *given).contiguous(), None
 
 
-def _check_supported(kwargs: dict[str, Any]) -> None:
-    for name, feature in _REFUSED.items():
-        if kwargs.get(name) is not None:
-            raise NotImplementedError(f"{PREFIX} does not support `{name}` ({feature})")
-    if kwargs.get("output_attentions"):
-        warnings.warn(
-            f'{PREFIX} returns no weights for `output_attentions=True`; use "eager"', stacklevel=3
-        )
-
-
-def _is_cross_attention(module: torch.nn.Module) -> bool:
+def is_cross_attention(module: torch.nn.Module) -> bool:
     """For a layer that is not causal. Models have no one way to say it."""
     return (
         "Cross" in type(module).__name__
@@ -152,23 +134,14 @@ def _checked_once(mask: Mask, side: str, given: Tensor, kwargs: dict[str, Any]) 
 
 
 def _attend_packed(
-    inputs: tuple[Tensor, Tensor, Tensor],
-    starts_q: Tensor,
-    starts_k: Tensor,
-    options: dict[str, Any],
+    inputs: packed.Inputs, starts_q: Tensor, starts_k: Tensor, options: dict[str, Any]
 ) -> Tensor:
-    """To [batch, tokens, heads, dim], with the rows laid end to end."""
-    batch, _, q_len, _ = inputs[0].shape
-    q, k, v = (t.transpose(1, 2).flatten(0, 1) for t in inputs)
-    for name, starts in (("cu_seqlens_q", starts_q), ("cu_seqlens_k", starts_k)):
-        options = options | {name: starts if starts.is_cpu else starts.to(q.device)}
     try:
-        out: Tensor = tilewave.attention(q, k, v, **options)
+        return packed.attend_by_lengths(inputs, starts_q, starts_k, options)
     except ValueError:
         # The fallback reads the lengths, and would blame the -1 that the check left there.
         lengths.raise_if_any_were_wrong()
         raise
-    return torch.unflatten(out, 0, (batch, q_len))
 
 
 def _as_mask(given: Mask | Tensor | None, query: Tensor, key: Tensor, is_causal: bool) -> Mask:

@@ -1,12 +1,20 @@
 """Registers the implementation with `transformers`, now or whenever that is imported."""
 
+from collections.abc import Callable
+from functools import wraps
 from types import ModuleType
+from typing import Any
 
 from tilewave._import_hook import when_imported
+from tilewave._internals.transformers import NAME_CHECKS, implementation_of
+from tilewave._transformers import flash_names, towers
 from tilewave._transformers.forward import attention_forward
 from tilewave._transformers.mask import make_mask
 
 NAME = "tilewave"
+
+# The implementation that each class of model was last given, for the summary at exit.
+implementations: dict[str, str | None] = {}
 
 
 def register_when_imported() -> None:
@@ -14,7 +22,34 @@ def register_when_imported() -> None:
 
 
 def _register(modeling: ModuleType, masking: ModuleType) -> None:
-    functions = modeling.AttentionInterface
+    functions, masks = modeling.AttentionInterface, masking.AttentionMaskInterface
     # First the mask: without one, transformers would drop the padding in silence.
-    masking.AttentionMaskInterface.register(NAME, make_mask)
+    masks.register(NAME, make_mask)
     functions.register(NAME, attention_forward)
+
+    # All is looked up before anything is wrapped, since a failure here is tried again.
+    model = modeling.PreTrainedModel
+    flash = [(name, masks()[name], functions()[name]) for name in flash_names.NAMES]
+    methods = {name: flash_names.accepting(getattr(model, name)) for name in NAME_CHECKS}
+    for name in ("post_init", "set_attn_implementation"):
+        methods[name] = _noting_the_model(getattr(model, name))
+    for name, mask, function in flash:
+        masks.register(name, flash_names.masking(mask))
+        functions.register(name, flash_names.attending(name, function))
+    for name, method in methods.items():
+        setattr(model, name, method)
+
+
+def _noting_the_model(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(stock)
+    def method(model: Any, *args: Any, **kwargs: Any) -> Any:
+        result = stock(model, *args, **kwargs)
+        for module in model.modules():
+            name = implementation_of(vars(module).get("config"))
+            if name == NAME:
+                towers.pack_calls_of(module)
+            if hasattr(type(module), "post_init"):
+                implementations[type(module).__name__] = name
+        return result
+
+    return method

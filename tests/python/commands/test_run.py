@@ -78,6 +78,73 @@ def test_the_exit_status_is_the_scripts_and_no_calls_are_reported_too(python, tm
     )
 
 
+TRAIN = """
+def train(model, *inputs):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model(*inputs)[0].sum().backward()
+    optimizer.step()
+
+linear = torch.nn.Linear(2, 2), torch.ones(2)
+"""
+UNSERVED = "this process trained, but no attention call reached tilewave. "
+
+
+def test_only_a_process_that_trained_without_attention_says_so(python, tmp_path):
+    (tmp_path / "train.py").write_text(
+        ATTEND
+        + TRAIN
+        + """
+import os, sys, tilewave
+
+def run(job):
+    os.environ["RANK"] = job
+    if job in ("attends", "resets"):
+        attend(1)
+        tilewave.stats(reset=job == "resets")
+    if job == "disabled":
+        tilewave.disable()
+    if job == "package":
+        sys.modules["flash_attn"] = os
+    if job != "idle":
+        train(*linear)
+
+# This process is a launcher with an optimizer, and its loader's worker makes an autograd graph.
+torch.optim.SGD(linear[0].parameters())
+loader = torch.utils.data.DataLoader(
+    range(2), num_workers=1, collate_fn=lambda _: linear[0](linear[1]).detach()
+)
+list(loader)
+for job in ("idle", "attends", "resets", "plain", "disabled", "package"):
+    child = torch.multiprocessing.get_context("fork").Process(target=run, args=(job,))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+"""
+    )
+    done = python("train.py", TILEWAVE="attention", CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count(UNSERVED) == 3
+    reasons = dict(re.findall(rf"tilewave \(rank (\w+)\): {UNSERVED}(.*)", done.stderr))
+    assert "its own products and softmax" in reasons["plain"]
+    assert reasons["plain"].endswith("It did not use a GPU either.")
+    assert "tilewave.disable()" in reasons["disabled"]
+    assert "kernels of flash_attn" in reasons["package"]
+
+
+def test_eager_attention_is_named_and_a_compiled_optimizer_stays_whole(python):
+    pytest.importorskip("transformers")
+    script = """
+from decoders import decoder
+model = decoder("mistral", implementation="eager")
+optimizer = torch.optim.AdamW(model.lm_head.parameters())
+model(torch.ones(1, 4, dtype=torch.long)).logits.sum().backward()
+print(torch._dynamo.explain(optimizer.step)().graph_count)
+"""
+    done = python("-c", "import torch" + script, TILEWAVE="1")
+    assert done.stdout == "1\n", done.stderr
+    assert f'tilewave: {UNSERVED}MistralForCausalLM has attn_implementation="eager"' in done.stderr
+
+
 def test_children_report_their_own_calls_and_idle_workers_nothing(python, tmp_path):
     (tmp_path / "train.py").write_text(
         ATTEND

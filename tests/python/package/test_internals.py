@@ -12,7 +12,7 @@ import pytest
 
 import tilewave
 from tilewave import _internals
-from tilewave._transformers import forward
+from tilewave._transformers import forward, keywords
 
 PARTS = [
     pkgutil.resolve_name(f"tilewave._internals.{module.name}:PART")
@@ -83,18 +83,14 @@ def test_no_other_module_uses_a_private_name():
             assert not private_names(path.read_text()), f"{path} must take them from _internals"
 
 
-# The mask has the window. The others are read from `**kwargs`.
-OTHER_KEYWORDS = "sliding_window deterministic max_length_q max_length_k output_attentions"
-
-
 def test_every_keyword_that_a_model_gives_its_attention_is_known():
-    """At run time an unknown one must be ignored, so a new one needs a decision here."""
+    """At run time an unknown one may get only a warning, so a new one needs a decision here."""
     models = Path(pytest.importorskip("transformers").__file__).with_name("models")
-    known = {*inspect.signature(forward.attention_forward).parameters, *forward._REFUSED}
+    known = {*inspect.signature(forward.attention_forward).parameters, *keywords.REFUSED}
     given = {}
     for path in models.glob("*/modeling_*.py"):
         for call in re.findall(r"(?s)attention_interface(\(\n.*?\n *\))", path.read_text()):
-            keywords = ast.parse(f"f{call}", mode="eval").body.keywords
-            given |= {keyword.arg: path.name for keyword in keywords if keyword.arg}
+            named = ast.parse(f"f{call}", mode="eval").body.keywords
+            given |= {keyword.arg: path.name for keyword in named if keyword.arg}
     assert "scaling" in given
-    assert {name: given[name] for name in given.keys() - known - {*OTHER_KEYWORDS.split()}} == {}
+    assert {name: given[name] for name in given.keys() - known - keywords.UNDERSTOOD} == {}
