@@ -77,7 +77,8 @@ def attend_by_ids(inputs: Inputs, ids: Tensor, options: dict[str, Any]) -> Tenso
     first, last = index.where(is_start, tokens).amin(1), index.where(is_start, 0).amax(1)
     # A block with no start repeats the entry before it.
     entries = torch.stack([first.minimum(last), last], dim=1).flatten().cummax(dim=0).values
-    starts = F.pad(entries, (0, 1), value=tokens).int()
+    # Not F.pad, whose value would tie a compiled graph to this number of tokens.
+    starts = torch.cat([entries, entries.new_full((1,), tokens)]).int()
     outer = attend_by_lengths(inputs, starts, starts, options)
 
     is_inner = (index >= first[:, None]) & (index < last[:, None])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -12,32 +13,49 @@ from tilewave._transformers.forward import attention_forward
 from tilewave._transformers.mask import make_mask
 
 NAME = "tilewave"
+_MODELING, _MASKING = "transformers.modeling_utils", "transformers.masking_utils"
 
 # The implementation that each class of model was last given, for the summary at exit.
 implementations: dict[str, str | None] = {}
 
 
 def register_when_imported() -> None:
-    when_imported(("transformers.modeling_utils", "transformers.masking_utils"), _register)
+    when_imported((_MODELING, _MASKING), _register)
+    when_imported((_MODELING,), _wrap)
 
 
 def _register(modeling: ModuleType, masking: ModuleType) -> None:
     functions, masks = modeling.AttentionInterface, masking.AttentionMaskInterface
+    flash_masks = {name: flash_names.masking(masks()[name]) for name in flash_names.NAMES}
     # First the mask: without one, transformers would drop the padding in silence.
-    masks.register(NAME, make_mask)
+    for name, mask in {NAME: make_mask, **flash_masks}.items():
+        masks.register(name, mask)
     functions.register(NAME, attention_forward)
 
+
+def _wrap(modeling: ModuleType) -> None:
     # All is looked up before anything is wrapped, since a failure here is tried again.
-    model = modeling.PreTrainedModel
-    flash = [(name, masks()[name], functions()[name]) for name in flash_names.NAMES]
-    methods = {name: flash_names.accepting(getattr(model, name)) for name in NAME_CHECKS}
+    functions, model = modeling.AttentionInterface, modeling.PreTrainedModel
+    flash = {name: flash_names.attending(name, functions()[name]) for name in flash_names.NAMES}
+    methods = {
+        name: _with_masks(flash_names.accepting(getattr(model, name))) for name in NAME_CHECKS
+    }
     for name in ("post_init", "set_attn_implementation"):
         methods[name] = _noting_the_model(getattr(model, name))
-    for name, mask, function in flash:
-        masks.register(name, flash_names.masking(mask))
-        functions.register(name, flash_names.attending(name, function))
+    for name, function in flash.items():
+        functions.register(name, function)
     for name, method in methods.items():
         setattr(model, name, method)
+
+
+def _with_masks(check: Callable[..., str]) -> Callable[..., str]:
+    @wraps(check)
+    def method(*args: Any, **kwargs: Any) -> str:
+        # "tilewave" waits for this module, which a model with no masks may never import.
+        import_module(_MASKING)
+        return check(*args, **kwargs)
+
+    return method
 
 
 def _noting_the_model(stock: Callable[..., Any]) -> Callable[..., Any]:

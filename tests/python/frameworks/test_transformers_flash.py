@@ -333,6 +333,17 @@ def test_long_compiled_rows_get_no_square_mask(implementation, rows, device, mon
     assert [shape for shape in shapes if shape.count(140) > 1] == []
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_new_length_by_ids_needs_no_new_graph(monkeypatch):
+    monkeypatch.setattr(tilewave, "attention", lambda q, *_, **__: q)  # The fallback has loops.
+    compiled = torch.compile(packed.attend_by_ids, fullgraph=True, dynamic=True, backend="eager")
+    for length, stance in ((400, "default"), (700, "fail_on_recompile")):
+        q = torch.randn(1, 2, length, 8)
+        with torch.compiler.set_stance(stance):
+            out = compiled((q, q, q), torch.arange(length)[None] // 50, {})
+        assert torch.equal(out, q.transpose(1, 2))
+
+
 @either_device
 @pytest.mark.parametrize("share_of_starts", [0, 0.004, 0.1, 1])
 @pytest.mark.parametrize(("rows", "length"), [(1, 512), (3, 301)])

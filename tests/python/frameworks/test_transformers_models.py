@@ -1,5 +1,6 @@
 """Vision towers, sparse attention, and the keywords that models give their attention function."""
 
+import subprocess
 import sys
 import warnings
 
@@ -62,6 +63,27 @@ def test_a_vision_tower_makes_one_call_in_each_layer(is_set_later, implementatio
             results.append({"gradients": torch.cat([grad.flatten() for grad in grads])})
     assert_counted(device, 3, 3)
     assert_close_in_float32(*results)
+
+
+WITHOUT_MASKS = """
+import sys, torch, tilewave
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedConfig, PreTrainedModel
+
+class Tower(PreTrainedModel):
+    _supports_flash_attn = is_causal = True
+
+assert "transformers.masking_utils" not in sys.modules
+tilewave.enable()
+for name in ("flash_attention_2", "tilewave"):
+    model = Tower(PreTrainedConfig(attn_implementation=name))
+    ALL_ATTENTION_FUNCTIONS[name](model, *torch.ones(3, 1, 2, 4, 8), None)
+assert tilewave.stats()["reasons"] == {"device cpu": 2}
+"""
+
+
+def test_a_model_that_imports_no_masks_is_served(tmp_path):
+    (tmp_path / "tower.py").write_text(WITHOUT_MASKS)
+    subprocess.run([sys.executable, tmp_path / "tower.py"], check=True, timeout=300)
 
 
 def sparse_model(implementation):
