@@ -1,6 +1,7 @@
 add_executable(
   tilewave_tests
   attention/arguments_test.cpp
+  attention/block_mask_test.cpp
   attention/cases.cpp
   attention/cases_test.cpp
   attention/device_call.cpp

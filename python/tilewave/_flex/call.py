@@ -52,7 +52,7 @@ class Call:
         }
         reason = next((f"flex {name}" for name, holds in refusals.items() if holds), None)
         if reason := reason or ops._why_flex_is_refused(*inputs):
-            ops._count_flex_hand_back(reason, is_backward, inputs[0].is_cuda)
+            ops._count_hand_back(reason, is_backward, inputs[0].is_cuda)
             return None
         return found
 

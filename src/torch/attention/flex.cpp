@@ -5,11 +5,9 @@
 #include <array>
 #include <cstdint>
 #include <optional>
-#include <string>
 #include <tuple>
 
 #include "attention/check.h"
-#include "attention/counts.h"
 #include "attention/launch.h"
 #include "tilewave/block_mask.h"
 
@@ -19,10 +17,6 @@ namespace {
 Problem why_flex_is_refused(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) {
   const Call call{q, k, v};
   return why_invalid(call) ? "invalid arguments" : why_not_own_op(call);
-}
-
-void count_flex_hand_back(const std::string& reason, bool is_backward, bool on_cuda) {
-  count_handed_back(is_backward ? Pass::kBackward : Pass::kForward, reason, on_cuda);
 }
 
 // Returns the summary, and the SlotScores as rows of int32.
@@ -46,7 +40,6 @@ std::tuple<at::Tensor, at::Tensor> assign_flex_slots(
 
 TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   library.def("_why_flex_is_refused", &why_flex_is_refused);
-  library.def("_count_flex_hand_back", &count_flex_hand_back);
   library.def("_assign_slots", &assign_flex_slots);
   library.def(
       "_summarise_slots(Tensor visible, int first, Tensor scores, Tensor(a!) summary) -> ()",

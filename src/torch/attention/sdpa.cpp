@@ -171,6 +171,11 @@ void count_subclass_call(const std::string& reason, bool on_cuda) {
   }
 }
 
+// For any other call that Python hands back.
+void count_hand_back(const std::string& reason, bool is_backward, bool on_cuda) {
+  count_handed_back(is_backward ? Pass::kBackward : Pass::kForward, reason, on_cuda);
+}
+
 }  // namespace
 
 // At the first key the override runs after autocast, in grad mode and in inference mode alike, and
@@ -192,6 +197,7 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   }
   cast_under_autocast(library, "scaled_dot_product_attention");
   library.def("_count_subclass_call", &count_subclass_call);
+  library.def("_count_hand_back", &count_hand_back);
 }
 
 }  // namespace tilewave::binding
