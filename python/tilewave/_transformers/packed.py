@@ -14,9 +14,9 @@ import tilewave
 
 Inputs = tuple[Tensor, Tensor, Tensor]
 
-# Up to here a queries x keys mask, of 256 MiB for a row, is no larger than the tensors that the
-# second call of `attend_by_ids` adds to a layer of a 7B model.
-LONGEST_MASKED_ROW = 16384
+# Up to here a queries x keys mask takes at most 16 MiB for a row, and less time than the second
+# call of `attend_by_ids` does.
+LONGEST_MASKED_ROW = 4096
 _BLOCK = 128
 
 

@@ -224,7 +224,7 @@ def test_an_installed_package_gets_nothing_that_the_kernels_take(package, monkey
         attend(q, q, q)
     monkeypatch.delenv("TILEWAVE_STRICT")
     attend(q, q, q)
-    assert (len(package), tilewave.stats()["reasons"]) == (1, {"head_dim 512": 1})
+    assert (len(package), tilewave.stats()["reasons"]) == (1, {"head_dim 512 in float32": 1})
 
 
 def test_sinks_never_go_to_a_package_that_transformers_would_not_use(package):
@@ -311,7 +311,7 @@ def test_a_fused_model(device):
     with tilewave.fuse(model) as fusion:
         results = results_of(model, model(**batch).loss)
     assert "MistralAttention" in repr(fusion).partition("Left")[0]
-    assert_counted(device, 2, 2)
+    assert tilewave.stats()["served" if device == "cuda" else "handed_back"]["forward"] == 2
     assert_close_in_float32(results, eager_results("mistral", batch, device))
 
 

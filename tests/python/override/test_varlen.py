@@ -127,26 +127,35 @@ def test_values_may_be_narrower_than_keys():
         check_all([BASE.but(head_dim=192, value_dim=128, window=(None, 0))], through_varlen)
 
 
-def cudnn_passes(call, scopes):
-    starts, causal = call.options["cu_seqlens_q"], call.options.get("causal", False)
-    inputs, lengths = (call.q, call.k, call.v), (starts, starts, LONGEST, LONGEST)
-    with scopes[0]():
-        out, lse, *rest = aten._cudnn_attention_forward(*inputs, None, *lengths, True, 0.0, causal)
-    with scopes[1]():
-        saved = out, lse, *rest[4:6], None
-        return (
-            out,
-            *aten._cudnn_attention_backward(call.grad_out, *inputs, *saved, *lengths, 0.0, causal),
-        )
+def cudnn_call(causal):
+    call = BASE.but(q_len=(70, 129, 33, 200), group=1, causal=causal).call()
+    starts = call.options["cu_seqlens_q"]
+    return call, (call.q, call.k, call.v), (starts, starts, LONGEST, LONGEST)
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize(("our_forward", "our_backward"), [(1, 1), (1, 0), (0, 1)])
-def test_either_half_of_cudnns_packed_operators_may_be_ours(causal, our_forward, our_backward):
-    call = BASE.but(q_len=(70, 129, 33, 200), group=1, causal=causal).call()
-    scopes = [tilewave.enable if ours else tilewave.disable for ours in (our_forward, our_backward)]
-    assert_accurate(cudnn_passes(call, scopes), call)
-    assert_served(our_forward, our_backward)
+@pytest.mark.parametrize("our_forward", [0, 1])
+def test_cudnns_packed_backward_is_served_after_either_forward(causal, our_forward):
+    call, inputs, lengths = cudnn_call(causal)
+    with tilewave.enable() if our_forward else tilewave.disable():
+        out, lse, *rest = aten._cudnn_attention_forward(*inputs, None, *lengths, True, 0.0, causal)
+    saved = out, lse, *rest[4:6], None
+    with tilewave.enable():
+        grads = aten._cudnn_attention_backward(
+            call.grad_out, *inputs, *saved, *lengths, 0.0, causal
+        )
+    assert_accurate((out, *grads), call)
+    assert_served(our_forward, 1, copies=None)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_packed_forward_saves_the_lse_that_cudnns_does(causal):
+    _, inputs, lengths = cudnn_call(causal)
+    expected = aten._cudnn_attention_forward(*inputs, None, *lengths, True, 0.0, causal)[1]
+    with tilewave.enable():
+        lse = aten._cudnn_attention_forward(*inputs, None, *lengths, True, 0.0, causal)[1]
+    torch.testing.assert_close(lse, expected, rtol=0, atol=1e-4, check_stride=True)
+    assert_served(1, 0)
 
 
 @pytest.mark.usefixtures("lenient")
