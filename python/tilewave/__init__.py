@@ -6,7 +6,7 @@ from importlib.metadata import version as _version
 from tilewave import _startup  # noqa: F401
 
 # isort: split
-from tilewave import _compiler, _flop_counter, _transforms  # noqa: F401
+from tilewave import _compiler, _flop_counter, _transforms, _varlen  # noqa: F401
 from tilewave._flex import hooks as _flex_hooks  # noqa: F401
 from tilewave._fuse.fusion import fuse
 from tilewave._meter.formulas import register_flop_formula

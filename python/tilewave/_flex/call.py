@@ -1,5 +1,6 @@
 """What the eager kernels and Inductor's lowerings share: a call's options, and who takes it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,24 +38,38 @@ class Call:
     def has_mask(self) -> bool:
         return self.block != [_NO_MASK, _NO_MASK]
 
-    def kernel_options(
-        self, inputs: Sequence[Tensor], counts: Tensor, mask_mod: object, is_backward: bool
-    ) -> tuple[float, float] | None:
-        """The scale and the cap. None, and the call is counted, if it must be handed back."""
-        is_fixed = isinstance(self.scale, int | float) and not self.score_values
-        found = scale_and_cap(self.score_mod, self.scale) if is_fixed else None
+    def score_source(self, score_mod: object) -> str | None:
+        if not (isinstance(self.scale, int | float) and math.isfinite(self.scale)):
+            return None
+        return scale_and_cap(score_mod, self.scale, are_numbers(self.score_values))
+
+    def why_handed_back(
+        self, inputs: Sequence[Tensor], counts: Tensor, score_source: str | None, mask_mod: object
+    ) -> str | None:
+        is_known = isinstance(mask_mod, GraphModule) and (self.has_mask or _hides_nothing(mask_mod))
         refusals = {
             "max_scores": self.options.get("OUTPUT_MAX"),
             "BACKEND FLASH": self.options.get("BACKEND") == "FLASH",
-            "score_mod": found is None,
-            "mask_mod": not isinstance(mask_mod, GraphModule),
+            "score_mod": score_source is None,
+            "mask_mod": not is_known,
             "block lists of another rank": counts.dim() != 3,
         }
         reason = next((f"flex {name}" for name, holds in refusals.items() if holds), None)
-        if reason := reason or ops._why_flex_is_refused(*inputs):
-            ops._count_hand_back(reason, is_backward, inputs[0].is_cuda)
-            return None
-        return found
+        return reason or ops._why_flex_is_refused(*inputs)
+
+
+def are_numbers(values: Sequence[Any]) -> list[bool]:
+    """The others are tensors."""
+    return [not hasattr(each, "get_device") for each in values]
+
+
+def _hides_nothing(mask_mod: GraphModule) -> bool:
+    """Whether it is `noop_mask`, as Dynamo or Inductor has it."""
+    return any(
+        str(each.target) == "new_ones"
+        or (str(each.target), each.args[1:]) == ("aten.full.default", (1,))
+        for each in mask_mod.graph.output_node().all_input_nodes
+    )
 
 
 def places_read(mask_mod: GraphModule) -> list[bool]:

@@ -1,7 +1,6 @@
 """In place of Inductor's lowerings of FlexAttention: calls of two operators of ours."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from tilewave._compiler import is_being_compiled, note_switched_trace
 from tilewave._flex import passes
-from tilewave._flex.call import Call, places_read
+from tilewave._flex.call import Call, are_numbers, places_read
 from tilewave._flex.mask import BlockList, BlockMask
 from tilewave._flex.source import function_of, source_of
 from tilewave._internals.flex import lower_to_call, lowered_node
@@ -29,26 +28,30 @@ def mark_call(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs)
 
 
-def _mask_of(
+def _mask_and_options(
     lists: list[Tensor],
     block: list[int],
-    source: str,
+    reads: list[bool],
+    is_lasting: bool,
+    mask_source: str,
+    score_source: str,
     tensors: list[Tensor],
     numbers: list[int],
     is_number: list[bool],
-    reads: list[bool],
-    is_lasting: bool,
-) -> BlockMask | None:
-    if not lists:
-        return None
-    function, kinds = function_of(source), (iter(tensors), iter(numbers))
+    for_score: int,
+) -> tuple[BlockMask | None, float, float]:
+    """Of what the two functions captured, the first `for_score` values are `score_mod`'s."""
+    kinds = iter(tensors), iter(numbers)
     values = [next(kinds[each]) for each in is_number]
+    scale, cap = function_of(score_source)(*values[:for_score])
+    if not lists:
+        return None, scale, cap
     full = BlockList(*lists[2:]) if lists[2:] else None
 
     def rule(*places: Tensor) -> Any:
-        return function(*places, *values)
+        return function_of(mask_source)(*places, *values[for_score:])
 
-    return BlockMask(BlockList(*lists[:2]), full, block, rule, reads, is_lasting)
+    return BlockMask(BlockList(*lists[:2]), full, block, rule, reads, is_lasting), scale, cap
 
 
 def _define(name: str, tensors: str, results: str, run: Callable[..., Any]) -> None:
@@ -56,16 +59,16 @@ def _define(name: str, tensors: str, results: str, run: Callable[..., Any]) -> N
 
     def real(*args: Any) -> Any:
         with torch.no_grad():
-            return run(*args[:count], _mask_of(*args[count:-2]), *args[-2:])
+            return run(*args[:count], *_mask_and_options(*args[count:]))
 
     torch.library.define(
         name,
-        f"({tensors}, Tensor[] lists, SymInt[] block, str source, Tensor[] tensors, "
-        "SymInt[] numbers, bool[] is_number, bool[] reads, bool is_lasting, float scale, "
-        f"float cap) -> ({results})",
+        f"({tensors}, Tensor[] lists, SymInt[] block, bool[] reads, bool is_lasting, "
+        "str mask_source, str score_source, Tensor[] tensors, SymInt[] numbers, bool[] is_number, "
+        f"int for_score) -> ({results})",
     )
     torch.library.impl(name, "default", real)
-    torch.library.register_fake(name, lambda *args: run(*args[:count], None, *args[-2:]))
+    torch.library.register_fake(name, lambda *args: run(*args[:count], None, 1.0, 0.0))
 
 
 _INPUTS = "Tensor q, Tensor k, Tensor v"
@@ -78,29 +81,39 @@ _define(
 )
 
 
-def _last_arguments(call: Call, mask_at: int, is_backward: bool) -> list[Any] | None:
-    """Those after the operator's tensors, or None. The node has `block_mask` at `mask_at`."""
-    if _MARK not in call.options:
-        return None
+def _count_hand_back(counts: Tensor, reason: str, is_backward: bool) -> Tensor:
+    """PyTorch's kernel reads this copy of a list, which keeps the call in Inductor's code."""
+    ops._count_hand_back(reason, is_backward, counts.is_cuda)
+    return counts.clone()
+
+
+_HANDED_BACK = "tilewave::_flex_handed_back"
+torch.library.define(_HANDED_BACK, "(Tensor counts, str reason, bool is_backward) -> Tensor")
+torch.library.impl(_HANDED_BACK, "default", _count_hand_back)
+torch.library.register_fake(_HANDED_BACK, lambda counts, *_: counts.clone())
+
+
+def _last_arguments(call: Call, mask_at: int) -> list[Any] | str:
+    """Those after the operator's tensors, or the reason to hand back."""
     nodes: Any = lowered_node().args
     inputs, counts = [each.meta["val"] for each in nodes[:3]], nodes[mask_at][2]
     mask_mod = call.block_mask[-1].graph_module
-    source = source_of(mask_mod)
-    options = replace(call, score_mod=call.score_mod.graph_module).kernel_options(
-        inputs, counts.meta["val"], source and mask_mod, is_backward
-    )
-    if options is None:
-        return None
-    is_number = [not hasattr(each, "get_device") for each in call.mask_values]
+    sources = source_of(mask_mod), call.score_source(call.score_mod.graph_module)
+    if reason := call.why_handed_back(
+        inputs, counts.meta["val"], sources[1], sources[0] and mask_mod
+    ):
+        return reason
+    values = *call.score_values, *call.mask_values
+    is_number = are_numbers(values)
     return [
         [each for each in call.lists if each is not None and call.has_mask],
         call.block,
-        source,
-        *(_those(call.mask_values, is_number, wanted) for wanted in (False, True)),
-        is_number,
         places_read(mask_mod),
         counts.op == "placeholder",
-        *options,
+        *sources,
+        *(_those(values, is_number, wanted) for wanted in (False, True)),
+        is_number,
+        len(call.score_values),
     ]
 
 
@@ -108,19 +121,27 @@ def _those(values: Sequence[Any], kinds: list[bool], wanted: bool) -> list[Any]:
     return [value for value, kind in zip(values, kinds, strict=True) if kind == wanted]
 
 
-def _unmarked(args: tuple[Any, ...], at: int) -> tuple[Any, ...]:
-    options = {name: value for name, value in args[at].items() if name != _MARK}
-    return *args[:at], options, *args[at + 1 :]
+def _for_pytorch(args: tuple[Any, ...], mask_at: int, reason: str, is_backward: bool) -> list[Any]:
+    """The call is counted when it runs, since a graph from a cache on disk is not lowered."""
+    mask, scale, options, *rest = args[mask_at:]
+    counts = lower_to_call(ops._flex_handed_back.default, mask[2], reason, is_backward)
+    options = {name: value for name, value in options.items() if name != _MARK}
+    return [*args[:mask_at], (*mask[:2], counts, *mask[3:]), scale, options, *rest]
 
 
 def forward(stock: Callable[..., Any], *args: Any) -> Any:
-    if (last := _last_arguments(Call(*args[3:]), 4, is_backward=False)) is None:
-        return stock(*_unmarked(args, 6))
+    if _MARK not in (call := Call(*args[3:])).options:
+        return stock(*args)
+    if isinstance(last := _last_arguments(call, 4), str):
+        return stock(*_for_pytorch(args, 4, last, is_backward=False))
     out, lse = lower_to_call(ops._flex.default, *args[:3], *last)
     return out, lse, lse  # Nothing reads the third.
 
 
 def backward(stock: Callable[..., Any], *args: Any) -> Any:
-    if (last := _last_arguments(Call(args[7], *args[9:]), 9, is_backward=True)) is None:
-        return stock(*_unmarked(args, 11))
-    return *lower_to_call(ops._flex_backward.default, *args[:7], *last), ()
+    if _MARK not in (call := Call(args[7], *args[9:])).options:
+        return stock(*args)
+    if isinstance(last := _last_arguments(call, 9), str):
+        return stock(*_for_pytorch(args, 9, last, is_backward=True))
+    grads = lower_to_call(ops._flex_backward.default, *args[:7], *last)
+    return *grads, (None,) * len(call.score_values)

@@ -9,6 +9,7 @@ from torch import Tensor
 from tilewave._flex import passes
 from tilewave._flex.call import Call, places_read
 from tilewave._flex.mask import BlockList, BlockMask
+from tilewave._flex.source import function_of
 from tilewave._internals.flex import indexing_under_vmap
 from tilewave._library import ops
 
@@ -26,7 +27,8 @@ def _mask_of(call: Call) -> BlockMask | None:
         mapped: Callable[..., Any] = at_one_place
         for dims in (None, None, None, 0), (None, None, 0, None), 0:
             mapped = torch.vmap(mapped, dims)
-        return mapped(batch.flatten(), head.flatten(), queries.flatten(1), keys.flatten(1))
+        places = batch.flatten(), head.flatten(), queries.flatten(1), keys.flatten(1)
+        return mapped(*(each.long() for each in places))  # PyTorch's are int32 only in Inductor.
 
     full = None if lists[2] is None else BlockList(*lists[2:])
     return BlockMask(BlockList(*lists[:2]), full, call.block, rule, places_read(mask_mod))
@@ -35,7 +37,11 @@ def _mask_of(call: Call) -> BlockMask | None:
 def _options(call: Call, inputs: tuple[Tensor, ...], is_backward: bool) -> Any:
     if not ops._is_enabled():
         return None
-    return call.kernel_options(inputs, call.lists[0], call.block_mask[-1], is_backward)
+    source = call.score_source(call.score_mod)
+    if reason := call.why_handed_back(inputs, call.lists[0], source, call.block_mask[-1]):
+        ops._count_hand_back(reason, is_backward, inputs[0].is_cuda)
+        return None
+    return function_of(source)(*call.score_values)
 
 
 def forward(stock: Callable[..., Any], *args: Any) -> Any:
@@ -52,4 +58,5 @@ def backward(stock: Callable[..., Any], *args: Any) -> Any:
     if (options := _options(call, tensors[:3], is_backward=True)) is None:
         return stock(*args)
     with torch.no_grad():
-        return *passes.backward(*tensors, _mask_of(call), *options), ()  # type: ignore[call-arg]
+        grads = passes.backward(*tensors, _mask_of(call), *options)  # type: ignore[call-arg]
+    return *grads, (None,) * len(call.score_values)

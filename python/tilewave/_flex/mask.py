@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewave._internals.attention import version_of
+from tilewave._internals.flex import inductor_has_cuda_graphs
 from tilewave._library import ops
 
 _SIDE = 64  # Of the kernels' blocks.
@@ -31,7 +32,9 @@ class BlockList:
         counts = self.counts
         state = version_of(counts), counts.storage_offset(), counts.shape, counts.stride()
         known_state, total = _totals.get(counts.untyped_storage(), (None, 0))
-        if known_state != state or not is_lasting or counts.is_inference():
+        # A replay and inference mode both write with no change of version.
+        is_watched = not (counts.is_inference() or inductor_has_cuda_graphs(counts.device))
+        if known_state != state or not (is_lasting and is_watched):
             total = int(counts.sum())
             _totals[counts.untyped_storage()] = state, total
         return total
@@ -73,7 +76,7 @@ class BlockMask:
             own = scores.narrow(0, first, count).unsqueeze(2)
             queries, keys, batch, head, _ = own.split_with_sizes([_SIDE, _SIDE, 1, 1, 1], 1)
             places = batch, head, queries, keys.mT
-            visible = self.rule(*places)
+            visible = self.rule(*places).bool()
             if not is_aligned:
                 listed = [self._is_listed(each, *places, k.size(2)) for each in lists]
                 visible = (visible & listed[0]) | (False if self.full is None else listed[1])

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tilewave._flex.mask import BlockMask
+from tilewave._internals.flex import inductor_has_cuda_graphs
 from tilewave._library import ops
 
 _LN_2 = math.log(2)
@@ -30,7 +31,8 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     summary = None if mask is None else mask.summary(q, k)
     out, lse, _ = ops.attention.default(*_arguments(q, k, v, summary, scale, cap))
-    if summary is not None:
+    # Nothing but outputs may stay in the memory pool of Inductor's graphs.
+    if summary is not None and not inductor_has_cuda_graphs(q.device):
         _summaries[lse.untyped_storage()] = summary
     return out, lse.div_(_LN_2)
 

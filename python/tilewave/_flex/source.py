@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from tilewave._internals.flex import to_copy
+
 _aten = torch.ops.aten
 _INDEX = _aten.index.Tensor
-_ALSO_POINTWISE = torch.ops.prims.convert_element_type.default, _aten._to_copy.default
+_ALSO_POINTWISE = torch.ops.prims.convert_element_type.default, to_copy.get()
 _ON_NUMBERS = operator.add, operator.sub, operator.mul, operator.floordiv, operator.neg
 _SCOPE = {"torch": torch, "device": torch.device, "inf": math.inf, "nan": math.nan}
 _PLACES = 4  # The first arguments: the batch, the head, the query and the key.
@@ -57,7 +59,9 @@ def _broadcast(node: Node, varying: set[Node]) -> bool:
         return False
     # Beside a tensor with dimensions, one without would no longer decide the result's dtype.
     for each in node.all_input_nodes:
-        if each not in varying and isinstance(each.meta.get("val"), torch.Tensor):
+        if each not in varying and isinstance(value := each.meta.get("val"), torch.Tensor):
+            if value.device != node.meta["val"].device:
+                return False
             with node.graph.inserting_before(node):
                 wider = node.graph.call_function(_aten.reshape.default, (each, [1, 1, 1]))
             node.replace_input_with(each, wider)

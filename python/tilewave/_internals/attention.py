@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +17,9 @@ FakeTensor = PART.require("torch._subclasses.fake_tensor:FakeTensor")
 FunctionalTensor = PART.require("torch._subclasses.functional_tensor:FunctionalTensor")
 tree_map_only = PART.declare("torch.utils._pytree:tree_map_only")
 flash_implementations = PART.declare("torch.nn.attention._registry:_FLASH_ATTENTION_IMPLS")
+VARLEN = "torch.nn.attention.varlen"
+_varlen = PART.declare(f"{VARLEN}:_varlen_attn")
+_varlen_fake = PART.declare(f"{VARLEN}:_varlen_attn._abstract_fn")
 disable_dynamo = PART.require("torch._compile:_disable_dynamo")
 
 _FrameAction = PART.require("torch._C._dynamo.eval_frame:_FrameAction")
@@ -52,6 +56,13 @@ def transforms() -> tuple[list[str], int, int, bool]:
 def arguments_of(overload: Any) -> Any:
     """Those of an operator's schema."""
     return overload._schema.arguments
+
+
+def wrap_varlen_fake(around: Callable[..., Any]) -> None:
+    """It takes PyTorch's function first. This raises until torch has registered that."""
+    if (stock := _varlen_fake.peek()) is None:
+        raise LookupError(VARLEN)
+    _varlen.get().register_fake(partial(around, stock))
 
 
 def version_of(source: object) -> int:

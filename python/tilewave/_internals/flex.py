@@ -18,7 +18,9 @@ PART.declare(f"{OPERATORS}:flex_attention._dispatch_cache")
 _lowerings = PART.declare("torch._inductor.lowering:lowerings")
 _fallback_handler = PART.declare("torch._inductor.lowering:fallback_handler")
 _inductor = PART.declare("torch._inductor.virtualized:V")
+_graph_manager = PART.declare("torch._inductor.cudagraph_trees:get_manager")
 _DenseKey = PART.declare("torch._C:DispatchKey.CompositeExplicitAutograd")
+to_copy = PART.declare("torch:ops.aten._to_copy.default")
 # Lets vmap take the `tensor[index]` of a `mask_mod`.
 indexing_under_vmap = PART.declare(
     "torch._dynamo._trace_wrapped_higher_order_op:TransformGetItemToIndex"
@@ -52,6 +54,12 @@ def wrap_lowerings(forward: Around, backward: Around, *_: ModuleType) -> None:
     table = _lowerings.peek()
     pairs = (_forward.get(), forward), (_backward.get(), backward)
     table.update({operator: _wrapped(table[operator], around) for operator, around in pairs})
+
+
+def inductor_has_cuda_graphs(device: torch.device) -> bool:
+    """As with `mode="reduce-overhead"`."""
+    manager_of = _graph_manager.peek() if device.type == "cuda" else None
+    return manager_of is not None and manager_of(device.index, False) is not None
 
 
 def lowered_node() -> torch.fx.Node:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tilewave
-from fusing import Calls, assert_fused_is_as_accurate, assert_left_alone, results_of
+from fusing import Calls, assert_fused_is_as_accurate, assert_left_alone
 from layer_forms import (
     ACTIVATIONS,
     MLPS,
@@ -49,13 +49,7 @@ def test_a_form_is_fused(device, formula, projections, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_a_form_is_fused_with_float32_weights_under_autocast(formula, projections, dtype):
     layer = Layer(formula, projections=projections).cuda()
-    x, linears = rows("cuda", dtype=dtype), []
-    for child in layer.children():
-        if isinstance(child, torch.nn.Linear):
-            child.weight.register_hook(linears.append)
-    with torch.autocast("cuda", torch.bfloat16):
-        results_of(layer, x)
-    assert_fused_is_as_accurate(layer, x, calls=1 + len(linears), autocast=True)
+    assert_fused_is_as_accurate(layer, rows("cuda", dtype=dtype), autocast=True)
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs autocast's rules for CUDA")

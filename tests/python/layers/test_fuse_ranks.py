@@ -49,7 +49,7 @@ def test_float32_gradients_are_those_of_the_unfused_model(pool, wrapper):
 @on(NCCL_2)
 @pytest.mark.parametrize(
     ("wrapper", "precision", "projections"),
-    [("ddp", "autocast", 15), ("fsdp2", "autocast", 15), ("fsdp2", "mixed", 0)],
+    [("ddp", "autocast", 9), ("fsdp2", "autocast", 9), ("fsdp2", "mixed", 0)],
 )
 def test_16_bit_gradients_differ_by_roundings(pool, wrapper, precision, projections):
     for fused, handed_back, error in pool.run(compare_with_stock, wrapper, precision):

@@ -14,7 +14,9 @@ from cases import OptionCase
 from checks import assert_served, check_all, every_dtype
 from fusing import relative_error
 from memory import peak_bytes
+from tilewave._flex.mask import BlockList
 from tilewave._flex.score import scale_and_cap
+from tilewave._flex.source import function_of
 from waits import while_the_gpu_sleeps
 
 pytestmark = [
@@ -120,6 +122,30 @@ def test_no_mask_a_cap_and_a_scale(attend):
 
 
 @gpu
+def test_a_cap_that_changes(attend):
+    for cap in 5, 3:
+        tilewave.stats(reset=True)
+        check_all([BASE.but(softcap=cap)], as_attention(attend, None))
+    q, k, v = torch.randn(3, 1, 2, 128, 64, device="cuda")
+    for cap in 2.5, 0.5:  # PyTorch cannot trace the gradients for a float that has changed.
+        out, _ = as_attention(attend, None)(q, k, v, softcap=cap)
+        assert relative_error(out, tilewave.attention(q, k, v, softcap=cap)) < 1e-6
+    assert tilewave.stats()["reasons"] == {}
+
+
+@gpu
+def test_an_eager_rule_has_64_bit_places_and_may_return_bytes():
+    def rule(b, h, q, k):
+        return (q * 1103515245 + k * 12345) % 7 < 3
+
+    block_mask = flex.create_block_mask(rule, None, None, *BASE.lengths, "cuda")
+    block_mask.mask_mod = lambda *place: rule(*place).byte()
+    mask = flex.create_mask(rule, *BASE.scores, "cuda")
+    with tilewave.enable():
+        check_all([BASE], as_attention(flex.flex_attention, block_mask), mask=mask)
+
+
+@gpu
 def test_one_query_and_keys_that_the_batch_shares(attend):
     q = torch.randn(3, 4, 1, 64, device="cuda", requires_grad=True)
     k, v = torch.randn(2, 1, 4, 700, 64, device="cuda", requires_grad=True)
@@ -215,6 +241,35 @@ def test_a_cuda_graph_follows_new_lists():
 
 
 @gpu
+def test_training_in_inductors_cuda_graphs():
+    call = BASE.but(q_len=2100, kv_len=2100, kv_heads=1, lse=None).call()
+    compiled = torch.compile(flex.flex_attention, mode="reduce-overhead")
+    for mean in 2000, 500, 20, 100:
+        rule = documents(ids_of(2, 2100, mean))
+        block_mask = flex.create_block_mask(rule, 2, None, 2100, 2100, "cuda")
+        mask = flex.create_mask(rule, 2, 1, 2100, 2100, "cuda")
+        q, k, v = (each.detach().requires_grad_() for each in (call.q, call.k, call.v))
+        expected = torch.autograd.grad(tilewave.attention(q, k, v, mask=mask), k, call.grad_out)
+        with tilewave.enable():
+            torch.compiler.cudagraph_mark_step_begin()
+            compiled(q, k, v, block_mask=block_mask, enable_gqa=True).backward(call.grad_out)
+        assert relative_error(k.grad, *expected) < 1e-2
+
+
+@gpu
+def test_lists_that_inductors_cuda_graph_makes_are_counted_afresh():
+    def make(ids):
+        return flex.create_block_mask(documents(ids), 1, None, 1024, 1024, "cuda")
+
+    compiled, places = torch.compile(make, mode="reduce-overhead"), torch.arange(1024).cuda()[None]
+    for step in range(6):
+        torch.compiler.cudagraph_mark_step_begin()
+        made = compiled(places % 2 if step % 2 else places // 100)
+        counts = made.kv_num_blocks
+        assert BlockList(counts, made.kv_indices).total(is_lasting=True) == counts.sum()
+
+
+@gpu
 def test_a_compiled_function_follows_the_switch_in_both_passes():
     call = BASE.call()
     function = as_attention(torch.compile(flex.flex_attention, fullgraph=True), None)
@@ -232,11 +287,13 @@ def test_a_compiled_function_follows_the_switch_in_both_passes():
 @gpu
 @pytest.mark.usefixtures("lenient")
 def test_another_score_mod_is_handed_back(attend):
-    q, k, v = torch.randn(3, 1, 2, 128, 64, device="cuda", dtype=torch.bfloat16)
-    out = attend(q, k, v, lambda score, b, h, q, k: score - (q - k).abs() / 8)
-    assert tilewave.stats()["reasons"] == {"flex score_mod": 1}
-    slopes = torch.full((2,), 1 / 8, device="cuda")
-    assert relative_error(out, tilewave.attention(q, k, v, alibi_slopes=slopes)) < 1e-2
+    q, k, v = (torch.randn(1, 2, 128, 64, device="cuda", dtype=torch.bfloat16) for _ in "qkv")
+    out = attend(q.requires_grad_(), k, v, lambda score, b, h, q, k: score - (q - k).abs() / 8)
+    (grad,) = torch.autograd.grad(out, q, v)
+    assert tilewave.stats()["reasons"] == {"flex score_mod": 2}
+    expected = tilewave.attention(q, k, v, alibi_slopes=torch.full((2,), 1 / 8, device="cuda"))
+    assert relative_error(out, expected) < 1e-2
+    assert relative_error(grad, *torch.autograd.grad(expected, q, v)) < 2e-2
 
 
 @gpu
@@ -253,6 +310,24 @@ def test_on_the_cpu_a_call_is_counted_under_enable_alone():
     with tilewave.enable():
         assert torch.equal(flex.flex_attention(q, q, q), expected)
     assert tilewave.stats()["reasons"] == {"device cpu": 1}
+
+
+def test_compiled_code_counts_each_call_that_it_hands_back():
+    q, k, v = torch.randn(3, 1, 2, 16, 16)
+    compiled = torch.compile(flex.flex_attention)
+    with tilewave.enable():
+        outs = [compiled(q, k, v) for _ in range(2)]
+    assert tilewave.stats()["reasons"] == {"device cpu": 2}
+    torch.testing.assert_close(outs[1], flex.flex_attention(q, k, v))
+
+
+def test_a_rule_is_not_lost_in_a_mask_with_the_default_block():
+    q, one = torch.randn(1, 2, 16, 16), torch.ones(1, 1, 1, dtype=torch.int32)
+    options = {"BLOCK_SIZE": 2**30, "mask_mod": lambda b, h, q, k: q >= k, "seq_lengths": (16, 16)}
+    block_mask = flex.BlockMask.from_kv_blocks(one, one[None] - 1, **options)
+    with tilewave.enable():
+        flex.flex_attention(q, q, q, block_mask=block_mask)
+    assert tilewave.stats()["reasons"] == {"flex mask_mod": 1}
 
 
 SCORE_MODS = {
@@ -277,4 +352,5 @@ def test_which_score_mods_are_known(name):
     function, expected = SCORE_MODS[name]
     graphs = torch.fx.symbolic_trace(function), make_fx(function)(torch.ones(()), torch.ones(()))
     for graph in graphs:
-        assert scale_and_cap(graph, 0.5) == (expected and pytest.approx(expected))
+        source = scale_and_cap(graph, 0.5, [])
+        assert (source and function_of(source)()) == (expected and pytest.approx(expected))

@@ -122,9 +122,13 @@ def test_results_match_the_meta_functions(name):
     assert_served(forward=1, backward=1)
 
 
-def test_values_may_be_narrower_than_keys():
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize(
+    "wrap", [lambda function: function, torch.compile], ids=["eager", "compiled"]
+)
+def test_values_may_be_narrower_than_keys(wrap):
     with tilewave.enable():
-        check_all([BASE.but(head_dim=192, value_dim=128, window=(None, 0))], through_varlen)
+        check_all([BASE.but(head_dim=192, value_dim=128, window=(None, 0))], wrap(through_varlen))
 
 
 def cudnn_call(causal):
@@ -150,6 +154,7 @@ def test_cudnns_packed_backward_is_served_after_either_forward(causal, our_forwa
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_packed_forward_saves_the_lse_that_cudnns_does(causal):
+    """cuDNN's own packed backward cannot show that: in torch 2.11 it is wrong after its forward."""
     _, inputs, lengths = cudnn_call(causal)
     expected = aten._cudnn_attention_forward(*inputs, None, *lengths, True, 0.0, causal)[1]
     with tilewave.enable():
