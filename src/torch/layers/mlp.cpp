@@ -211,7 +211,7 @@ bool has_valid_sizes(const MlpCall& call) {
   const at::Tensor& x = call.operands[kRows];
   if (x.dim() < 2 || !fits(kGate, x.size(-1))) return false;
   const std::int64_t width = call.outputs(kGate);
-  if (call.operands[kUp].defined() && !(fits(kUp, x.size(-1)) && call.outputs(kUp) == width)) {
+  if (call.operands[kUp].defined() && (!fits(kUp, x.size(-1)) || call.outputs(kUp) != width)) {
     return false;
   }
   return fits(kDown, call.activation.gate_half ? width / 2 : width);

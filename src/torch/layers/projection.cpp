@@ -93,7 +93,7 @@ OutAndNarrow projection(const at::Tensor& x, const OptionalTensor& narrow_x,
                         at::ScalarType dtype) {
   // Of an input that is not contiguous, PyTorch saves a copy, and the program may rely on that.
   if (!is_dense(narrow_x.value_or(x)) || x.dim() < 2 || !is_strided(weight) || weight.dim() != 2 ||
-      (bias && !(is_dense(*bias) && bias->dim() == 1)) ||
+      (bias && (!is_dense(*bias) || bias->dim() != 1)) ||
       (x.scalar_type() != at::kFloat && x.scalar_type() != dtype)) {
     return {at::linear(narrow_x.value_or(x), weight, bias), narrow_x.value_or(at::Tensor())};
   }
