@@ -36,9 +36,15 @@ struct Config {
   static constexpr int kFloatSets = kStages == 3 ? 2 : 4;
 };
 
+// A map for each half, so that TMA pads each with zeros up to the kernel's head dim.
+template <bool kExtras>
+struct SplitMaps {
+  MapFor<kExtras> high, low;
+};
+
 template <bool kExtras>
 struct Side {
-  MapFor<kExtras> first, second;
+  SplitMaps<kExtras> first, second;
   RowFloats first_units, second_units;
 };
 

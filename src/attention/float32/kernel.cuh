@@ -31,14 +31,25 @@ __device__ __forceinline__ void load_floats(const Params<C>& params, const Item<
   }
 }
 
+// The high rows fill the left half of the tile, and the low rows the right. Each half counts as one
+// arrival on `filled`.
+template <int kRows, int kColumns, bool kExtras, class AnyRange>
+__device__ __forceinline__ void load_split(SharedTile<__half, kRows, kColumns>& tile,
+                                           const SplitMaps<kExtras>& maps, AnyRange range,
+                                           TileOrigin origin, Barrier& filled) {
+  auto* const halves = reinterpret_cast<SharedTile<__half, kRows, kColumns / 2>*>(&tile);
+  load_tile(halves[0], within(maps.high, range), origin, filled);
+  load_tile(halves[1], within(maps.low, range), origin, filled);
+}
+
 template <class C>
 __device__ __forceinline__ void produce(const Params<C>& params, const Item<C>& item,
                                         Shared<C>& shared) {
   const TileOrigin own = item.origin(params);
   if (elect_one()) {
     if constexpr (C::kNeedsDp)
-      load_tile(shared.own[1], within(params.own.second, item.own()), own, shared.own_filled[1]);
-    load_tile(shared.own[0], within(params.own.first, item.own()), own, shared.own_filled[0]);
+      load_split(shared.own[1], params.own.second, item.own(), own, shared.own_filled[1]);
+    load_split(shared.own[0], params.own.first, item.own(), own, shared.own_filled[0]);
   }
   Stage<C::kStages> stage;
   int set = 0;
@@ -48,15 +59,21 @@ __device__ __forceinline__ void produce(const Params<C>& params, const Item<C>& 
     Step step = candidates[candidate];
     step.blocks = blocks;
     const TileOrigin streamed{own.batch, step.head, step.row};
-    load_next(shared.ring, shared.pipe, stage,
-              within(C::kNeedsDp ? side.second : side.first, item.streamed()), streamed,
-              [&](int index) {
-                shared.step[index] = step;
-                load_floats(params, item, streamed, shared.floats[set], shared.pipe.filled[index]);
-              });
+#pragma unroll
+    for (int tile = 0; tile < 2; ++tile) {
+      Barrier& filled = shared.pipe.claim(stage);
+      if (elect_one()) {
+        if (tile == 0) {
+          shared.step[stage.index] = step;
+          load_floats(params, item, streamed, shared.floats[set], filled);
+        }
+        load_split(shared.ring[stage.index], C::kNeedsDp == (tile == 0) ? side.second : side.first,
+                   item.streamed(), streamed, filled);
+      }
+      __syncwarp();
+      stage.advance();
+    }
     set = (set + 1) & (C::kFloatSets - 1);
-    load_next(shared.ring, shared.pipe, stage,
-              within(C::kNeedsDp ? side.first : side.second, item.streamed()), streamed);
   });
 }
 
@@ -66,9 +83,9 @@ __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
   static_assert(sizeof(Shared<C>) <= kMaxSharedBytes);
   auto& shared = shared_memory<Shared<C>>();
   if (threadIdx.x == 0) {
-    shared.own_filled[0].init(1);
-    shared.own_filled[1].init(1);
-    shared.pipe.init(1, 8);
+    shared.own_filled[0].init(2);
+    shared.own_filled[1].init(2);
+    shared.pipe.init(2, 8);
   }
   publish_barriers();
   wait_for_previous_kernel();

@@ -15,12 +15,13 @@ struct Passes {
   Common common;
 
   template <class Call>
-  static Passes of(const Launch& job, const Call& call, const Float32Plan& plan) {
+  static Passes of(const Launch& job, const Call& call, const Float32Plan& plan,
+                   const TensorView& k_lender = {}, const TensorView& v_lender = {}) {
     Passes passes{.job = job,
                   .plan = plan,
                   .q = launch_float32_split(job, plan, call.q, Tokens::kQueries, plan.q),
-                  .k = launch_float32_split(job, plan, call.k, Tokens::kKeys, plan.k),
-                  .v = launch_float32_split(job, plan, call.v, Tokens::kKeys, plan.v),
+                  .k = launch_float32_split(job, plan, call.k, Tokens::kKeys, plan.k, k_lender),
+                  .v = launch_float32_split(job, plan, call.v, Tokens::kKeys, plan.v, v_lender),
                   .grad_out = {},
                   .common = {}};
     passes.common.mask = DenseMask::of(job, plan.mask);
@@ -48,8 +49,12 @@ struct Passes {
   template <class C>
   void run_as(const TensorView& result) const {
     const auto side = [&](const SplitRows& first, const SplitRows& second, int rows) {
-      return Side<C::kExtras>{.first = map_of<C::kExtras>(job, first.halves, rows),
-                              .second = map_of<C::kExtras>(job, second.halves, rows),
+      const auto maps = [&](const SplitRows& split) {
+        return SplitMaps<C::kExtras>{.high = map_of<C::kExtras>(job, split.high, rows),
+                                     .low = map_of<C::kExtras>(job, split.low, rows)};
+      };
+      return Side<C::kExtras>{.first = maps(first),
+                              .second = maps(second),
                               .first_units = first.units,
                               .second_units = second.units};
     };
@@ -80,7 +85,9 @@ void launch_forward(const Launch& job, const AttentionForward& call, const Float
 }
 
 void launch_backward(const Launch& job, const AttentionBackward& call, const Float32Plan& plan) {
-  Passes passes = Passes::of(job, call, plan);
+  // The pass for dK is the last to read v, and that for dV the last to read k. Both are then a
+  // block's own rows, which it has in shared memory before it stores the result over them.
+  Passes passes = Passes::of(job, call, plan, call.grad_v, call.grad_k);
   Common& common = passes.common;
   common.saved_lse = call.lse;
   common.sink_terms = job.at<float>(plan.sink_terms);
@@ -89,7 +96,7 @@ void launch_backward(const Launch& job, const AttentionBackward& call, const Flo
   common.inverse_sum = RowFloats::of(job, plan.inverse_sum, call.q);
   common.mask_gradient = MaskGradient::of(job, call, plan.mask_gradient);
   passes.grad_out = launch_float32_split(
-      job, plan, call.grad_out, Tokens::kQueries, plan.grad_out,
+      job, plan, call.grad_out, Tokens::kQueries, plan.grad_out, {},
       {.out = call.out, .lse = call.lse, .grad_lse = call.grad_lse, .values = common.delta});
   passes.run<Result::kGradQ>(call.grad_q);
   passes.run<Result::kGradK>(call.grad_k);

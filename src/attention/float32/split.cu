@@ -1,4 +1,5 @@
 // Splits a float32 input as split.cuh says. It is bound by memory bandwidth.
+#include <array>
 #include <cmath>
 #include <cstdint>
 
@@ -16,7 +17,7 @@ constexpr int kWarps = 4;
 
 struct Params {
   Rows<float> source, out;
-  Rows<__half> halves;
+  Rows<__half> high;
   RowFloats units, delta;
   Strips strips;
   const float* lse;
@@ -38,11 +39,11 @@ __device__ __forceinline__ void split_row(const Params& params, TileOrigin row, 
   if (lane_index() == 0) *params.units.at(padded(row, range)) = unit.value;
 
   const int column = 4 * lane_index();
-  const int head_dim = params.halves.columns / 2;
+  const int head_dim = params.high.columns;
   if (column >= head_dim || row.row >= range.end) return;
   const auto first = SplitPair::of(four.x * unit.inverse, four.y * unit.inverse);
   const auto second = SplitPair::of(four.z * unit.inverse, four.w * unit.inverse);
-  __half* target = params.halves.at(row) + column;
+  __half* target = params.high.at(row) + column;
   *reinterpret_cast<uint2*>(target) = {first.high, second.high};
   *reinterpret_cast<uint2*>(target + head_dim) = {first.low, second.low};
 }
@@ -90,20 +91,28 @@ __global__ void __launch_bounds__(32 * kWarps) attention_float32_split_kernel(Pa
 
 SplitRows launch_float32_split(const Launch& job, const Float32Plan& plan, const TensorView& source,
                                Tokens tokens, const Float32Plan::Split& split,
-                               const Deltas& deltas) {
+                               const TensorView& lender, const Deltas& deltas) {
   const auto [batch, heads, length, columns] = source.sizes;
-  const std::int64_t width = std::int64_t{2} * plan.head_dim;
-  const SplitRows result{.halves = {.data = job.at<void>(split.halves),
-                                    .dtype = DType::kFloat16,
-                                    .sizes = {batch, heads, length, width},
-                                    .strides = {heads * length * width, length * width, width, 1}},
+  const bool borrows = split.halves.bytes == 0;
+  const std::array strides =
+      borrows ? lender.strides
+              : std::array<std::int64_t, 4>{heads * length * columns, length * columns, columns, 1};
+  const auto half_at = [&](std::int64_t column) {
+    return TensorView{
+        .data = static_cast<__half*>(borrows ? lender.data : job.at<void>(split.halves)) + column,
+        .dtype = DType::kFloat16,
+        .sizes = source.sizes,
+        .strides = {2 * strides[0], 2 * strides[1], 2 * strides[2], 1}};
+  };
+  const SplitRows result{.high = half_at(0),
+                         .low = half_at(columns),
                          .units = RowFloats::of(job, split.units, source)};
   const Strips strips = Strips::of(job, plan.packing, source, tokens == Tokens::kKeys);
   launch(attention_float32_split_kernel,
          {.blocks = ceil_div(strips.count, kWarps), .threads = 32 * kWarps}, job.stream,
          Params{.source = Rows<float>::of(source),
                 .out = Rows<float>::of(deltas.out),
-                .halves = Rows<__half>::of(result.halves),
+                .high = Rows<__half>::of(result.high),
                 .units = result.units,
                 .delta = deltas.values,
                 .strips = strips,

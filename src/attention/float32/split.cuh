@@ -78,9 +78,10 @@ struct RowFloats {
   }
 };
 
-// An input after its split. Each row of `halves` is the high row, then the low one.
+// An input after its split. Each low row follows its high row, so the two take as much memory as
+// the input's row does.
 struct SplitRows {
-  TensorView halves;
+  TensorView high, low;
   RowFloats units;
 };
 
@@ -94,8 +95,9 @@ struct Deltas {
 
 enum class Tokens : bool { kQueries, kKeys };
 
+// Where the plan has no region for the halves, each pair of rows takes the same row of `lender`.
 SplitRows launch_float32_split(const Launch& job, const Float32Plan& plan, const TensorView& source,
                                Tokens tokens, const Float32Plan::Split& split,
-                               const Deltas& deltas = {});
+                               const TensorView& lender = {}, const Deltas& deltas = {});
 
 }  // namespace tilewave::attention

@@ -147,18 +147,19 @@ Float32Plan plan_float32(const Request& request, bool backward) {
   const auto row_values = [&](int heads, int length) {
     return workspace.take<float>(padded_rows_of(request, heads, length));
   };
-  const auto split = [&](int heads, int length) {
-    return Float32Plan::Split{.halves = workspace.take<std::uint16_t>(
-                                  rows_of(shape, heads, length) * 2 * head_dim, kCacheLineBytes),
+  const auto split = [&](int heads, int length, int columns, bool borrows = false) {
+    const std::int64_t halves = borrows ? 0 : 2 * rows_of(shape, heads, length) * columns;
+    return Float32Plan::Split{.halves = workspace.take<std::uint16_t>(halves, kCacheLineBytes),
                               .units = row_values(heads, length)};
   };
+  const bool borrows = backward && shape.head_dim == shape.value_dim;
   return {.head_dim = head_dim,
           .by_query = by_query,
           .by_key = by_key,
-          .q = split(shape.heads, shape.q_len),
-          .k = split(shape.kv_heads, shape.kv_len),
-          .v = split(shape.kv_heads, shape.kv_len),
-          .grad_out = split(backward_heads, shape.q_len),
+          .q = split(shape.heads, shape.q_len, shape.head_dim),
+          .k = split(shape.kv_heads, shape.kv_len, shape.head_dim, borrows),
+          .v = split(shape.kv_heads, shape.kv_len, shape.value_dim, borrows),
+          .grad_out = split(backward_heads, shape.q_len, shape.value_dim),
           .delta = row_values(backward_heads, shape.q_len),
           .largest = row_values(backward_heads, shape.q_len),
           .inverse_sum = row_values(backward_heads, shape.q_len),

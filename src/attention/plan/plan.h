@@ -85,7 +85,8 @@ struct Float32Plan {
   static constexpr int kStreamedRows = 64;
 
   struct Split {
-    Region halves, units;
+    Region halves;  // Empty for k and v if they borrow the memory of grad_v and grad_k.
+    Region units;
   };
 
   int head_dim;  // Of the kernels: 64 or 128.

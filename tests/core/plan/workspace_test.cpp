@@ -165,15 +165,18 @@ void expect_float32_parts(const Request& request, const Float32Plan& plan) {
               {"delta", plan.delta, total_bytes},
               {"largest", plan.largest, total_bytes},
               {"inverse_sum", plan.inverse_sum, total_bytes}};
-  const auto add = [&](const char* name, Float32Plan::Split split, std::size_t heads, int length) {
+  const auto add = [&](const char* name, Float32Plan::Split split, std::size_t heads, int length,
+                       int columns) {
     parts.push_back(
-        {name, split.halves, heads * length * plan.head_dim * sizeof(float), kCacheLineBytes});
+        {name, split.halves, heads * length * columns * sizeof(float), kCacheLineBytes});
     parts.push_back({name, split.units, heads * padded_rows(request, length) * sizeof(float)});
   };
-  add("q", plan.q, heads_of(shape), shape.q_len);
-  add("k", plan.k, kv_heads_of(shape), shape.kv_len);
-  add("v", plan.v, kv_heads_of(shape), shape.kv_len);
-  add("grad_out", plan.grad_out, backward_heads, shape.q_len);
+  // The gradients of k and v have room for each other's halves.
+  const bool borrows = kBackward && shape.head_dim == shape.value_dim;
+  add("q", plan.q, heads_of(shape), shape.q_len, shape.head_dim);
+  add("k", plan.k, kv_heads_of(shape), shape.kv_len, borrows ? 0 : shape.head_dim);
+  add("v", plan.v, kv_heads_of(shape), shape.kv_len, borrows ? 0 : shape.value_dim);
+  add("grad_out", plan.grad_out, backward_heads, shape.q_len, shape.value_dim);
   add_summary(parts, request, plan.mask, {.by_query = true, .by_key = kBackward});
   add_packing(parts, request, plan.packing, plan.by_query.tiles, kBackward ? plan.by_key.tiles : 0);
   add_sums(parts, request, plan.mask_gradient);
