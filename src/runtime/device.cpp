@@ -2,8 +2,12 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstddef>
+#include <map>
+#include <mutex>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "runtime/cuda_check.h"
@@ -75,5 +79,22 @@ bool is_layer_device(int device) {
 int bind_current_device() { return bind(is_supported_device, "9.0 (H100, H200)"); }
 
 int bind_layer_device() { return bind(is_layer_device, "8.0 or later"); }
+
+void allow_shared_bytes(const void* kernel, std::size_t bytes) {
+  // Unlike its handle, a context's id is never reused.
+  static const auto get_id = driver_function<decltype(&cuCtxGetId)>("cuCtxGetId");
+  unsigned long long context = 0;
+  check_driver(get_id(nullptr, &context), "cuCtxGetId");
+
+  static std::mutex mutex;
+  static std::map<std::pair<unsigned long long, const void*>, std::size_t> limits;
+  const std::scoped_lock lock(mutex);
+  std::size_t& limit = limits[{context, kernel}];
+  if (bytes <= limit) return;
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  static_cast<int>(bytes)),
+             "cudaFuncSetAttribute");
+  limit = bytes;
+}
 
 }  // namespace tilewave

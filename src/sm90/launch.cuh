@@ -6,6 +6,7 @@
 #include <cstddef>
 
 #include "runtime/cuda_check.h"
+#include "runtime/current_device.h"
 
 namespace tilewave::sm90 {
 
@@ -18,11 +19,8 @@ struct Grid {
 // The kernel may start before the previous one has ended: see wait_for_previous_kernel().
 template <class Params>
 void launch(void (*kernel)(Params), Grid grid, cudaStream_t stream, const Params& params) {
-  if (grid.shared_bytes > 0) {
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    static_cast<int>(grid.shared_bytes)),
-               "cudaFuncSetAttribute");
-  }
+  if (grid.shared_bytes > 0)
+    allow_shared_bytes(reinterpret_cast<const void*>(kernel), grid.shared_bytes);
   cudaLaunchAttribute early_start{};
   early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early_start.val.programmaticStreamSerializationAllowed = 1;

@@ -30,6 +30,7 @@ _VmapInterpreter = PART.require("torch._C._functorch:CVmapInterpreterPtr")
 PART.declare("torch._C._functorch:TransformType.Vmap")
 PART.declare("torch._C._functorch:RandomnessType.Different")
 PART.declare("torch:ops.aten.mm.default._schema")
+PART.declare("torch:ops.aten.mm.default._op")
 PART.declare("torch:Tensor._version")
 PART.declare("torch.autograd.function:BackwardCFunction._sequence_nr")
 
@@ -56,6 +57,11 @@ def transforms() -> tuple[list[str], int, int, bool]:
 def arguments_of(overload: Any) -> Any:
     """Those of an operator's schema."""
     return overload._schema.arguments
+
+
+def builtin_of(overload: Any) -> Any:
+    """What an operator calls. It spares a Python frame, but cannot be traced."""
+    return overload._op
 
 
 def wrap_varlen_fake(around: Callable[..., Any]) -> None:

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewave._internals.attention import builtin_of
 from tilewave._library import ops
 from tilewave._ops.scalars import check_scalars, unboxed
 from tilewave._ops.subclasses import PLAIN, overrides_nothing
 
 _operator: Callable[..., Tensor] = ops.scaled_dot_product_attention.default
+_eager_operator: Callable[..., Tensor] = builtin_of(_operator)
 
 
 def _fits_lower_right(query: Tensor, key: Tensor, value: Tensor, bias: Any, grouped: bool) -> bool:
@@ -49,6 +51,9 @@ def scaled_dot_product_attention(
     """
     if torch.compiler.is_compiling():
         dropout_p, is_causal, scale, enable_gqa = unboxed(dropout_p, is_causal, scale, enable_gqa)
+        operator = _operator
+    else:
+        operator = _eager_operator
     try:
         if (
             type(query) in PLAIN
@@ -56,7 +61,7 @@ def scaled_dot_product_attention(
             and type(value) in PLAIN
             and (attn_mask is None or type(attn_mask) in PLAIN)
         ):
-            return _operator(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+            return operator(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
         # Classes are told by name, since importing them would slow down `import tilewave`.
         reason = "tensor subclass"

@@ -111,6 +111,14 @@ def test_in_other_dtypes_too_memory_peaks_no_higher_than_pytorchs(kind, dtype):
     assert peak_of(call) <= peak_of(call, pytorch_attention)
 
 
+@pytest.mark.parametrize("head_dim", [32, 64, 80, 128])
+def test_float32_keeps_split_copies_of_two_inputs_alone(head_dim):
+    case = Case(kv_heads=8, q_len=4096, kv_len=4096, head_dim=head_dim, dtype=torch.float32)
+    call = case.but(gaps=False).call()
+    # The output, three gradients, the two copies, and a few floats for each row.
+    assert peak_of(call) <= call.q.numel() * 4 * (6 + 9 / head_dim)
+
+
 def test_very_many_tiny_sequences_do_not_fill_the_card():
     case = Case(batch=10000, kv_heads=16, q_len=1, kv_len=3, head_dim=128)
     assert peak_of(case.call()) < 8 * 2**30
@@ -208,9 +216,9 @@ def host_microseconds(function, inputs, calls=100):
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_warm_forward_takes_less_host_time_than_flash_attention_2(attention, requires_grad):
     inputs = [t.requires_grad_(requires_grad) for t in Case().tensors()[:3]]
-    ours, theirs = [], []
-    for _ in range(7):
-        ours.append(host_microseconds(attention, inputs))
+    ratios = []
+    for _ in range(21):  # A host changes its pace, so each turn is compared with the next.
+        ours = host_microseconds(attention, inputs)
         with tilewave.disable(), sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            theirs.append(host_microseconds(pytorch_attention, inputs))
-    assert min(ours) <= min(theirs)
+            ratios.append(ours / host_microseconds(pytorch_attention, inputs))
+    assert statistics.median(ratios) < 1, ratios
