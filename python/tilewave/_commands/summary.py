@@ -42,7 +42,7 @@ def print_at_exit() -> None:
     def start_afresh() -> None:
         stats(reset=True)
         attention_was_reset.clear()
-        training.start_afresh()
+        training.has_happened = False
 
     ExitReport(lambda: _text(training), start_afresh)
 
@@ -52,7 +52,7 @@ def _text(training: Training) -> str | None:
     made_calls = any(any(calls.values()) for calls in counts.values() if isinstance(calls, dict))
     lines = [summary_line(counts, rank)] if made_calls or is_the_users_script() else []
     attended = counts["served"]["forward"] or counts["handed_back"]["forward"]
-    if not (attended or attention_was_reset) and training.has_happened():
+    if not (attended or attention_was_reset) and training.has_happened:
         lines.append(
             f"{_label(rank)}: this process trained, but no attention call reached tilewave. "
             + likely_reason()

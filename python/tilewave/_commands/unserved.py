@@ -1,14 +1,11 @@
 """Tells a process that trained, and sent tilewave no attention call, the likely reason."""
 
 import sys
-import threading
-from functools import wraps
-from typing import Any
 
 import torch
 
 from tilewave import _device
-from tilewave._internals.training import next_node_number
+from tilewave._internals.training import before_each_backward
 from tilewave._library import ops
 
 _PACKAGES = (
@@ -23,34 +20,18 @@ _PACKAGES = (
 
 
 class Training:
-    """A process has trained if it made an optimizer, and after that an autograd graph.
+    """A process has trained if it ran a backward pass, on any thread.
 
-    Nothing runs in a step: a hook on the optimizer would break its graph under `torch.compile`.
+    A hook on the optimizer would miss updates that are written by hand, and would break the
+    optimizer's graph under `torch.compile`.
     """
 
     def __init__(self) -> None:
-        self._first_node: int | None = None
-        construct = torch.optim.Optimizer.__init__
+        self.has_happened = False
+        before_each_backward(self._note)
 
-        @wraps(construct)
-        def note_and_construct(*args: Any, **kwargs: Any) -> None:
-            if self._first_node is None and not torch.compiler.is_compiling():
-                # Another thread's nodes cannot be seen at exit, so its optimizer must do.
-                is_main = threading.current_thread() is threading.main_thread()
-                self._first_node = next_node_number() if is_main else -1
-            construct(*args, **kwargs)
-
-        torch.optim.Optimizer.__init__ = note_and_construct  # type: ignore[method-assign]
-
-    def start_afresh(self) -> None:
-        """In a forked child, which may go on to use its parent's optimizer."""
-        if self._first_node is not None:
-            self._first_node = next_node_number()
-
-    def has_happened(self) -> bool:
-        if self._first_node is None or torch.utils.data.get_worker_info() is not None:
-            return False
-        return bool(next_node_number() > self._first_node)
+    def _note(self) -> None:
+        self.has_happened = True
 
 
 def likely_reason() -> str:

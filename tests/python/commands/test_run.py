@@ -94,7 +94,7 @@ def test_only_a_process_that_trained_without_attention_says_so(python, tmp_path)
         ATTEND
         + TRAIN
         + """
-import os, sys, tilewave
+import os, sys, threading, tilewave
 
 def run(job):
     os.environ["RANK"] = job
@@ -105,7 +105,14 @@ def run(job):
         tilewave.disable()
     if job == "package":
         sys.modules["flash_attn"] = os
-    if job != "idle":
+    if job == "backward":  # This and the next update by hand, with no optimizer.
+        torch.compile(lambda: linear[0](linear[1]).sum().backward(), backend="eager")()
+    elif job == "grad":
+        loss = linear[0](linear[1]).sum()
+        thread = threading.Thread(target=torch.autograd.grad, args=(loss, linear[0].bias))
+        thread.start()
+        thread.join()
+    elif job != "idle":
         train(*linear)
 
 # This process is a launcher with an optimizer, and its loader's worker makes an autograd graph.
@@ -114,7 +121,7 @@ loader = torch.utils.data.DataLoader(
     range(2), num_workers=1, collate_fn=lambda _: linear[0](linear[1]).detach()
 )
 list(loader)
-for job in ("idle", "attends", "resets", "plain", "disabled", "package"):
+for job in ("idle", "attends", "resets", "plain", "disabled", "package", "backward", "grad"):
     child = torch.multiprocessing.get_context("fork").Process(target=run, args=(job,))
     child.start()
     child.join()
@@ -123,9 +130,10 @@ for job in ("idle", "attends", "resets", "plain", "disabled", "package"):
     )
     done = python("train.py", TILEWAVE="attention", CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count(UNSERVED) == 3
+    assert done.stderr.count(UNSERVED) == 5
     reasons = dict(re.findall(rf"tilewave \(rank (\w+)\): {UNSERVED}(.*)", done.stderr))
     assert "its own products and softmax" in reasons["plain"]
+    assert reasons["backward"] == reasons["grad"] == reasons["plain"]
     assert reasons["plain"].endswith("It did not use a GPU either.")
     assert "tilewave.disable()" in reasons["disabled"]
     assert "kernels of flash_attn" in reasons["package"]
