@@ -17,10 +17,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 NAME_CHECKS = "_check_and_adjust_attn_implementation", "get_correct_attn_implementation"
 
 _FLASH = "transformers.modeling_flash_attention_utils"
+FLASH_FUNCTION = "_flash_attention_forward"
 # Libraries replace these for sequence parallelism, or to give padding masks another meaning.
 _FLASH_STEPS = (
-    ("transformers.integrations.flash_attention", "_flash_attention_forward"),
-    (_FLASH, "_flash_attention_forward"),
+    ("transformers.integrations.flash_attention", FLASH_FUNCTION),
+    (_FLASH, FLASH_FUNCTION),
     (_FLASH, "_get_unpad_data"),
     (_FLASH, "_upad_input"),
     (_FLASH, "_is_packed_sequence"),
@@ -39,9 +40,18 @@ def implementation_of(config: object) -> str | None:
     return getattr(config, "_attn_implementation", None)
 
 
-def calls_the_flash_function(model: Any) -> bool:
-    """Whether it supports flash attention, and gets that from `AttentionInterface`."""
-    return bool(model._supports_flash_attn and model._can_set_attn_implementation())
+def supports_flash(model: Any) -> bool:
+    return bool(model._supports_flash_attn)
+
+
+def asks_the_interface(model: Any) -> bool:
+    """Whether its layers get their attention function from `AttentionInterface`."""
+    return bool(model._can_set_attn_implementation())
+
+
+def flash_function() -> Any:
+    """The one through which every model of `transformers` calls FlashAttention."""
+    return getattr(sys.modules[_FLASH], FLASH_FUNCTION)
 
 
 def flash_kernels_for(model: Any) -> list[str] | None:

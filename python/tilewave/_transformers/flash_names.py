@@ -19,7 +19,7 @@ from tilewave._compiler import note_switched_trace
 from tilewave._internals import transformers as private
 from tilewave._internals.transformers import constant_in_a_trace
 from tilewave._library import build, ops
-from tilewave._transformers import keywords
+from tilewave._transformers import flash_callers, keywords
 from tilewave._transformers.flash_forward import flash_forward, known_starts
 from tilewave._transformers.forward import attention_forward
 from tilewave._transformers.mask import can_read
@@ -38,7 +38,7 @@ def accepting(stock: Callable[..., str]) -> Callable[..., str]:
     @wraps(stock)
     def check(model: Any, *args: Any, **kwargs: Any) -> str:
         name: str = args[0] if args else kwargs.get(parameter, "")
-        if name in NAMES and _is_enabled() and private.calls_the_flash_function(model):
+        if name in NAMES and _is_enabled() and _can_serve(model, name):
             kernels = private.flash_kernels_for(model)
             if kernels is None or name in kernels:
                 if not _is_installed(name):
@@ -49,6 +49,14 @@ def accepting(stock: Callable[..., str]) -> Callable[..., str]:
         return stock(model, *args, **kwargs)
 
     return check
+
+
+def _can_serve(model: Any, name: str) -> bool:
+    if not private.supports_flash(model):
+        return False
+    # Models with flash layers of their own have them for FlashAttention-2 alone.
+    is_wrapped = name == NAMES[0] and flash_callers.wrap_function_of(type(model), _called_by_name)
+    return is_wrapped or private.asks_the_interface(model)
 
 
 def masking(stock: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
@@ -89,6 +97,50 @@ def attending(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
                 "that package would ignore its sinks"
             )
         return stock(module, *inputs, attention_mask, *args, **kwargs)
+
+    return flash_attention
+
+
+class AttentionLayer(nn.Module):
+    """Stands for the caller of a function that is not told who calls it."""
+
+
+def _called_by_name(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For the function of flash_callers.py, whose tensors have tokens before heads."""
+    layer = AttentionLayer()
+
+    def flash_attention(
+        query_states: Tensor,
+        key_states: Tensor,
+        value_states: Tensor,
+        attention_mask: Tensor | flash_callers.WindowedMask | None,
+        query_length: int,
+        is_causal: bool,
+        dropout: float = 0.0,
+        position_ids: Tensor | None = None,
+        softmax_scale: float | None = None,
+        sliding_window: int | None = None,
+        use_top_left_mask: bool = False,
+        *,
+        target_dtype: torch.dtype | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        if isinstance(attention_mask, flash_callers.WindowedMask):
+            sliding_window = attention_mask.window if _is_enabled() else None
+            attention_mask = attention_mask.mask
+        given = query_states, key_states, value_states
+        kwargs |= {"is_causal": is_causal, "dropout": dropout, "position_ids": position_ids}
+        kwargs |= {"sliding_window": sliding_window}
+        dtype = target_dtype if query_states.dtype == torch.float32 else None
+        q, k, v = (each.transpose(1, 2).to(dtype or each.dtype) for each in given)
+        others = {each: kwargs[each] for each in kwargs if each not in _PARAMETERS}
+        others.pop("attn_implementation", None)
+        has_package = _is_installed(NAMES[0])
+        if _is_enabled() and not _is_left_to_stock(layer, (q, k, v), others, has_package):
+            kwargs |= {"scaling": softmax_scale}
+            return flash_forward(layer, (q, k, v), attention_mask, **kwargs).contiguous()
+        kwargs |= {"softmax_scale": softmax_scale, "use_top_left_mask": use_top_left_mask}
+        return stock(*given, attention_mask, query_length, target_dtype=target_dtype, **kwargs)
 
     return flash_attention
 
