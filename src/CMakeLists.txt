@@ -36,6 +36,7 @@ target_sources(
   attention/float32/split.cu
   attention/forward/kernel.cu
   attention/mask/gradient.cu
+  attention/mask/sequences.cu
   attention/mask/slots.cu
   attention/mask/summary.cu
   attention/plan/choices.cpp

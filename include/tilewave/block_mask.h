@@ -55,4 +55,12 @@ void assign_slots(const BlockMask& mask, const MaskSummary& summary, SlotScores*
 void summarise_slots(const TensorView& visible, std::int64_t first, const SlotScores* scores,
                      const MaskSummary& summary, cudaStream_t stream);
 
+// In one step, the summary of a mask that keeps each row's sequences apart, for a caller who does
+// not know how many there are. `ids` is contiguous [batch, length] in device memory, never falls
+// along a row, and has the same value for the tokens of a sequence. The mask is [batch, 1, length,
+// length], and its summary needs this many slots for each row of blocks.
+inline constexpr std::int64_t kSlotsPerRowOfSequences = 5;
+void summarise_sequences(const std::int64_t* ids, std::int64_t batch, std::int64_t length,
+                         const MaskSummary& summary, cudaStream_t stream);
+
 }  // namespace tilewave

@@ -26,13 +26,27 @@ void check_list(const char* name, const BlockList& list) {
   }
 }
 
-void check_slots(const MaskSummary& summary, const SlotScores* scores, std::int64_t first,
-                 std::int64_t count) {
+// Returns whether the mask has any.
+bool check_blocks(const MaskSummary& summary, const Sizes& sizes) {
+  const Sizes blocks = MaskSummary::blocks_of(sizes);
+  double total = 1;
+  for (const std::int64_t along : blocks) total *= static_cast<double>(along);
+  if (summary.blocks != blocks || total > kMaxCount) {
+    refuse("summary has blocks ", text(summary.blocks), ", but must have ", text(blocks),
+           ", and at most 2^30 in all");
+  }
+  return total > 0;
+}
+
+void check_slots(const MaskSummary& summary, std::int64_t first, std::int64_t count) {
   check_memory(summary);
   if (first < 0 || count < 0 || count > summary.slots.value_or(-1) - first) {
     refuse("the call is for ", count, " slots from ", first, " on, but the summary has ",
            summary.slots.value_or(0));
   }
+}
+
+void check_scores(const SlotScores* scores) {
   if (scores == nullptr || !is_aligned(scores, alignof(SlotScores))) {
     refuse("scores is ", scores, ", but must be aligned device memory");
   }
@@ -46,18 +60,13 @@ void assign_slots(const BlockMask& mask, const MaskSummary& summary, SlotScores*
     refuse("the mask has sizes ", text(mask.sizes), " and blocks of ", mask.block_queries, " x ",
            mask.block_keys, ", but none may be over 2^29, and no block empty");
   }
-  const Sizes blocks = MaskSummary::blocks_of(mask.sizes);
-  double total = 1;
-  for (const std::int64_t along : blocks) total *= static_cast<double>(along);
-  if (summary.blocks != blocks || total > kMaxCount) {
-    refuse("summary has blocks ", text(summary.blocks), ", but must have ", text(blocks),
-           ", and at most 2^30 in all");
-  }
+  const bool has_blocks = check_blocks(summary, mask.sizes);
   check_list("partial", mask.partial);
   check_list("full", mask.full);
-  check_slots(summary, scores, 0, count);
+  check_slots(summary, 0, count);
+  check_scores(scores);
   bind_current_device();
-  if (total > 0) launch_slot_assignment(mask, summary, scores, count, stream);
+  if (has_blocks) launch_slot_assignment(mask, summary, scores, count, stream);
 }
 
 void summarise_slots(const TensorView& visible, std::int64_t first, const SlotScores* scores,
@@ -68,10 +77,26 @@ void summarise_slots(const TensorView& visible, std::int64_t first, const SlotSc
     refuse("visible has sizes ", text(visible.sizes), ", but must be bool ", text(wanted),
            ", with no negative stride");
   }
-  check_slots(summary, scores, first, visible.sizes[0]);
+  check_slots(summary, first, visible.sizes[0]);
+  check_scores(scores);
   check_elements("visible", visible);
   bind_current_device();
   if (!is_empty(visible)) launch_slot_summary(visible, first, scores, summary, stream);
+}
+
+void summarise_sequences(const std::int64_t* ids, std::int64_t batch, std::int64_t length,
+                         const MaskSummary& summary, cudaStream_t stream) {
+  const Sizes sizes{batch, 1, length, length};
+  if (!are_within(sizes, 0)) {
+    refuse("ids has ", batch, " rows of ", length, ", but each size must be from 0 to 2^29");
+  }
+  if (!check_blocks(summary, sizes)) return;
+  check_slots(summary, 0, batch * summary.blocks[2] * kSlotsPerRowOfSequences);
+  if (ids == nullptr || !is_aligned(ids, sizeof(*ids))) {
+    refuse("ids is ", ids, ", but must be aligned device memory");
+  }
+  bind_current_device();
+  launch_sequence_summary(ids, static_cast<int>(batch), static_cast<int>(length), summary, stream);
 }
 
 }  // namespace tilewave

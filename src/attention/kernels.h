@@ -58,11 +58,13 @@ void launch_mask_gradient_end(const Launch& job, const AttentionBackward& call,
 void launch_mask_summary(const TensorView& mask, const MaskSummary& summary, cudaStream_t stream);
 void launch_mask_expansion(const TensorView& mask, const MaskSummary& summary, cudaStream_t stream);
 
-// The two steps of tilewave/block_mask.h, for a mask that is not empty.
+// Those of tilewave/block_mask.h, for a mask that is not empty.
 void launch_slot_assignment(const BlockMask& mask, const MaskSummary& summary, SlotScores* scores,
                             std::int64_t count, cudaStream_t stream);
 void launch_slot_summary(const TensorView& visible, std::int64_t first, const SlotScores* scores,
                          const MaskSummary& summary, cudaStream_t stream);
+void launch_sequence_summary(const std::int64_t* ids, int batch, int length,
+                             const MaskSummary& summary, cudaStream_t stream);
 
 // This does nothing unless the sequences are packed. It also clears `tickets`, if that is given.
 void launch_packing(const Launch& job, const PackingPlan& plan, unsigned* tickets = nullptr);

@@ -47,6 +47,10 @@ void launch_expansion(const at::Tensor& /*summary*/, const at::Tensor& /*mask*/)
   refuse_launch("attention");
 }
 
+void launch_sequence_summary(const at::Tensor& /*ids*/, const at::Tensor& /*summary*/) {
+  refuse_launch("attention");
+}
+
 void launch_slot_assignment(const BlockLists& /*lists*/, const at::Tensor& /*summary*/,
                             const at::Tensor& /*scores*/) {
   refuse_launch("attention");

@@ -30,6 +30,7 @@ add_executable(
   plan/packing_test.cpp
   plan/plan_test.cpp
   plan/requests.cpp
+  plan/sequence_blocks_test.cpp
   plan/shape_test.cpp
   plan/span_test.cpp
   plan/tuning_test.cpp

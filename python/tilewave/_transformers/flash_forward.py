@@ -69,7 +69,7 @@ def flash_forward(
         return packed.attend_by_lengths(inputs, *lengths, options)
     if position_ids is not None:
         if not can_read(position_ids):
-            return _attend_by_ids(inputs, _ids(position_ids), options)
+            return packed.attend_by_ids(inputs, _ids(position_ids), options)
         if len(starts := _starts(position_ids)) > 2:
             return packed.attend_by_lengths(inputs, starts, starts, options)
     return _attend(inputs, options)
@@ -78,13 +78,6 @@ def flash_forward(
 def _attend(inputs: packed.Inputs, options: dict[str, Any]) -> Tensor:
     out: Tensor = tilewave.attention(*inputs, **options)
     return out.transpose(1, 2)
-
-
-def _attend_by_ids(inputs: packed.Inputs, ids: Tensor, options: dict[str, Any]) -> Tensor:
-    ids = ids.to(inputs[0].device)
-    if ids.size(1) > packed.LONGEST_MASKED_ROW:
-        return packed.attend_by_ids(inputs, ids, options)
-    return _attend(inputs, options | {"mask": ids[:, None, :, None] == ids[:, None, None, :]})
 
 
 def _window(size: int | tuple[int, int] | None) -> tuple[int | None, int | None] | None:
@@ -147,7 +140,7 @@ def _attend_padded(
         elif position_ids is not None and is_query is is_key and not can_read(mask):
             is_pad = torch.arange(q_len, device=query.device) >= starts_q[1]
             ids = _ids(position_ids).to(query.device).where(is_key.all(), is_pad.long())
-            return _attend_by_ids(row, ids, options).masked_fill(is_pad[:, None, None], 0)
+            return packed.attend_by_ids(row, ids, options).masked_fill(is_pad[:, None, None], 0)
         return packed.attend_by_lengths(row, starts_q, starts_k, options)
 
     return packed.attend_without_pads(inputs, is_query, is_key, attend)

@@ -91,8 +91,7 @@ def attention_forward(
             ids_q, ids_k = (ids_from_lengths(each, batch, q_len) for each in given)
 
     if ids_q is not None and ids_k is not None:
-        is_plain = dense is None and position_bias is None and q_len == key.size(2)
-        if is_plain and q_len > packed.LONGEST_MASKED_ROW:
+        if dense is None and position_bias is None and q_len == key.size(2) == ids_q.size(1):
             return packed.attend_by_ids((query, key, value), ids_q, options).contiguous(), None
         apart = partial(_kept_apart, dense, ids_q, ids_k, key.device)
         dense = apart() if given else mask.once(f"apart on {key.device}", apart, ids_q)

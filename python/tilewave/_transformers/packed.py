@@ -11,13 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tilewave
+from tilewave._library import ops
+from tilewave._ops.scalars import unboxed
+from tilewave._ops.subclasses import PLAIN
 
 Inputs = tuple[Tensor, Tensor, Tensor]
-
-# Up to here a queries x keys mask takes at most 16 MiB for a row, and less time than the second
-# call of `attend_by_ids` does.
-LONGEST_MASKED_ROW = 4096
-_BLOCK = 128
 
 
 def attend_by_lengths(
@@ -60,42 +58,30 @@ def _pads_last(is_token: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def attend_by_ids(inputs: Inputs, ids: Tensor, options: dict[str, Any]) -> Tensor:
-    """For sequences whose number the host does not know, in memory that is linear in the tokens.
+    """For sequences whose number the host does not know. `ids` rise at each start in a row.
 
     There may be one for each token, and lengths with that many entries would multiply the backward
-    pass's workspace by 17. So the lengths hold only the first and the last start in each block of
-    tokens. The sequences between those two lie within the block, and a second call attends to them,
-    with the blocks as its batch. `ids` broadcasts to [batch, tokens], and changes at each start.
+    pass's workspace by 17. So the kernels get a mask's summary, which is made straight from `ids`.
     """
-    batch, _, length, _ = inputs[0].shape
-    tokens, device = batch * length, inputs[0].device
-    blocks = (tokens + _BLOCK - 1) // _BLOCK
-    spare = blocks * _BLOCK - tokens
-
-    is_start = F.pad(starts_of(ids.to(device).expand(batch, -1)), (0, spare)).view(-1, _BLOCK)
-    index = torch.arange(blocks * _BLOCK, device=device).view(-1, _BLOCK)
-    first, last = index.where(is_start, tokens).amin(1), index.where(is_start, 0).amax(1)
-    # A block with no start repeats the entry before it.
-    entries = torch.stack([first.minimum(last), last], dim=1).flatten().cummax(dim=0).values
-    # Not F.pad, whose value would tie a compiled graph to this number of tokens.
-    starts = torch.cat([entries, entries.new_full((1,), tokens)]).int()
-    outer = attend_by_lengths(inputs, starts, starts, options)
-
-    is_inner = (index >= first[:, None]) & (index < last[:, None])
-    numbers = is_start.cumsum(dim=1)
-    mask = (numbers[:, :, None] == numbers[:, None, :]) & is_inner[:, :, None]
-    flat = [_end_to_end(each) for each in inputs]
-    if spare != 0:
-        flat = [F.pad(each, (0, 0, 0, 0, 0, spare)) for each in flat]
-    q, k, v = (torch.unflatten(each, 0, (blocks, _BLOCK)).transpose(1, 2) for each in flat)
-    inner = _end_to_end(tilewave.attention(q, k, v, mask=mask[:, None], **options))
-    out = inner[:tokens].where(is_inner.flatten()[:tokens, None, None], outer.flatten(0, 1))
-    return torch.unflatten(out, 0, (batch, length))
-
-
-def starts_of(ids: Tensor) -> Tensor:
-    """Whether each token of [batch, tokens], laid end to end, starts a row or a sequence."""
-    return (ids.diff(prepend=ids[:, :1] - 1) != 0).flatten()
+    ids, sinks = ids.to(inputs[0].device), options.get("sinks")
+    if not all(each is None or type(each) in PLAIN for each in (*inputs, sinks)):
+        mask = ids[:, None, :, None] == ids[:, None, None, :]
+        whole: Tensor = tilewave.attention(*inputs, mask=mask, **options)
+        return whole.transpose(1, 2)
+    left, right = options.get("window") or (None, None)
+    numbers = {
+        "dropout_p": options.get("dropout_p", 0.0),
+        "causal": options.get("causal", False),
+        "scale": options.get("scale"),
+        "window_size_left": left,
+        "window_size_right": right,
+        "bottom_right": options.get("align") == "bottom_right",
+        "softcap": options.get("softcap") or 0.0,
+        "deterministic": options.get("deterministic", False),
+    }
+    numbers = dict(zip(numbers, unboxed(*numbers.values()), strict=True))
+    out: Tensor = ops._attend_by_ids.default(*inputs, sinks=sinks, ids=ids, **numbers)[0]
+    return out.transpose(1, 2)
 
 
 def _end_to_end(rows: Tensor) -> Tensor:

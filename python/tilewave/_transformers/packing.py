@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from tilewave._transformers.mask import Mask, can_read
-from tilewave._transformers.packed import starts_of
 from tilewave._transformers.window_mask import WindowMask
 
 
@@ -39,7 +38,7 @@ def _with_lengths(mask: Mask, ids: Tensor) -> tuple[Tensor | None, Tensor | None
     if not can_read(ids):
         return ids, None
     rows = ids.expand(mask.shape[0], -1)
-    numbers = starts_of(rows).cumsum(dim=0)  # From 1.
+    numbers = (rows.diff(prepend=rows[:, :1] - 1) != 0).flatten().cumsum(dim=0)  # From 1.
     if mask.is_token is None:
         count = int(numbers[-1])
     else:  # One number answers both questions.

@@ -1,8 +1,9 @@
-// The operator behind tilewave.attention(). It sends a call to tilewave::attention, or to the
-// fallback.
+// The operator behind tilewave.attention(), and a form of it for sequences that are known by their
+// tokens' ids. Each sends a call to tilewave::attention, or to the fallback.
 #include <torch/library.h>
 
 #include <utility>
+#include <vector>
 
 #include "attention/check.h"
 #include "attention/compiler.h"
@@ -31,13 +32,14 @@ void check_ranks(const Call& call) {
   }
 }
 
-Saved attend_batch(Call call) {
+// With `ids`, the kernels take the call, and it has no mask.
+Saved attend_batch(Call call, const at::Tensor& ids = {}) {
   if (const Problem problem = why_invalid(call, Function::kTilewave)) {
     C10_THROW_ERROR(ValueError, "attention: " + *problem);
   }
   const Problem reason = why_not_own_op(call);
   if (reason) count_direct_hand_back(call.q, *reason);
-  call.mask = kernel_mask(call);
+  call.mask = ids.defined() ? summary_of_sequences(ids) : kernel_mask(call);
   // Autograd refuses to save a tensor that was made in inference mode.
   for (at::Tensor* tensor : {&call.sinks, &call.q_starts, &call.kv_starts}) {
     if (tensor->defined() && tensor->is_inference() && at::GradMode::is_enabled()) {
@@ -71,14 +73,31 @@ Saved attend(Call call) {
   return {.out = saved.out.squeeze(0).transpose(0, 1), .lse = saved.lse.squeeze(0)};
 }
 
+// A query sees only the keys with its own id. `ids` is [batch or 1, tokens], and never falls along
+// a row. For the kernels, the mask that says so is never made.
+Saved attend_by_ids(Call call, const at::Tensor& ids) {
+  check_ranks(call);
+  if (is_under_a_transform() || why_invalid(call, Function::kTilewave) || why_not_own_op(call) ||
+      ids.sym_numel() == 0) {
+    call.mask = ids.unsqueeze(2).eq(ids.unsqueeze(1)).unsqueeze(1);
+    return attend(std::move(call));
+  }
+  note_own_trace();
+  return attend_batch(std::move(call), ids);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(tilewave, library) {
-  define_with_options(library, "attend(", ") -> (Tensor out, Tensor lse)",
-                      {at::Tag::pt2_compliant_tag, at::Tag::nondeterministic_seeded});
+  const std::vector tags{at::Tag::pt2_compliant_tag, at::Tag::nondeterministic_seeded};
+  define_with_options(library, "attend(", ") -> (Tensor out, Tensor lse)", tags);
+  define_with_options(library, "_attend_by_ids(", ", Tensor? ids=None) -> (Tensor out, Tensor lse)",
+                      tags);
   cast_options_under_autocast(library, "attend");
+  cast_options_under_autocast(library, "_attend_by_ids");
   for (const c10::DispatchKey key : kCompositeKeys) {
     library.impl("attend", key, TORCH_FN(Kernels::attend<attend>));
+    library.impl("_attend_by_ids", key, TORCH_FN(Kernels::fallback<attend_by_ids>));
   }
 }
 

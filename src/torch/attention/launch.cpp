@@ -169,6 +169,15 @@ void launch_summary(const at::Tensor& mask, const at::Tensor& summary) {
       [&] { summarise_mask(launch.view("mask", mask), launch.summary(summary), launch.stream()); });
 }
 
+void launch_sequence_summary(const at::Tensor& ids, const at::Tensor& summary) {
+  AttentionLaunch launch(ids);
+  const std::int64_t batch = ids.size(0), length = ids.size(1);
+  call_core([&] {
+    summarise_sequences(launch.array<std::int64_t>("ids", ids, {batch, length}), batch, length,
+                        launch.summary(summary), launch.stream());
+  });
+}
+
 void launch_slot_assignment(const BlockLists& lists, const at::Tensor& summary,
                             const at::Tensor& scores) {
   AttentionLaunch launch(summary);

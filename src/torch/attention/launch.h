@@ -21,6 +21,9 @@ void launch_backward(const Call& call, const Saved& saved, const Upstream& upstr
 void launch_summary(const at::Tensor& mask, const at::Tensor& summary);
 void launch_expansion(const at::Tensor& summary, const at::Tensor& mask);
 
+// From int64 ids of [batch, tokens] to the summary of the mask that keeps their sequences apart.
+void launch_sequence_summary(const at::Tensor& ids, const at::Tensor& summary);
+
 // The two steps of tilewave/block_mask.h. `scores` has a row of int32 for each of its entries.
 struct BlockLists {
   std::array<std::int64_t, 4> sizes;

@@ -32,6 +32,21 @@ at::Tensor summarise(const at::Tensor& mask) {
   return summary;
 }
 
+at::Tensor empty_summary_of_sequences(const at::Tensor& ids) {
+  constexpr std::int64_t kRowWords = kSlotsPerRowOfSequences * kWordsPerSlot;
+  const c10::SymInt side =
+      (ids.sym_size(1) + (MaskSummary::kBlockSide - 1)) / MaskSummary::kBlockSide;
+  // For no side is this the number of a dense mask's summary.
+  const c10::SymInt words = ((side + (kRowWords - 1)) / side) + kSparseWordsPerBlock;
+  return at::empty_symint({ids.sym_size(0), 1, side, side, words}, ids.options().dtype(at::kInt));
+}
+
+at::Tensor summarise_ids(const at::Tensor& ids) {
+  at::Tensor summary = empty_summary_of_sequences(ids);
+  launch_sequence_summary(ids, summary);
+  return summary;
+}
+
 at::Tensor copy(const at::Tensor& tensor) { return tensor.clone(); }
 
 }  // namespace
@@ -67,6 +82,11 @@ at::Tensor kept_mask(const at::Tensor& mask) {
   return bytes < own.numel() ? op.call(own) : own.clone();
 }
 
+at::Tensor summary_of_sequences(const at::Tensor& ids) {
+  static const auto op = find_op<summarise_ids>("tilewave::_summarise_sequences");
+  return op.call(ids.to(at::kLong));
+}
+
 at::Tensor mask_of_summary(const at::Tensor& summary, std::int64_t q_len, std::int64_t kv_len) {
   // One block may stand for a mask that is broadcast along its side.
   const auto length = [&](int dim, std::int64_t whole) {
@@ -86,6 +106,10 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   library.def("_summarise_mask(Tensor mask) -> Tensor", {at::Tag::pt2_compliant_tag});
   library.impl("_summarise_mask", c10::DispatchKey::CUDA, TORCH_FN(summarise));
   library.impl("_summarise_mask", c10::DispatchKey::Meta, TORCH_FN(empty_summary));
+  library.def("_summarise_sequences(Tensor ids) -> Tensor", {at::Tag::pt2_compliant_tag});
+  library.impl("_summarise_sequences", c10::DispatchKey::CUDA, TORCH_FN(summarise_ids));
+  library.impl("_summarise_sequences", c10::DispatchKey::Meta,
+               TORCH_FN(empty_summary_of_sequences));
 }
 
 }  // namespace tilewave::binding

@@ -30,6 +30,10 @@ at::Tensor mask_copy(const at::Tensor& mask);
 // smaller.
 at::Tensor kept_mask(const at::Tensor& mask);
 
+// The summary of the mask that keeps apart the sequences of `ids`, which is [batch, tokens], never
+// falls along a row, and is not empty.
+at::Tensor summary_of_sequences(const at::Tensor& ids);
+
 // A boolean mask for these lengths.
 at::Tensor mask_of_summary(const at::Tensor& summary, std::int64_t q_len, std::int64_t kv_len);
 

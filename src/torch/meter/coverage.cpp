@@ -31,7 +31,7 @@ constexpr auto kClearedOfOurs = std::to_array<std::string_view>({
     "tilewave::_activation", "tilewave::_check_lengths", "tilewave::_check_shard",
     "tilewave::_communicate", "tilewave::_copy", "tilewave::_cross_entropy", "tilewave::_flex",
     "tilewave::_flex_backward", "tilewave::_fused", "tilewave::_norm", "tilewave::_rotary",
-    "tilewave::_summarise_mask", "tilewave::_upload_starts"});
+    "tilewave::_summarise_mask", "tilewave::_summarise_sequences", "tilewave::_upload_starts"});
 
 // clang-format on
 

@@ -1,4 +1,5 @@
-// The refusals of block_mask.h. Its kernels are tested through FlexAttention, in test_flex.py.
+// The refusals of block_mask.h. Its kernels are tested in test_flex.py and
+// test_transformers_ids.py.
 #include "tilewave/block_mask.h"
 
 #include <gtest/gtest.h>
@@ -42,6 +43,19 @@ TEST(BlockMask, OnlyWholeBooleanBlocksOfItsOwnSlotsAreSummarised) {
   expect_refusal(DType::kFloat32, 64, 0);
   expect_refusal(DType::kBool, 63, 0);
   expect_refusal(DType::kBool, 64, 1);
+}
+
+TEST(BlockMask, SequencesNeedTheirIdsAndEnoughSlots) {
+  Arguments given;
+  const std::int64_t id = 0;
+  const auto expect_refusal = [&](const std::int64_t* ids, std::int64_t length, int slots) {
+    const MaskSummary summary{.data = &given.word, .blocks = {1, 1, 2, 2}, .slots = slots};
+    EXPECT_THROW(summarise_sequences(ids, 1, length, summary, nullptr), std::invalid_argument);
+  };
+  expect_refusal(&id, 65, 9);
+  expect_refusal(&id, 64, 10);
+  expect_refusal(&id, -1, 10);
+  expect_refusal(nullptr, 65, 10);
 }
 
 }  // namespace

@@ -21,7 +21,7 @@ from decoders import (
     packed_text,
 )
 from models import padded_text
-from tilewave._transformers import flash_names, packed
+from tilewave._transformers import flash_names
 from waits import Operators, no_waits
 
 transformers = pytest.importorskip("transformers")
@@ -104,10 +104,8 @@ def test_every_way_to_name_it_keeps_the_name(implementation, tmp_path):
 def test_the_error_of_transformers_stays_where_we_do_not_serve(implementation):
     with tilewave.disable(), pytest.raises(ImportError, match="doesn't seem to be installed"):
         decoder("mistral", implementation=implementation)
-    with pytest.raises(ImportError, match="doesn't seem to be installed"):  # Code of its own.
-        transformers.AutoModel.from_config(
-            transformers.GPTNeoConfig(), attn_implementation=implementation
-        )
+    with pytest.raises(ImportError, match="doesn't seem to be installed"):  # It has no such layer.
+        transformers.AutoModel.from_config(transformers.GPTNeoConfig(), attn_implementation=FA3)
     with pytest.raises(ValueError, match="does not support Flash Attention"):
         transformers.AutoModel.from_config(
             transformers.BloomConfig(), attn_implementation=implementation
@@ -313,53 +311,3 @@ def test_a_fused_model(device):
     assert "MistralAttention" in repr(fusion).partition("Left")[0]
     assert tilewave.stats()["served" if device == "cuda" else "handed_back"]["forward"] == 2
     assert_close_in_float32(results, eager_results("mistral", batch, device))
-
-
-@either_device
-@pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize(("implementation", "rows"), [("tilewave", 2), (FA2, 1)])
-def test_long_compiled_rows_get_no_square_mask(implementation, rows, device, monkeypatch):
-    monkeypatch.setattr(packed, "LONGEST_MASKED_ROW", 139)
-    batch, shapes = on(device, packed_text(rows) | {"use_cache": False}), set()
-    model = decoder("gemma2", device, implementation)
-
-    def backend(graph, inputs):
-        values = (node.meta.get("example_value") for node in graph.graph.nodes)
-        shapes.update(tuple(value.shape) for value in values if torch.is_tensor(value))
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    results = results_of(model, torch.compile(model, fullgraph=True, backend=backend)(**batch).loss)
-    assert_close_in_float32(results, eager_results("gemma2", batch, device))
-    assert [shape for shape in shapes if shape.count(140) > 1] == []
-
-
-@pytest.mark.usefixtures("fresh_compiler")
-def test_a_new_length_by_ids_needs_no_new_graph(monkeypatch):
-    monkeypatch.setattr(tilewave, "attention", lambda q, *_, **__: q)  # The fallback has loops.
-    compiled = torch.compile(packed.attend_by_ids, fullgraph=True, dynamic=True, backend="eager")
-    for length, stance in ((400, "default"), (700, "fail_on_recompile")):
-        q = torch.randn(1, 2, length, 8)
-        with torch.compiler.set_stance(stance):
-            out = compiled((q, q, q), torch.arange(length)[None] // 50, {})
-        assert torch.equal(out, q.transpose(1, 2))
-
-
-@either_device
-@pytest.mark.parametrize("share_of_starts", [0, 0.004, 0.1, 1])
-@pytest.mark.parametrize(("rows", "length"), [(1, 512), (3, 301)])
-@pytest.mark.parametrize("options", [{"causal": True}, {"window": (9, 140)}], ids=str)
-def test_any_number_of_sequences_by_ids(options, rows, length, share_of_starts, device):
-    ids = (torch.rand(rows, length, device=device) < share_of_starts).cumsum(dim=1)
-    q, k, v = (
-        torch.randn(rows, n, length, 16, device=device, requires_grad=True) for n in (4, 2, 2)
-    )
-    sinks = torch.randn(4, device=device, requires_grad=True)
-    options, weights = options | {"sinks": sinks}, torch.randn(rows, length, 4, 16, device=device)
-    with no_waits(device):
-        out = packed.attend_by_ids((q, k, v), ids, options)
-    mask = ids[:, None, :, None] == ids[:, None, None, :]
-    results = (
-        dict(enumerate((each, *torch.autograd.grad(each, (q, k, v, sinks), weights))))
-        for each in (out, tilewave.attention(q, k, v, mask=mask, **options).transpose(1, 2))
-    )
-    assert_close_in_float32(*results)
