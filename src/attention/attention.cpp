@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "attention/check/arguments.h"
+#include "attention/check/refusal.h"
 #include "attention/kernels.h"
 #include "attention/plan/plan.h"
 #include "runtime/current_device.h"
@@ -58,6 +59,7 @@ bool attention_supports_head_dim(std::int64_t head_dim, DType dtype) {
 }
 
 void summarise_mask(const TensorView& mask, const MaskSummary& summary, cudaStream_t stream) {
+  if (summary.slots) refuse("summary has slots, but must be that of a dense mask");
   check_summary_of(mask, summary);
   bind_current_device();
   launch_mask_summary(mask, summary, stream);

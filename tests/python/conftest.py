@@ -1,6 +1,8 @@
 """For every test: strict mode, a clean state, and a visible skip where there is no Hopper GPU."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -73,3 +75,22 @@ def attention(request):
     else:
         with tilewave.enable():
             yield torch.nn.functional.scaled_dot_product_attention
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs Python in a folder of its own."""
+    inherited = {k: v for k, v in os.environ.items() if k not in ("TILEWAVE", "RANK")}
+
+    def run(*arguments, **variables):
+        return subprocess.run(
+            [sys.executable, *arguments],
+            cwd=tmp_path,
+            env=inherited | variables,
+            capture_output=True,
+            text=True,
+            timeout=300,
+            check=False,
+        )
+
+    return run

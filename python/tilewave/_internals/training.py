@@ -24,6 +24,6 @@ def before_each_backward(note: Callable[[], None]) -> None:
         note()
         return stock(*args, **kwargs)
 
-    for function in note, run_backward:
-        skip_in_dynamo(function, callees_too=False)
+    skip_in_dynamo(note, callees_too=True)
+    skip_in_dynamo(run_backward, callees_too=False)
     vars(torch.autograd)["_engine_run_backward"] = run_backward

@@ -17,21 +17,27 @@ from tilewave._internals import transformers as private
 
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
+_GPT_NEO, _GPT_J, *_ = FILES = tuple(
+    f"transformers.models.{name}.modeling_{name}" for name in ("gpt_neo", "gptj", "falcon", "bark")
+)
 
-class WindowedMask(NamedTuple):
-    """The function gets this as its `attention_mask` from a layer that forgets its window."""
+
+class Forgotten(NamedTuple):
+    """What some models give eager attention, but not the function. It travels as their mask."""
 
     mask: Tensor | None
-    window: int
+    position_ids: Tensor | None = None
+    window: int | None = None
 
 
 def wrap_function_of(model: type, wrapper: Wrapper) -> bool:
     """In the files of the class and of its bases. Returns whether any of them calls it."""
-    return any([_wrap_in(each.__module__, wrapper) for each in model.__mro__])  # noqa: C419
+    return any([wrap_in(each.__module__, wrapper) for each in model.__mro__])  # noqa: C419
 
 
 @cache
-def _wrap_in(file: str, wrapper: Wrapper) -> bool:
+def wrap_in(file: str, wrapper: Wrapper) -> bool:
+    """For a file that has been imported to its end."""
     from transformers.integrations.flash_attention import get_target_dtype
 
     names, stock = getattr(sys.modules.get(file), "__dict__", {}), private.flash_function()
@@ -43,20 +49,36 @@ def _wrap_in(file: str, wrapper: Wrapper) -> bool:
         return False
     names[private.FLASH_FUNCTION] = wrapper(stock)
     names.setdefault("get_target_dtype", get_target_dtype)  # Bark imports the two together.
-    if layer := names.get("GPTNeoFlashAttention2"):
+    if file in (_GPT_NEO, _GPT_J):
+        names["create_causal_mask"] = _with_position_ids(names["create_causal_mask"])
+    if file == _GPT_NEO:
+        layer = names["GPTNeoFlashAttention2"]
         layer.forward = _with_local_window(layer.forward)
     return True
 
 
-def _with_local_window(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """GPT-Neo's local layers have a window in eager attention, but give FlashAttention none."""
+def _with_position_ids(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(stock)
+    def create_mask(**kwargs: Any) -> Any:
+        mask = stock(**kwargs)
+        is_flash = private.implementation_of(kwargs["config"]) == "flash_attention_2"
+        return Forgotten(mask, kwargs.get("position_ids")) if is_flash else mask
 
+    return create_mask
+
+
+def _with_local_window(stock: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(stock)
     def forward(
         layer: Any, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         if layer.config.attention_layers[layer.layer_id] == "local":
-            attention_mask = WindowedMask(attention_mask, layer.config.window_size)
+            given = (
+                attention_mask
+                if isinstance(attention_mask, Forgotten)
+                else Forgotten(attention_mask)
+            )
+            attention_mask = Forgotten(given.mask, given.position_ids, layer.config.window_size)
         return stock(layer, hidden_states, attention_mask, *args, **kwargs)
 
     return forward

@@ -8,6 +8,7 @@ import inspect
 import re
 from collections.abc import Callable
 from functools import cache, wraps
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ def accepting(stock: Callable[..., str]) -> Callable[..., str]:
     @wraps(stock)
     def check(model: Any, *args: Any, **kwargs: Any) -> str:
         name: str = args[0] if args else kwargs.get(parameter, "")
-        if name in NAMES and _is_enabled() and _can_serve(model, name):
+        if name in NAMES and _can_serve(model, name) and _is_enabled():
             kernels = private.flash_kernels_for(model)
             if kernels is None or name in kernels:
                 if not _is_installed(name):
@@ -55,8 +56,18 @@ def _can_serve(model: Any, name: str) -> bool:
     if not private.supports_flash(model):
         return False
     # Models with flash layers of their own have them for FlashAttention-2 alone.
-    is_wrapped = name == NAMES[0] and flash_callers.wrap_function_of(type(model), _called_by_name)
-    return is_wrapped or private.asks_the_interface(model)
+    return (name == NAMES[0] and calls_by_name(type(model))) or private.asks_the_interface(model)
+
+
+def calls_by_name(model: type) -> bool:
+    """Whether it has flash layers of its own. They are then served whenever tilewave is enabled."""
+    return flash_callers.wrap_function_of(model, _called_by_name)
+
+
+def wrap_callers_in(file: ModuleType) -> None:
+    """For models that are never built, as after unpickling. Raises until `file` is imported."""
+    if file.__all__:  # Its last line.
+        flash_callers.wrap_in(file.__name__, _called_by_name)
 
 
 def masking(stock: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
@@ -113,7 +124,7 @@ def _called_by_name(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         query_states: Tensor,
         key_states: Tensor,
         value_states: Tensor,
-        attention_mask: Tensor | flash_callers.WindowedMask | None,
+        attention_mask: Tensor | flash_callers.Forgotten | None,
         query_length: int,
         is_causal: bool,
         dropout: float = 0.0,
@@ -125,8 +136,9 @@ def _called_by_name(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         target_dtype: torch.dtype | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        if isinstance(attention_mask, flash_callers.WindowedMask):
-            sliding_window = attention_mask.window if _is_enabled() else None
+        if isinstance(attention_mask, flash_callers.Forgotten):
+            if _is_enabled():
+                position_ids, sliding_window = attention_mask.position_ids, attention_mask.window
             attention_mask = attention_mask.mask
         given = query_states, key_states, value_states
         kwargs |= {"is_causal": is_causal, "dropout": dropout, "position_ids": position_ids}

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewave._import_hook import when_imported
 from tilewave._internals.transformers import NAME_CHECKS, implementation_of
-from tilewave._transformers import flash_names, towers
+from tilewave._transformers import flash_callers, flash_names, towers
 from tilewave._transformers.forward import attention_forward
 from tilewave._transformers.mask import make_mask
 
@@ -16,12 +16,14 @@ NAME = "tilewave"
 _MODELING, _MASKING = "transformers.modeling_utils", "transformers.masking_utils"
 
 # The implementation that each class of model was last given, for the summary at exit.
-implementations: dict[str, str | None] = {}
+implementations: dict[type, str | None] = {}
 
 
 def register_when_imported() -> None:
     when_imported((_MODELING, _MASKING), _register)
     when_imported((_MODELING,), _wrap)
+    for file in flash_callers.FILES:
+        when_imported((file,), flash_names.wrap_callers_in)
 
 
 def _register(modeling: ModuleType, masking: ModuleType) -> None:
@@ -67,7 +69,7 @@ def _noting_the_model(stock: Callable[..., Any]) -> Callable[..., Any]:
             if name == NAME:
                 towers.pack_calls_of(module)
             if hasattr(type(module), "post_init"):
-                implementations[type(module).__name__] = name
+                implementations[type(module)] = name
         return result
 
     return method

@@ -255,7 +255,6 @@ void check_summary_of(const TensorView& mask, const MaskSummary& summary) {
     refuse("mask is ", dtype_name(mask.dtype), ", but only a boolean mask has a summary");
   }
   check_sizes("mask", mask);
-  if (summary.slots) refuse("summary has slots, but must be that of a dense mask");
   const Sizes blocks = MaskSummary::blocks_of(mask.sizes);
   if (summary.blocks != blocks) {
     refuse("summary has blocks ", text(summary.blocks), ", but must have ", text(blocks));

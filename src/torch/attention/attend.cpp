@@ -1,7 +1,10 @@
 // The operator behind tilewave.attention(), and a form of it for sequences that are known by their
 // tokens' ids. Each sends a call to tilewave::attention, or to the fallback.
+#include <ATen/ops/arange.h>
+#include <ATen/ops/searchsorted.h>
 #include <torch/library.h>
 
+#include <cstdint>
 #include <utility>
 #include <vector>
 
@@ -9,6 +12,7 @@
 #include "attention/compiler.h"
 #include "attention/counts.h"
 #include "attention/fallback/fallback.h"
+#include "attention/fallback/unfused.h"
 #include "attention/fold.h"
 #include "attention/lengths.h"
 #include "attention/masks.h"
@@ -73,17 +77,37 @@ Saved attend(Call call) {
   return {.out = saved.out.squeeze(0).transpose(0, 1), .lse = saved.lse.squeeze(0)};
 }
 
+// For the fallback: the rows of a valid call, laid end to end as packed sequences.
+at::Tensor attend_end_to_end(Call call, const at::Tensor& ids) {
+  const c10::SymInt batch = call.q.sym_size(0), length = call.q.sym_size(2);
+  const at::Tensor rows = ids.expand_symint({batch, length});
+  const at::Tensor numbers = rows.diff(1, 1, rows.slice(1, 0, 1).sub(1)).ne(0).flatten().cumsum(0);
+  const bool is_counted = !is_traced(ids) && is_readable(ids);
+  const c10::SymInt sequences = is_counted ? numbers[-1].item<std::int64_t>() : batch * length;
+  call.q_starts = at::searchsorted(numbers, at::arange(1, sequences + 2, numbers.options()));
+  for (at::Tensor* tensor : {&call.q, &call.k, &call.v}) {
+    *tensor = tensor->transpose(1, 2).flatten(0, 1);
+  }
+  return attend(std::move(call)).out.unflatten_symint(0, {batch, length}).transpose(1, 2);
+}
+
 // A query sees only the keys with its own id. `ids` is [batch or 1, tokens], and never falls along
 // a row. For the kernels, the mask that says so is never made.
 Saved attend_by_ids(Call call, const at::Tensor& ids) {
+  // Up to here a row's mask takes at most 16 MiB, and is the fallback's fastest way.
+  constexpr std::int64_t kLongestMaskedRow = 4096;
   check_ranks(call);
-  if (is_under_a_transform() || why_invalid(call, Function::kTilewave) || why_not_own_op(call) ||
-      ids.sym_numel() == 0) {
-    call.mask = ids.unsqueeze(2).eq(ids.unsqueeze(1)).unsqueeze(1);
-    return attend(std::move(call));
+  if (!is_under_a_transform() && !why_invalid(call, Function::kTilewave) && ids.sym_numel() != 0) {
+    if (!why_not_own_op(call)) {
+      note_own_trace();
+      return attend_batch(std::move(call), ids);
+    }
+    if (ids.sym_size(1) > kLongestMaskedRow) {
+      return {attend_end_to_end(call, ids), no_lse(call.q)};
+    }
   }
-  note_own_trace();
-  return attend_batch(std::move(call), ids);
+  call.mask = ids.unsqueeze(2).eq(ids.unsqueeze(1)).unsqueeze(1);
+  return attend(std::move(call));
 }
 
 }  // namespace

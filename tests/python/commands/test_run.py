@@ -10,11 +10,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import _tilewave_autoload
+import tilewave
 from tilewave import _switch
 from tilewave._commands import run as _run
 from tilewave._commands.summary import summary_line
+from tilewave._commands.unserved import likely_reason
+from tilewave._transformers.registration import implementations
 from tilewave.cli import build_parser, main
 
 RUN = ("-m", "tilewave", "run")
@@ -25,25 +29,6 @@ def attend(times):
     for _ in range(times):
         torch.nn.functional.scaled_dot_product_attention(*torch.ones(3, 1, 1, 4, 8))
 """
-
-
-@pytest.fixture
-def python(tmp_path):
-    """Runs Python in a folder of its own."""
-    inherited = {k: v for k, v in os.environ.items() if k not in ("TILEWAVE", "RANK")}
-
-    def run(*arguments, **variables):
-        return subprocess.run(
-            [sys.executable, *arguments],
-            cwd=tmp_path,
-            env=inherited | variables,
-            capture_output=True,
-            text=True,
-            timeout=300,
-            check=False,
-        )
-
-    return run
 
 
 def summaries(done):
@@ -107,6 +92,8 @@ def run(job):
         sys.modules["flash_attn"] = os
     if job == "backward":  # This and the next update by hand, with no optimizer.
         torch.compile(lambda: linear[0](linear[1]).sum().backward(), backend="eager")()
+    elif job == "infers":
+        torch.compile(linear[0], backend="aot_eager")(linear[1])
     elif job == "grad":
         loss = linear[0](linear[1]).sum()
         thread = threading.Thread(target=torch.autograd.grad, args=(loss, linear[0].bias))
@@ -121,7 +108,7 @@ loader = torch.utils.data.DataLoader(
     range(2), num_workers=1, collate_fn=lambda _: linear[0](linear[1]).detach()
 )
 list(loader)
-for job in ("idle", "attends", "resets", "plain", "disabled", "package", "backward", "grad"):
+for job in "idle infers attends resets plain disabled package backward grad".split():
     child = torch.multiprocessing.get_context("fork").Process(target=run, args=(job,))
     child.start()
     child.join()
@@ -151,6 +138,19 @@ print(torch._dynamo.explain(optimizer.step)().graph_count)
     done = python("-c", "import torch" + script, TILEWAVE="1")
     assert done.stdout == "1\n", done.stderr
     assert f'tilewave: {UNSERVED}MistralForCausalLM has attn_implementation="eager"' in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("family", "advice"),
+    [("gpt_neo", ': try "flash_attention_2".'), ("bloom", ", and attention code of its own.")],
+)
+def test_the_advice_is_a_name_that_the_model_takes(family, advice):
+    implementations.clear()
+    transformers = pytest.importorskip("transformers")
+    with torch.device("meta"):
+        transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family))
+    with tilewave.enable():
+        assert f'attn_implementation="eager"{advice}' in likely_reason()
 
 
 def test_children_report_their_own_calls_and_idle_workers_nothing(python, tmp_path):

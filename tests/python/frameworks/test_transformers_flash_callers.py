@@ -81,9 +81,32 @@ def test_one_graph(name, device, monkeypatch):
     assert_close_in_float32(results, results_of(build(name, "eager", device), is_padded=True))
 
 
+@either_device
+@pytest.mark.parametrize("name", ["GPTNeoModel", "GPTJModel", "FalconModel"])
+def test_packed_documents_are_kept_apart(name, device):
+    model, tokens = build(name, FA2, device), torch.randint(50, (1, 50), device=device)
+    positions = torch.cat([torch.arange(20), torch.arange(30)]).to(device)[None]
+    alone = model(tokens[:, 20:])[0]
+    assert_close_in_float32({0: model(tokens, position_ids=positions)[0][:, 20:]}, {0: alone})
+
+
+def test_an_unpickled_model_is_served(python, tmp_path):
+    torch.save([build("GPTNeoModel", each) for each in (FA2, "eager")], tmp_path / "models.pt")
+    script = """
+import torch, tilewave
+tilewave.enable()
+models = torch.load("models.pt", weights_only=False)
+torch.testing.assert_close(*(model(torch.arange(40)[None])[0] for model in models))
+print(tilewave.stats()["handed_back"]["forward"])
+"""
+    done = python("-c", script)
+    assert done.stdout == "2\n", done.stderr
+
+
 def test_an_installed_package_gets_what_the_kernels_do_not_take(monkeypatch):
     mock_flash.install(monkeypatch)
-    model, eager = build("GPTNeoModel", FA2), build("GPTNeoModel", "eager")
+    with tilewave.disable():
+        model, eager = build("GPTNeoModel", FA2), build("GPTNeoModel", "eager")
     assert_close_in_float32(*(results_of(each, is_padded=False) for each in (model, eager)))
     assert len(mock_flash.calls) == 2
     with tilewave.disable():

@@ -116,3 +116,39 @@ def test_under_vmap(device, monkeypatch):
     ids, q = random_ids(3, 70, 0.05, device), torch.randn(3, 2, 70, 16, device=device)
     mapped = torch.vmap(lambda q, ids: attend_by_ids((q[None],) * 3, ids[None], {})[0])(q, ids)
     torch.testing.assert_close(mapped, by_mask((q, q, q), ids, {}))
+
+
+@either_device
+def test_second_derivative(device, monkeypatch):
+    monkeypatch.delenv("TILEWAVE_STRICT", raising=False)  # It is PyTorch's.
+    ids, q = random_ids(2, 200, 0.02, device), torch.randn(2, 2, 200, 16, device=device)
+    q.requires_grad_()
+
+    def results(attend):
+        (first,) = torch.autograd.grad(attend((q, q, q), ids, {}).sin().sum(), q, create_graph=True)
+        return {"first": first, "second": torch.autograd.grad(first.square().sum(), q)[0]}
+
+    assert_close_in_float32(results(attend_by_ids), results(by_mask))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_fallback_saves_no_square_mask_of_long_rows(is_compiled):
+    length, sizes = 4100, []
+    ids, q = random_ids(2, length, 0.002, "cpu"), torch.randn(2, 1, length, 8, requires_grad=True)
+    attend = torch.compile(
+        attend_by_ids, backend="aot_eager", fullgraph=True, disable=not is_compiled
+    )
+
+    def note(tensor):
+        sizes.append(tensor.numel())
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        out = attend((q, q, q), ids, {"causal": True})
+    assert 0 < max(sizes) <= q.numel()
+    results = (
+        {"out": each, "grad": torch.autograd.grad(each, q, torch.ones_like(each))[0]}
+        for each in (out, by_mask((q, q, q), ids, {"causal": True}))
+    )
+    assert_close_in_float32(*results)
