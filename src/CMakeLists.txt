@@ -44,8 +44,14 @@ target_sources(
   attention/plan/mask_plan.cpp
   attention/plan/plan.cpp
   attention/plan/work_order.cpp
+  experts/arguments.cpp
+  experts/gate.cu
+  experts/moves.cu
+  experts/products.cu
+  experts/route.cu
   gemm/arguments.cpp
   gemm/dense.cu
+  gemm/plan.cpp
   layers/adamw.cu
   layers/adamw_plan.cpp
   overlap/bands.cpp
@@ -72,7 +78,8 @@ target_sources(tilewave_core PRIVATE layers/arguments.cpp ${portable_kernels})
 set_source_files_properties(${portable_kernels} PROPERTIES COMPILE_OPTIONS
   "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_80,code=compute_80")
 # Subnormal floats would cost each exponential and each quotient three instructions more.
-set_property(SOURCE layers/activation.cu layers/cross_entropy.cu APPEND PROPERTY COMPILE_OPTIONS
+set_property(SOURCE experts/gate.cu layers/activation.cu layers/cross_entropy.cu
+             APPEND PROPERTY COMPILE_OPTIONS
              --ftz=true)
 
 target_compile_features(tilewave_core PRIVATE cuda_std_20)

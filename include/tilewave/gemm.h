@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <span>
 
@@ -24,13 +25,20 @@ struct MatrixView {
 // are positive multiples of 16 bytes.
 bool is_addressable(const MatrixView& view);
 
-// out = a @ b + bias, summed in float32. All are float16 or all bfloat16, and addressable. `out` is
-// stored by rows and overlaps no input. No size is 0 or over 2^30, and n is a multiple of 8.
+// out = a @ b + bias, summed in float32. `a`, `b` and `bias` are all float16 or all bfloat16, and
+// the two matrices are addressable. No size is 0 or over 2^30.
+//
+// `out` is stored by rows, and overlaps no input. It has the same dtype, or is float32 with an even
+// n and rows that are aligned to 8 bytes. At 16 bits its rows may start anywhere, but it is faster
+// if it is addressable, which it must be for `adds`.
 struct Product {
   MatrixView a;  // m x k
   MatrixView b;  // k x n
   MatrixView out;
-  const void* bias = nullptr;  // If given: n adjacent elements, aligned to 16 bytes.
+  // If given: n adjacent elements, and one more if n is odd, aligned to 16 bytes.
+  const void* bias = nullptr;
+  // The result is rounded to the dtype of `out`, and then added to it. Float32 flushes subnormals.
+  bool adds = false;
 };
 
 inline constexpr int kMaxBands = 16;
@@ -62,12 +70,19 @@ struct GemmOptions {
   // The kernel leaves at least this many SMs to others.
   int free_sms = 0;
   // The rows to compute, band after band from band 0, none empty. By default: all, as one band.
+  // These two need an addressable 16-bit `out`, n a multiple of 8, and no `adds`.
   std::span<const RowRun> runs;
   BandSignals signals;
+  // Optional. It lets SMs that would be idle take a part of another's sum over k.
+  Workspace workspace = {};
 };
 
+// What `workspace` must hold on the current device, if it is given. It is 0 unless that would save
+// time, and so with runs or signals.
+std::size_t workspace_bytes(const Product& product, const GemmOptions& options);
+
 // Enqueues the product on `stream`, on the current device, and never waits for it. Results are the
-// same bit for bit on every run and with all options.
+// same bit for bit on every run, and without a workspace, also with all options.
 //
 // Throws std::invalid_argument for bad input, and std::runtime_error if CUDA fails or the device is
 // not a Hopper GPU.

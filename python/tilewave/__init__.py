@@ -13,6 +13,7 @@ from tilewave._meter.formulas import register_flop_formula
 from tilewave._meter.meter import FlopMeter
 from tilewave._ops.attention import attention
 from tilewave._ops.gemm import gemm
+from tilewave._ops.linear_cross_entropy import linear_cross_entropy
 from tilewave._ops.scaled_dot_product_attention import scaled_dot_product_attention
 from tilewave._stats import stats
 from tilewave._switch import disable, enable
@@ -26,6 +27,7 @@ __all__ = [
     "enable",
     "fuse",
     "gemm",
+    "linear_cross_entropy",
     "register_flop_formula",
     "scaled_dot_product_attention",
     "stats",

@@ -53,7 +53,7 @@ _BACKWARD = ops.attention_backward.default, ops._fallback_backward.default
 count_in_flop_counter(
     {op: partial(_attention, op, 1, 1) for op in _FORWARD}
     | {op: partial(_attention, op, 3, 2) for op in _BACKWARD}
-    | {ops.gemm.default: _gemm}
+    | {ops.gemm.default: _gemm, ops._add_gemm.default: lambda _, *factors: _gemm(*factors)}
 )
 if has_kernels:
     count_in_flop_counter({ops._head.default: lambda x, weight, *_: _gemm(x, weight.T)})

@@ -23,17 +23,61 @@ bool has_contiguous_lines(std::int64_t lines, std::int64_t line_stride, std::int
           (line_stride > 0 && line_stride < kMaxStride && line_stride % kAlignment == 0));
 }
 
-void check_matrix(const char* name, const MatrixView& view, DType dtype) {
-  require(view.dtype == dtype, "gemm: ", name, " is ", dtype_name(view.dtype), ", but must be ",
-          dtype_name(dtype), ", as a is");
+// Returns whether it has elements.
+bool check_sizes(const char* name, const MatrixView& view) {
   require(view.rows >= 0 && view.columns > 0 && view.rows <= kMaxSize && view.columns <= kMaxSize,
           "gemm: ", name, " is ", view.rows, " x ", view.columns,
           ", but sizes must be from 1 to 2^30");
-  if (view.rows == 0) return;
-  require(view.data != nullptr, "gemm: ", name, " has no data");
-  require(is_addressable(view), "gemm: ", name, " has strides ", view.row_stride, " and ",
-          view.column_stride, " at address ", view.data,
+  require(view.rows == 0 || view.data != nullptr, "gemm: ", name, " has no data");
+  return view.rows > 0;
+}
+
+void check_matrix(const char* name, const MatrixView& view, DType dtype) {
+  require(view.dtype == dtype, "gemm: ", name, " is ", dtype_name(view.dtype), ", but must be ",
+          dtype_name(dtype), ", as a is");
+  require(!check_sizes(name, view) || is_addressable(view), "gemm: ", name, " has strides ",
+          view.row_stride, " and ", view.column_stride, " at address ", view.data,
           ", but one stride must be 1, and the other and the address multiples of 16 bytes");
+}
+
+void check_out(const Product& product) {
+  const MatrixView& out = product.out;
+  const bool is_float = out.dtype == DType::kFloat32;
+  require(is_float || out.dtype == product.a.dtype, "gemm: out is ", dtype_name(out.dtype),
+          ", but must be float32, or ", dtype_name(product.a.dtype), " as a is");
+  check_sizes("out", out);
+  require(out.columns == product.b.columns, "gemm: b has ", product.b.columns, " columns and out ",
+          out.columns, ", but both must have the same number");
+  require((out.column_stride == 1 || out.columns == 1) &&
+              (out.rows <= 1 || out.row_stride >= out.columns),
+          "gemm: out has strides ", out.row_stride, " and ", out.column_stride,
+          ", but must be stored by rows that do not overlap");
+  if (is_float) {
+    require(out.columns % 2 == 0 && (out.rows <= 1 || out.row_stride % 2 == 0) &&
+                is_aligned(out.data, 8),
+            "gemm: out is float32 with ", out.columns, " columns and a stride of ", out.row_stride,
+            " at address ", out.data, ", but each must be a multiple of 8 bytes");
+  } else {
+    require(is_aligned(out.data, 2), "gemm: out is at ", out.data, ", but must be aligned");
+    require(!product.adds || has_addressable_rows(out), "gemm: out has a stride of ",
+            out.row_stride, " at address ", out.data,
+            ", but to be added to, it needs multiples of 16 bytes");
+  }
+}
+
+void check_matrices(const Product& product) {
+  const auto& [a, b, out, bias, adds] = product;
+  require(a.dtype == DType::kFloat16 || a.dtype == DType::kBFloat16, "gemm: a is ",
+          dtype_name(a.dtype), ", but must be float16 or bfloat16");
+  check_matrix("a", a, a.dtype);
+  check_matrix("b", b, a.dtype);
+  require(b.rows == a.columns, "gemm: b has ", b.rows, " rows, but must have as many as a has ",
+          "columns, ", a.columns);
+  check_out(product);
+  require(is_aligned(bias, 16), "gemm: bias is at ", bias, ", but must be aligned to 16 bytes");
+  const std::int64_t tiles = ceil_div(out.rows, kGemmTileRows) + kMaxRowRuns + kMaxBands;
+  require(tiles * ceil_div(out.columns, kNarrowTileColumns) < std::numeric_limits<int>::max() / 8,
+          "gemm: out is ", out.rows, " x ", out.columns, ", which is more than 2^28 tiles");
 }
 
 // Returns the number of bands.
@@ -73,28 +117,22 @@ bool is_addressable(const MatrixView& view) {
           has_contiguous_lines(view.columns, view.column_stride, view.rows, view.row_stride));
 }
 
-void check_operands(const Product& product) {
-  const auto& [a, b, out, bias] = product;
-  require(a.dtype == DType::kFloat16 || a.dtype == DType::kBFloat16, "gemm: a is ",
-          dtype_name(a.dtype), ", but must be float16 or bfloat16");
-  check_matrix("a", a, a.dtype);
-  check_matrix("b", b, a.dtype);
-  check_matrix("out", out, a.dtype);
-  require(b.rows == a.columns, "gemm: b has ", b.rows, " rows, but must have as many as a has ",
-          "columns, ", a.columns);
-  require(out.columns == b.columns && b.columns % kAlignment == 0, "gemm: b has ", b.columns,
-          " columns and out ", out.columns, ", but both must have the same multiple of 8");
-  require(is_stored_by_rows(out) && (out.rows <= 1 || out.row_stride >= out.columns),
-          "gemm: out has strides ", out.row_stride, " and ", out.column_stride,
-          ", but must be stored by rows that do not overlap");
-  require(is_aligned(bias, 16), "gemm: bias is at ", bias, ", but must be aligned to 16 bytes");
-  const std::int64_t tiles = ceil_div(out.rows, kGemmTileRows) + kMaxRowRuns + kMaxBands;
-  require(tiles * ceil_div(out.columns, kNarrowTileColumns) < std::numeric_limits<int>::max() / 8,
-          "gemm: out is ", out.rows, " x ", out.columns, ", which is more than 2^28 tiles");
+bool has_addressable_rows(const MatrixView& view) {
+  return is_aligned(view.data, 16) && is_stored_by_rows(view);
+}
+
+void check_banded_operands(const Product& product) {
+  check_matrices(product);
+  const MatrixView& out = product.out;
+  require(out.dtype == product.a.dtype && !product.adds,
+          "gemm: a product in bands cannot have a float32 out, or add to it");
+  require(out.columns % kAlignment == 0 && has_addressable_rows(out), "gemm: out has ", out.columns,
+          " columns and a stride of ", out.row_stride, " at address ", out.data,
+          ", but for a product in bands, each must be a multiple of 16 bytes");
 }
 
 void check_gemm(const Product& product, const GemmOptions& options) {
-  check_operands(product);
+  is_in_bands(options) ? check_banded_operands(product) : check_matrices(product);
   if (options.runs.empty()) {
     require(product.a.rows > 0 && product.out.rows == product.a.rows, "gemm: a has ",
             product.a.rows, " rows and out ", product.out.rows,

@@ -1,10 +1,11 @@
 // The GEMM's tile, and how its operands get from global memory to wgmma.
 #pragma once
 
+#include <cstdint>
 #include <type_traits>
 
 #include "gemm/arguments.h"
-#include "gemm/scheduler/tile_order.h"
+#include "gemm/tuning.h"
 #include "sm90/boxes.cuh"
 #include "sm90/cluster.cuh"
 #include "sm90/global_memory.cuh"
@@ -16,33 +17,52 @@ using sm90::kPanelColumns;
 
 inline constexpr int kConsumers = 2;
 inline constexpr int kConsumerRows = kGemmTileRows / kConsumers;
-inline constexpr int kTileK = kPanelColumns;  // The length of a k-step.
+inline constexpr int kTileK = kStepTerms;
+static_assert(kTileK == kPanelColumns);
 
-inline CUtensorMap map_of(const MatrixView& view, int box_lines) {
-  return is_stored_by_rows(view)
-             ? sm90::make_matrix_map(view.data, view.rows, view.columns, view.row_stride, box_lines)
-             : sm90::make_matrix_map(view.data, view.columns, view.rows, view.column_stride,
-                                     box_lines);
-}
+// A matrix, or a stack of them.
+struct Operand {
+  MatrixView first;
+  std::int64_t count = 1;
+  std::int64_t stride = 0;
+
+  sm90::MatrixMap map(int box_lines) const {
+    const bool by_rows = is_stored_by_rows(first);
+    return sm90::make_matrix_map(
+        {.data = first.data,
+         .dtype = first.dtype,
+         .sizes = {1, count, by_rows ? first.rows : first.columns,
+                   by_rows ? first.columns : first.rows},
+         .strides = {0, stride, by_rows ? first.row_stride : first.column_stride, 1}},
+        box_lines);
+  }
+};
 
 // One k-step of `kExtent` rows of a, or columns of b. wgmma reads both K-major and MN-major tiles,
 // so nothing is transposed. Each of `kBlocks` blocks loads a share, and multicasts it to them all.
 template <class T, int kExtent, bool kKMajor, int kBlocks>
 struct OperandTile {
-  static constexpr int kShare = kExtent / kBlocks;
-  static constexpr int kBoxLines = kKMajor ? kShare : kTileK;
+  // A share is whole panels if it can be, and else some lines of each.
+  static constexpr int kPanels = kKMajor ? 1 : ceil_div(kExtent, kPanelColumns);
+  static constexpr bool kSharesPanels = kPanels % kBlocks == 0;
+  static constexpr int kLines = kKMajor ? kExtent : kTileK;
+  static constexpr int kBoxLines = kSharesPanels ? kLines : kLines / kBlocks;
   std::conditional_t<kKMajor, sm90::SharedTile<T, kExtent, kTileK>,
                      sm90::SharedTile<T, kTileK, kExtent>>
       tile;
 
-  __device__ __forceinline__ void load(const CUtensorMap& source, int origin, int k,
+  __device__ __forceinline__ void load(const sm90::MatrixMap& source, int matrix, int origin, int k,
                                        sm90::Barrier& filled) {
-    const int first = kBlocks == 1 ? 0 : sm90::block_in_cluster() * kShare;
+    constexpr int kBoxes = kSharesPanels ? kPanels / kBlocks : kPanels;
+    const int block = kBlocks == 1 ? 0 : sm90::block_in_cluster();
+    const int line = kSharesPanels ? 0 : block * kBoxLines;
 #pragma unroll
-    for (int box = 0; box < kShare; box += kKMajor ? kShare : kPanelColumns) {
-      const int at = origin + first + box;
-      sm90::load_box<kBlocks>(tile.elements + ((first + box) * kTileK), source,
-                              kKMajor ? sm90::Corner{k, at} : sm90::Corner{at, k}, filled);
+    for (int box = 0; box < kBoxes; ++box) {
+      const int column = ((kSharesPanels ? block * kBoxes : 0) + box) * kPanelColumns;
+      sm90::load_box<kBlocks>(tile.elements + (column * kLines) + (line * kPanelColumns), source,
+                              kKMajor ? sm90::Corner{k, origin + line, matrix}
+                                      : sm90::Corner{origin + column, k + line, matrix},
+                              filled);
     }
   }
 
@@ -56,33 +76,39 @@ struct OperandTile {
   }
 };
 
-// One a and one b. The blocks of a cluster have their own rows of a, and the same columns of b.
-template <class Element, int kTileColumns, bool kAKMajor, bool kBKMajor>
+// The operand of which both blocks of a cluster need the same tile.
+enum class Shares : bool { kA, kB };
+
+// One a and one b.
+template <class Element, int kTileColumns, bool kAKMajor, bool kBKMajor,
+          Shares kShares = Shares::kB>
 struct Config {
   using T = Element;
-  using TileA = OperandTile<T, kGemmTileRows, kAKMajor, 1>;
-  using TileB = OperandTile<T, kTileColumns, kBKMajor, kGemmClusterBlocks>;
+  using TileA =
+      OperandTile<T, kGemmTileRows, kAKMajor, kShares == Shares::kA ? kGemmClusterBlocks : 1>;
+  using TileB =
+      OperandTile<T, kTileColumns, kBKMajor, kShares == Shares::kB ? kGemmClusterBlocks : 1>;
   static constexpr int kColumns = kTileColumns;
   static constexpr int kStageBytes = sizeof(TileA) + sizeof(TileB);
 
   struct Params {
-    CUtensorMap a;
-    CUtensorMap b;
+    sm90::MatrixMap a;
+    sm90::MatrixMap b;
   };
 
-  static Params params(const Product& product) {
-    return {map_of(product.a, TileA::kBoxLines), map_of(product.b, TileB::kBoxLines)};
+  static Params params(const Operand& a, const Operand& b) {
+    return {a.map(TileA::kBoxLines), b.map(TileB::kBoxLines)};
   }
 
   static __device__ __forceinline__ void prefetch(const Params& params) {
-    sm90::prefetch(params.a);
-    sm90::prefetch(params.b);
+    sm90::prefetch(params.a.map);
+    sm90::prefetch(params.b.map);
   }
 
   static __device__ __forceinline__ void load(const Params& params, const GemmTile& tile, int step,
                                               TileA& a, TileB& b, sm90::Barrier& filled) {
-    a.load(params.a, tile.a_row, step * kTileK, filled);
-    b.load(params.b, tile.column_tile * kColumns, step * kTileK, filled);
+    a.load(params.a, 0, tile.a_row, step * kTileK, filled);
+    b.load(params.b, tile.matrix, tile.column_tile * kColumns, step * kTileK, filled);
   }
 };
 

@@ -8,8 +8,9 @@ namespace gemm_kernel {
 // A few more bytes of shared memory must not cost a stage unnoticed.
 template <int kColumns, class C = Config<__half, kColumns, true, true>>
 constexpr int kDenseStages =
-    most_stages<C, DynamicScheduler, ElementwiseEpilogue<C, BandSignal, Bias>>();
-static_assert(kDenseStages<kWideTileColumns> == 4 && kDenseStages<kNarrowTileColumns> == 6);
+    most_stages<C, DenseScheduler, ElementwiseEpilogue<C, BandSignal, Bias>>();
+static_assert(kDenseStages<kWideTileColumns> == 4 && kDenseStages<160> == 5 &&
+              kDenseStages<128> == 6);
 
 }  // namespace gemm_kernel
 

@@ -1,57 +1,71 @@
 // The launch of a dense GEMM with any elementwise epilogue.
 #pragma once
 
-#include <type_traits>
-
 #include "gemm/epilogue/band_signal.cuh"
 #include "gemm/epilogue/elementwise.cuh"
 #include "gemm/kernel.cuh"
+#include "gemm/plan.h"
 #include "gemm/scheduler/dynamic.cuh"
-#include "gemm/tuning.h"
-#include "runtime/current_device.h"
-#include "runtime/require.h"
-#include "runtime/ticket_counter.h"
+#include "gemm/scheduler/partial_sums.cuh"
+#include "gemm/variants.cuh"
 
 namespace tilewave::gemm_kernel {
 
-// Calls `function` with `flag` as a type.
-template <class Function>
-void with_constant(bool flag, Function function) {
-  flag ? function(std::true_type{}) : function(std::false_type{});
+// The tiles of a dense GEMM, for DynamicScheduler.
+struct DenseWork {
+  static constexpr bool kHasIdleConsumers = false;
+
+  KSplit split;
+  PartialSums partial_sums;
+  bool draws_first;
+  TileOrder order;
+
+  __device__ __forceinline__ Tickets tickets() const { return {split.tickets(), draws_first}; }
+
+  __device__ __forceinline__ TileWork work(int ticket, int block) const {
+    const auto [pair, first_step, steps, part] = split.part(ticket);
+    return {order.tile(pair, block), first_step, steps, part};
+  }
+
+  __device__ __forceinline__ int tiles_in(int band) const {
+    return order.tickets_in(band) * kGemmClusterBlocks;
+  }
+};
+
+using DenseScheduler = DynamicScheduler<DenseWork>;
+
+inline DenseScheduler::Params schedule_of(const Tiling& tiling, const GemmOptions& options,
+                                          cudaStream_t stream) {
+  static_assert(1 + (KSplit::kMostPairs * PartialSums::kConsumersOfPair) <= kStreamCounters);
+  DenseWork work{tiling.split, {}, /*draws_first=*/options.signals.bands > 0, tiling.order};
+  if (tiling.split.pairs == 0) return {stream_ticket_counter(stream), work};
+  unsigned* const counters = counters_of_split(tiling, options.workspace, stream);
+  work.partial_sums = {
+      .sums = static_cast<float4*>(options.workspace.data) + (kGemmCounterBytes / sizeof(float4)),
+      .counters = reinterpret_cast<int*>(counters + 1),
+      .parts = tiling.split.parts};
+  return {counters, work};
 }
 
-// As gemm(), with `operations` in place of the bias. Each list of their types compiles 16 kernels:
-// two dtypes, two tile widths, and two layouts each of a and b.
+// As gemm(), with `operations` in place of the bias. Each list of their types compiles 40 kernels:
+// two dtypes, five tile widths, and two layouts each of a and b.
 template <class... Operations>
 void launch_dense(const Product& product, const GemmOptions& options, cudaStream_t stream,
                   const Operations&... operations) {
-  check_gemm(product, options);
-  const int sms = bind_current_device();
-  require(options.free_sms >= 0 && options.free_sms <= sms - kGemmClusterBlocks,
-          "gemm: free_sms is ", options.free_sms, ", but must be from 0 to ",
-          sms - kGemmClusterBlocks, " on this GPU");
-  const Tiling tiling = choose_tiling(product, options.runs, gemm_clusters(sms, options.free_sms));
-
+  const Tiling tiling = checked_tiling(product, options, options.workspace.data != nullptr);
   const auto launch_with = [&]<class C>(C /*config*/) {
-    launch<C, DynamicScheduler, ElementwiseEpilogue<C, BandSignal, Operations...>>(
-        {.operands = C::params(product),
-         .epilogue = {operations..., BandSignal::of(options.signals), Output::of(product.out)},
+    launch<C, DenseScheduler, ElementwiseEpilogue<C, BandSignal, Operations...>>(
+        {.operands = C::params({product.a}, {product.b}),
+         .epilogue = {operations..., BandSignal::of(options.signals),
+                      Output::of({product.out}, product.adds)},
          .leaves_sms = options.free_sms > 0,
-         .scheduler = {.k_steps = static_cast<int>(ceil_div(product.a.columns, kTileK)),
-                       .counter = stream_ticket_counter(stream),
-                       .tickets = {.count = tiling.order.tickets(),
-                                   .draws_first = options.signals.bands > 0},
-                       .order = tiling.order}},
+         .scheduler = schedule_of(tiling, options, stream)},
         tiling.clusters, stream);
   };
-  with_constant(product.a.dtype == DType::kFloat16, [&]<bool kHalf>(std::bool_constant<kHalf>) {
-    with_constant(tiling.columns == kWideTileColumns, [&]<bool kWide>(std::bool_constant<kWide>) {
-      with_constant(is_stored_by_rows(product.a), [&]<bool kA>(std::bool_constant<kA>) {
-        with_constant(!is_stored_by_rows(product.b), [&]<bool kB>(std::bool_constant<kB>) {
-          launch_with(Config<std::conditional_t<kHalf, __half, __nv_bfloat16>,
-                             kWide ? kWideTileColumns : kNarrowTileColumns, kA, kB>{});
-        });
-      });
+  with_tile<kTileWidths>(product.a.dtype, tiling.columns, [&]<class T, int kColumns>() {
+    with_constant(is_stored_by_rows(product.a), [&]<bool kA>() {
+      with_constant(!is_stored_by_rows(product.b),
+                    [&]<bool kB>() { launch_with(Config<T, kColumns, kA, kB>{}); });
     });
   });
 }

@@ -3,7 +3,7 @@
 //
 // It takes three types. Each has a `Params`, which is its part of the kernel's parameters.
 //   C, the config (config.cuh): the tile's size, and how a k-step's operands are loaded.
-//   S, the tile scheduler (scheduler/): which tile comes next, and how many k-steps it takes.
+//   S, the tile scheduler (scheduler/): which tile comes next, and which k-steps of it.
 //   E, the epilogue (epilogue/): what becomes of a finished accumulator.
 //
 // A stage's `filled` barrier opens when all its bytes have arrived. Its `drained` barrier opens
@@ -32,7 +32,7 @@ struct SharedWithStages {
   typename C::TileA a[kStages];
   typename C::TileB b[kStages];
   typename E::Buffers buffers;  // Apart from E::Shared, so that its alignment costs no padding.
-  GemmTile tiles[kStages];      // Set in a tile's first stage.
+  TileWork work[kStages];       // Set in a tile's first stage.
   sm90::Pipe<kStages> pipe;
   typename E::Shared epilogue;
   typename S::Shared scheduler;
@@ -57,19 +57,20 @@ __device__ __forceinline__ void produce(const Params<C, S, E>& params, Shared<C,
   static_assert(kStages >= 2 && kStages <= S::kMaxStages);
   sm90::Stage<kStages> stage;
   for (S scheduler(params.scheduler, shared.scheduler); scheduler.has_tile(); scheduler.advance()) {
-    const GemmTile tile = scheduler.tile();
+    const TileWork work = scheduler.work();
 #pragma unroll 1
-    for (int step = 0; step < S::k_steps(params.scheduler, tile); ++step, stage.advance()) {
-      if (step == S::k_steps(params.scheduler, tile) - 1) scheduler.prefetch();
+    for (int step = 0; step < work.steps; ++step, stage.advance()) {
+      if (step == work.steps - 1) scheduler.prefetch();
       sm90::Barrier& filled = shared.pipe.claim(stage);
-      if (step == 0) shared.tiles[stage.index] = tile;
+      if (step == 0) shared.work[stage.index] = work;
       filled.arrive_expecting(C::kStageBytes);
-      C::load(params.operands, tile, step, shared.a[stage.index], shared.b[stage.index], filled);
+      C::load(params.operands, work.tile, work.first_step + step, shared.a[stage.index],
+              shared.b[stage.index], filled);
     }
   }
 
   sm90::Barrier& filled = shared.pipe.claim(stage);
-  shared.tiles[stage.index].band = kNoTile;
+  shared.work[stage.index].tile.band = kNoTile;
   filled.arrive();
   // The block must not exit while the other block's consumers may still arrive on its barriers.
   for (int left = kStages - 1; left > 0; --left) {
@@ -107,9 +108,20 @@ __device__ __forceinline__ void consume(const Params<C, S, E>& params, Shared<C,
 
   for (;; stage.advance()) {
     shared.pipe.wait(stage);
-    const GemmTile tile = shared.tiles[stage.index];
-    if (sm90::uniform(tile.band) < 0) break;
-    const int steps = S::k_steps(params.scheduler, tile);
+    const TileWork work = shared.work[stage.index];
+    if (sm90::uniform(work.tile.band) < 0) break;
+    const int steps = sm90::uniform(work.steps);
+
+    if (S::kHasIdleConsumers && sm90::uniform(work.tile.rows) <= consumer * kConsumerRows) {
+      // The other consumer then has the tensor cores to itself.
+      release(stage.index);
+      for (int step = 1; step < steps; ++step) {
+        stage.advance();
+        shared.pipe.wait(stage);
+        release(stage.index);
+      }
+      continue;
+    }
 
     // The previous tile's subtiles are written while the tensor cores work on this one.
     sm90::multiply(accumulator, a(), b());
@@ -119,7 +131,11 @@ __device__ __forceinline__ void consume(const Params<C, S, E>& params, Shared<C,
     add_steps(steps - kStepsBeforeSecondSubtile);
     sm90::wait_for_products<0>(accumulator);
     release(stage.index);
-    epilogue.take(params.epilogue, accumulator, tile);
+    if (S::completes(params.scheduler, work, accumulator, consumer)) {
+      epilogue.take(params.epilogue, accumulator, work.tile);
+    } else {
+      epilogue.take_nothing();
+    }
   }
   epilogue.finish();
 }

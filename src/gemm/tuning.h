@@ -1,15 +1,22 @@
-// The choice of a GEMM's tile width and grid.
+// The choice of a GEMM's tile width, its split along k, and its grid.
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <cstddef>
 #include <cstdint>
+#include <limits>
+#include <optional>
 #include <span>
 
+#include "gemm/scheduler/k_split.h"
 #include "gemm/scheduler/tile_order.h"
 
 namespace tilewave {
 
-inline constexpr int kNarrowTileColumns = 128;
+inline constexpr std::array kTileWidths{kWideTileColumns, 224, 192, 160, 128};
+inline constexpr int kNarrowTileColumns = kTileWidths.back();
+inline constexpr int kStepTerms = 64;  // The length of a k-step.
 
 // With 66 pairs of wide tiles in flight, groups of 8 make them a square. Once a group's rows of `a`
 // cannot stay in L2 from wave to wave, 4 is faster: by 1% at 4096 x 12288 x 49152, on H100 and
@@ -24,30 +31,95 @@ constexpr std::int64_t gemm_waves(std::int64_t pair_rows, std::int64_t n, int ti
   return ceil_div(pair_rows * ceil_div(n, tile_columns), clusters);
 }
 
-// In percent of a wave of wide tiles. A narrow tile reads more shared memory for each product.
-constexpr int wave_cost(int tile_columns) { return tile_columns == kWideTileColumns ? 100 : 60; }
+// In percent of a wave of wide tiles. A narrow tile reads more shared memory for each product, and
+// one that ends in half a panel loads or stores a whole one.
+constexpr int wave_cost(int tile_columns) {
+  return 8 + (92 * tile_columns / kWideTileColumns) + (tile_columns % 64 == 0 ? 0 : 4);
+}
 
+// For a product in runs, whose time the overlap's planner predicts wave by wave.
 constexpr int choose_tile_columns(std::int64_t pair_rows, std::int64_t n, int clusters) {
-  const auto cost = [&](int columns) {
+  return std::ranges::min({kWideTileColumns, kNarrowTileColumns}, {}, [&](int columns) {
     return gemm_waves(pair_rows, n, columns, clusters) * wave_cost(columns);
-  };
-  return cost(kNarrowTileColumns) < cost(kWideTileColumns) ? kNarrowTileColumns : kWideTileColumns;
+  });
+}
+
+struct Candidate {
+  int columns;
+  KSplit split;
+  std::int64_t cost;  // In percent of a wide tile's k-step.
+};
+
+// Cuts each of the last wave's pairs into so many equal parts, each of which gets a cluster. With
+// `has_rest`, the clusters that are left over share one more part of each, which is shorter.
+constexpr std::optional<Candidate> candidate(int columns, int pairs, int steps, int clusters,
+                                             int equal_parts, bool has_rest) {
+  // The epilogue, and storing or loading a part's accumulator, in the tile's own k-steps. The wait
+  // for the other parts is the same at any width. These fit 700 timings on an H200 to 7%.
+  constexpr int kEpilogueSteps = 1, kPartialSumSteps = 2, kMeetingCost = 600;
+  const int parts = equal_parts + (has_rest ? 1 : 0);
+  const std::int64_t pair_steps = steps + kEpilogueSteps;
+  if (parts == 1) {
+    return Candidate{
+        columns, {steps, pairs}, ceil_div(pairs, clusters) * pair_steps * wave_cost(columns)};
+  }
+  const int last = pairs % clusters, spare = clusters - (equal_parts * last);
+  if (last == 0 || last > KSplit::kMostPairs || spare < (has_rest ? 1 : 0)) return std::nullopt;
+  const std::int64_t turns = has_rest ? ceil_div(last, spare) : 0;
+  const auto part_steps = static_cast<int>(
+      has_rest ? ceil_div(turns * (pair_steps + kPartialSumSteps), 1 + (turns * equal_parts))
+               : ceil_div(steps, equal_parts));
+  if (part_steps * (parts - 1) >= steps) return std::nullopt;
+  // The part that ends last loads all others. It stores its own first unless it knows that it is.
+  const int moves = parts == 2 && has_rest ? 1 : parts;
+  const std::int64_t longest =
+      (pairs / clusters * pair_steps) + part_steps + kEpilogueSteps + (moves * kPartialSumSteps);
+  return Candidate{columns,
+                   {steps, pairs - last, last, parts, part_steps},
+                   (longest * wave_cost(columns)) + kMeetingCost};
 }
 
 struct Tiling {
   TileOrder order;
+  KSplit split{};
   int columns = 0;  // Of a tile.
   int clusters = 0;
+
+  // Each part's accumulators.
+  std::size_t partial_sum_bytes() const {
+    return sizeof(float) * split.pairs * split.parts * kGemmClusterBlocks * kGemmTileRows * columns;
+  }
 };
 
 // For checked arguments, and at most so many clusters.
-inline Tiling choose_tiling(const Product& product, std::span<const RowRun> runs, int clusters) {
+inline Tiling choose_tiling(const Product& product, std::span<const RowRun> runs, int clusters,
+                            bool may_split = false) {
+  constexpr int kMostEqualParts = 8;
   const RowRun all{.rows = product.a.rows};
   Tiling tiling{{runs.empty() ? std::span(&all, 1) : runs, 1, group_pairs(product.a.columns)}};
   const int pair_rows = tiling.order.tickets();  // It has one column of tiles so far.
-  tiling.columns = choose_tile_columns(pair_rows, product.b.columns, clusters);
-  tiling.order.column_tiles = static_cast<int>(ceil_div(product.b.columns, tiling.columns));
-  tiling.clusters = std::min(clusters, tiling.order.tickets());
+  const auto steps = static_cast<int>(ceil_div(product.a.columns, kStepTerms));
+  const auto column_tiles = [&](int columns) {
+    return static_cast<int>(ceil_div(product.b.columns, columns));
+  };
+  Candidate best{0, {}, std::numeric_limits<std::int64_t>::max()};
+  for (const int columns : kTileWidths) {
+    if (!runs.empty() && columns != choose_tile_columns(pair_rows, product.b.columns, clusters))
+      continue;
+    // The subtiles of other widths overlap, so TMA would add some columns twice.
+    if (product.adds && product.out.dtype != DType::kFloat32 && columns % 64 != 0) continue;
+    const int pairs = pair_rows * column_tiles(columns);
+    const int most =
+        may_split ? std::min(clusters / std::max(pairs % clusters, 1), kMostEqualParts) : 1;
+    for (int way = 0; way < (may_split ? 2 * most : 1); ++way) {
+      const auto next = candidate(columns, pairs, steps, clusters, 1 + (way / 2), way % 2 == 1);
+      if (next && next->cost < best.cost) best = *next;
+    }
+  }
+  tiling.split = best.split;
+  tiling.columns = best.columns;
+  tiling.order.column_tiles = column_tiles(best.columns);
+  tiling.clusters = std::min(clusters, best.split.tickets());
   return tiling;
 }
 

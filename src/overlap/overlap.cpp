@@ -191,7 +191,7 @@ Overlap::~Overlap() = default;
 void Overlap::check() const { state_->comms().check(); }
 
 void Overlap::run(const FusedProduct& fused, const Plan& plan, cudaStream_t stream) {
-  check_operands(fused.product);
+  check_banded_operands(fused.product);
   require(fused.collective == Collective::kAllReduce || is_stored_by_rows(fused.product.a),
           "overlap: a is stored by columns, which only an all-reduce accepts");
   if (fused.collective == Collective::kAllGather) {

@@ -9,7 +9,7 @@ namespace tilewave {
 namespace {
 
 constexpr std::size_t kSlots = 1024;
-__device__ unsigned stream_counters[kSlots];
+__device__ unsigned stream_counters[kSlots * kStreamCounters];
 
 }  // namespace
 
@@ -29,12 +29,13 @@ unsigned* stream_ticket_counter(cudaStream_t stream) {
   if (counters.size() == kSlots) return nullptr;
   void* first = nullptr;
   check_cuda(cudaGetSymbolAddress(&first, stream_counters), "cudaGetSymbolAddress");
-  return counters.emplace(id, static_cast<unsigned*>(first) + counters.size()).first->second;
+  return counters.emplace(id, static_cast<unsigned*>(first) + (counters.size() * kStreamCounters))
+      .first->second;
 }
 
-unsigned* zeroed_ticket_counter(cudaStream_t stream, unsigned* spare) {
+unsigned* zeroed_ticket_counter(cudaStream_t stream, unsigned* spare, int count) {
   if (unsigned* counter = stream_ticket_counter(stream)) return counter;
-  check_cuda(cudaMemsetAsync(spare, 0, sizeof(unsigned), stream), "cudaMemsetAsync");
+  check_cuda(cudaMemsetAsync(spare, 0, count * sizeof(unsigned), stream), "cudaMemsetAsync");
   return spare;
 }
 

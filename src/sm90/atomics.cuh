@@ -20,6 +20,12 @@ __device__ __forceinline__ void atomic_add_if(bool wanted, float* sum, float ter
                : "r"(static_cast<int>(wanted)), "l"(sum), "f"(term)
                : "memory");
 }
+__device__ __forceinline__ void atomic_add_if(bool wanted, float* sums, float first, float second) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.v2.f32 [%1], {%2, %3}; }"
+               :
+               : "r"(static_cast<int>(wanted)), "l"(sums), "f"(first), "f"(second)
+               : "memory");
+}
 __device__ __forceinline__ void atomic_add_if(bool wanted, double* sum, double term) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.f64 [%1], %2; }"
                :
@@ -112,6 +118,27 @@ __device__ __forceinline__ int read_count_if(bool wanted, const int* counter) {
                : "+r"(count)
                : "r"(static_cast<int>(wanted)), "l"(counter)
                : "memory");
+  return count;
+}
+
+// The same, and this thread then sees all that came before the count was raised.
+__device__ __forceinline__ int acquire_count_if(bool wanted, const int* counter) {
+  int count = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.acquire.gpu.global.s32 %0, [%2]; }"
+               : "+r"(count)
+               : "r"(static_cast<int>(wanted)), "l"(counter)
+               : "memory");
+  return count;
+}
+
+// Likewise, but it also releases this thread's writes, and raises the count that it returns by one.
+__device__ __forceinline__ int exchange_count_if(bool wanted, int* counter) {
+  int count = 0;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p atom.acq_rel.gpu.global.add.s32 %0, [%2], 1; }"
+      : "+r"(count)
+      : "r"(static_cast<int>(wanted)), "l"(counter)
+      : "memory");
   return count;
 }
 

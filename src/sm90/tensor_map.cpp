@@ -15,17 +15,18 @@ constexpr cuuint64_t kElementBytes = 2;
 
 template <std::size_t kRank>
 CUtensorMap encode(void* data, const std::array<cuuint64_t, kRank>& sizes,
-                   const std::array<cuuint64_t, kRank - 1>& strides_bytes, int box_lines) {
+                   const std::array<cuuint64_t, kRank - 1>& strides_bytes, int box_lines,
+                   CUtensorMapDataType type = CU_TENSOR_MAP_DATA_TYPE_UINT16) {
   static const auto function =
       driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   const std::array<cuuint32_t, 5> box{kPanelColumns, static_cast<cuuint32_t>(box_lines), 1, 1, 1};
   const std::array<cuuint32_t, 5> element_steps{1, 1, 1, 1, 1};
   CUtensorMap map{};
-  check_driver(function(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, data, sizes.data(),
-                        strides_bytes.data(), box.data(), element_steps.data(),
-                        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-               "cuTensorMapEncodeTiled");
+  check_driver(
+      function(&map, type, kRank, data, sizes.data(), strides_bytes.data(), box.data(),
+               element_steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+      "cuTensorMapEncodeTiled");
   return map;
 }
 
@@ -72,11 +73,16 @@ RaggedMap make_ragged_map(const TensorView& view, int tile_rows, bool is_packed)
   return {dimensions.map(view.data, tile_rows), is_packed ? 1 : 0};
 }
 
-CUtensorMap make_matrix_map(void* data, std::int64_t lines, std::int64_t length,
-                            std::int64_t line_stride, int box_lines) {
-  const cuuint64_t stride = lines > 1 ? line_stride : ceil_div(length, 8) * 8;
-  return encode<2>(data, {static_cast<cuuint64_t>(length), static_cast<cuuint64_t>(lines)},
-                   {stride * kElementBytes}, box_lines);
+MatrixMap make_matrix_map(const TensorView& view, int box_lines) {
+  const auto size = [&](int dim) { return static_cast<cuuint64_t>(view.sizes.at(dim)); };
+  const auto stride = [&](int dim) {
+    return kElementBytes * (size(dim) > 1 ? view.strides.at(dim) : ceil_div(view.sizes[3], 8) * 8);
+  };
+  const auto type = view.dtype == DType::kFloat16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
+                                                  : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+  return {
+      encode<3>(view.data, {size(3), size(2), size(1)}, {stride(2), stride(1)}, box_lines, type),
+      size(1) > 1 ? 1 : 0};
 }
 
 }  // namespace tilewave::sm90

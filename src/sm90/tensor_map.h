@@ -34,8 +34,13 @@ struct RaggedMap : TensorMap {
 // A packed view has a batch of 1.
 RaggedMap make_ragged_map(const TensorView& view, int tile_rows, bool is_packed);
 
-// The same for a matrix of contiguous lines, which is moved in panels of `box_lines` lines.
-CUtensorMap make_matrix_map(void* data, std::int64_t lines, std::int64_t length,
-                            std::int64_t line_stride, int box_lines);
+// The same for a stack of matrices, [1, matrices, lines, length], which is moved in panels of
+// `box_lines` lines. A map of one matrix gives it for every index.
+struct MatrixMap {
+  CUtensorMap map;
+  int matrix_step;  // As in TensorMap.
+};
+
+MatrixMap make_matrix_map(const TensorView& view, int box_lines);
 
 }  // namespace tilewave::sm90

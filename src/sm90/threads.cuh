@@ -54,6 +54,17 @@ template <int kThreads>
 __device__ __forceinline__ void named_barrier_arrive(int id) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
 }
+// Waits, and returns whether `flag` is set in any of the threads.
+template <int kThreads>
+__device__ __forceinline__ bool named_barrier_any(int id, bool flag) {
+  int any = 0;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; bar.red.or.pred p, %1, %3, p; selp.b32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(id), "r"(static_cast<int>(flag)), "n"(kThreads)
+      : "memory");
+  return any != 0;
+}
 
 // Programmatic dependent launch lets a kernel start while the one before it drains. Every thread
 // calls this before it touches global memory, and none uses __ldg, which may be moved above it.

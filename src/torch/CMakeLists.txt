@@ -62,6 +62,8 @@ if(TILEWAVE_HAS_KERNELS)
   set(layer_sources
     layers/activation.cpp
     layers/cross_entropy.cpp
+    layers/experts.cpp
+    layers/experts_launch.cpp
     layers/head.cpp
     layers/mlp.cpp
     layers/norm.cpp

@@ -61,8 +61,9 @@ void launch_slot_summary(const at::Tensor& /*visible*/, std::int64_t /*first*/,
   refuse_launch("attention");
 }
 
-at::Tensor launch_gemm(const at::Tensor& /*a*/, const at::Tensor& /*b*/,
-                       const std::optional<at::Tensor>& /*bias*/, int /*free_sms*/) {
+void launch_gemm(const at::Tensor& /*a*/, const at::Tensor& /*b*/,
+                 const std::optional<at::Tensor>& /*bias*/, const at::Tensor& /*out*/,
+                 bool /*adds*/, int /*free_sms*/) {
   refuse_launch("gemm");
 }
 

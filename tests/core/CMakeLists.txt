@@ -12,6 +12,7 @@ add_executable(
   attention/philox_test.cpp
   attention/problem.cpp
   attention/reference.cpp
+  experts_test.cpp
   flops_test.cpp
   gemm/arguments_test.cpp
   gemm/bands_test.cpp

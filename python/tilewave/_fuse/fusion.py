@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from tilewave._fuse import tensors
-from tilewave._fuse.survey import Findings, survey
+from tilewave._fuse.survey import Findings, survey, survey_logits
 from tilewave._internals.fuse import PART
 from tilewave._library import build
 from tilewave._locks import state_lock
@@ -22,6 +22,7 @@ class Fusion(AbstractContextManager["Fusion"]):
 
     def __init__(self, findings: list[Findings]) -> None:
         self._sites = [each.site for each in findings if each.site]
+        self._without_logits = [each.site for each in findings if each.site and each.drops_logits]
         self._fused = Counter(pair for each in findings for pair in each.fused)
         self._left = Counter(pair for each in findings for pair in each.left)
         self._handed_back_before = tensors.handed_back.copy()
@@ -40,6 +41,8 @@ class Fusion(AbstractContextManager["Fusion"]):
         with state_lock:
             for site in self._sites:
                 site.add_fusions(applied - self._is_applied)
+            for site in self._without_logits:
+                site.fusions_without_logits += applied - self._is_applied
             self._is_applied = applied
 
     def __repr__(self) -> str:
@@ -62,8 +65,8 @@ def _section(title: str, rows: Iterable[str]) -> list[str]:
 
 
 @untraced
-def fuse(model: nn.Module) -> Fusion:
-    """Run the model's norms, rotary embeddings, activations and loss on tilewave's kernels.
+def fuse(model: nn.Module, *, logits: bool = True) -> Fusion:
+    """Run the model's norms, rotary embeddings, activations, experts and loss on our kernels.
 
     A transformers model gets tilewave's attention too. Layers are recognised by what they compute,
     and any other is left to its own code, as is a call that the kernels don't take. Parameters,
@@ -71,13 +74,21 @@ def fuse(model: nn.Module) -> Fusion:
 
     It takes effect at once. `with tilewave.fuse(model):` undoes it when the block ends. Print the
     result to see what is fused, and what is left and why.
+
+    With `logits=False`, a transformers model's training steps that have labels never hold all the
+    logits: see `linear_cross_entropy`. Any use of the logits that such a step returns is an error.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fuse: model must be a torch.nn.Module, got {type(model).__name__}")
     PART.check()
     if lack := build.lack():
         return Fusion([Findings(left=[(type(model).__name__, lack)])])
-    return Fusion([survey(module) for module in model.modules()])
+    findings = [survey(module) for module in model.modules()]
+    if not logits:
+        heads = [each for module in model.modules() for each in survey_logits(module)]
+        reason = "its logits, since no part of it calls the `loss_function` of transformers"
+        findings += heads or [Findings(left=[(type(model).__name__, reason)])]
+    return Fusion(findings)
 
 
 def fuse_every_model() -> None:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tilewave._fuse import tensors
+from tilewave._fuse import deferred, tensors
 from tilewave._fuse.functions import is_torchs_own
 from tilewave._fuse.tensors import PLAIN
 from tilewave._internals.attention import version_of
@@ -70,6 +70,10 @@ def linear_route(layer: nn.Linear, args: tuple[Any, ...], kwargs: dict[str, Any]
     """That of `nn.Linear`, which is called too often to run a copy of its `forward`."""
     if len(args) != 1 or kwargs or F.linear is not STOCK_LINEAR:
         return STOCK_FORWARD(layer, *args, **kwargs)
+    if layer is deferred.step.head:
+        logits = deferred.defer(layer, args[0], _linear_in_eager)
+        if logits is not None:
+            return logits
     return _linear_in_eager(args[0], layer.weight, layer.bias)
 
 

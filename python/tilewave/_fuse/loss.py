@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewave._fuse import tensors
+from tilewave._fuse import deferred, tensors
 from tilewave._fuse.functions import is_torchs_own
 from tilewave._fuse.saving import needs_copy
 from tilewave._fuse.tensors import is_plain, signature_of
@@ -86,7 +86,7 @@ class _Logits:
 def _loss_of_logits(
     function: Callable[..., Tensor], logits: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and type(logits) is not deferred.Logits:
         try:
             if not is_plain(logits):
                 raise _HandBack(tensors.NOT_PLAIN)

@@ -42,6 +42,7 @@ class Site:
     def __init__(self) -> None:
         self.routes: dict[object, Route] = {}  # By the function that each stands in for.
         self.is_automatic = False
+        self.fusions_without_logits = 0
         self._fusions = 0
         # The thread of its last call, and the number of that thread's next autograd node then.
         self._last_thread, self.last_number = get_ident(), next_node_number()
@@ -109,6 +110,10 @@ _originals: dict[object, Any] = {}  # By wrapper.
 def unwrapped(method: Any) -> Any:
     """A class's own method, if `method` is our wrapper of it."""
     return _originals.get(method, method) if type(method) is FunctionType else method
+
+
+def site_of(module: nn.Module) -> Site | None:
+    return _sites.get(id(module))
 
 
 def add_route(module: nn.Module, name: str, route: Route) -> Site:

@@ -29,7 +29,7 @@ _BUILTINS = {name: getattr(builtins, name) for name in _PURE_BUILTINS.split()}
 _CHILD_WIDTH = 32
 
 
-def _runs_code(owner: object, name: str) -> bool:
+def runs_code(owner: object, name: str) -> bool:
     """Whether reading this attribute may do anything, as a property's getter may."""
     stored = getattr_static(type(owner), name, None)
     if hasattr(stored, "__get__") and type(stored) not in (FunctionType, staticmethod):
@@ -49,7 +49,7 @@ class _FixedList(list[Any]):
     __setitem__ = __delitem__ = __iadd__ = __imul__ = refuse("changes a list")
 
 
-def _stand_in(read: Callable[[str], Any], call: Callable[..., Any]) -> Any:
+def stand_in(read: Callable[[str], Any], call: Callable[..., Any]) -> Any:
     class StandIn:
         def __getattribute__(self, name: str) -> Any:
             return read(name) if name != "__class__" else StandIn
@@ -129,7 +129,7 @@ class Sandbox:
         def read(name: str) -> Any:
             return self._global(vars(namespace), name, f"{namespace.__name__}.{name}")
 
-        return _stand_in(read, refuse("calls a Python module"))
+        return stand_in(read, refuse("calls a Python module"))
 
     def _function(self, function: FunctionType) -> FunctionType:
         code = function.__code__
@@ -184,7 +184,7 @@ class Sandbox:
             method = self._guarded(lambda: unwrapped(getattr(parent, name)), f"super().{name}")
             return partial(method, owner)
 
-        return _stand_in(read, refuse("calls super"))
+        return stand_in(read, refuse("calls super"))
 
     def _tensor(self, path: str, tensor: Tensor) -> Symbol:
         if tensor.dim() != 1 or not tensor.is_floating_point():
@@ -197,7 +197,7 @@ class Sandbox:
             whole = f"{path}.{name}".lstrip(".")
             if path:
                 self.guards.keep_type(path, type(real))
-            if _runs_code(real, name):
+            if runs_code(real, name):
                 raise Unproven(f"reads `{whole}`, which is computed")
             value = getattr(real, name, MISSING)
             self._guard_value(whole, value)
@@ -205,7 +205,7 @@ class Sandbox:
                 raise AttributeError(name)
             return self._admit(value, whole, label=f"`{whole}`")
 
-        return self._once(path, lambda: _stand_in(read, partial(self._call_child, path, real)))
+        return self._once(path, lambda: stand_in(read, partial(self._call_child, path, real)))
 
     def _guard_value(self, path: str, value: Any) -> None:
         self.guards.keep_value(path, value)

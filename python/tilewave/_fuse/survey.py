@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tilewave._fuse import attention, functions, hub, linear, loss
+from tilewave._fuse import attention, deferred, experts, functions, hub, linear, loss
 from tilewave._fuse.match_activation import SINGLE_KERNEL
 from tilewave._fuse.namespaces import Substitute, substituting
-from tilewave._fuse.patching import Route, Site, add_route, unwrapped
+from tilewave._fuse.patching import Route, Site, add_route, site_of, unwrapped
 from tilewave._fuse.plans import Plan, planner_of
 from tilewave._fuse.tensors import NOT_EAGER, Signature
 from tilewave._internals.fuse import is_plain_eager
@@ -27,6 +27,7 @@ _NOT_COPIED = "its `forward` sets globals, defines functions, uses `is` or has a
 @dataclass
 class Findings:
     site: Site | None = None
+    drops_logits: bool = False
     # Each starts with the name of a class or a function, and goes on with a kind or a reason.
     fused: list[tuple[str, str]] = field(default_factory=list)
     left: list[tuple[str, str]] = field(default_factory=list)
@@ -45,6 +46,9 @@ def _survey(module: nn.Module, is_complete: bool) -> Findings:
     forward = unwrapped(type(module).forward)
     if "forward" in vars(module):
         findings.left.append((name, "another library has replaced its `forward`"))
+    elif type(forward) is FunctionType and experts.is_from_the_interface(forward):
+        if is_complete:
+            _survey_experts(module, _experts_route(forward), findings)
     elif type(forward) is FunctionType and forward is not nn.Module.forward:
         plan = _plan_of(forward, module) if is_complete else None
         if plan and plan.kind:
@@ -59,16 +63,74 @@ def _survey(module: nn.Module, is_complete: bool) -> Findings:
             if plan and is_listed and is_new and SINGLE_KERNEL not in plan.reason:
                 findings.left.append((name, plan.reason))
 
-    modeling = sys.modules.get("transformers.modeling_utils")
-    if isinstance(module, getattr(modeling, "PreTrainedModel", ())):
+    if _is_a_transformers_model(module):
         getter = unwrap(type(module).loss_function.fget)  # type: ignore[attr-defined]
         findings.site = add_route(module, "loss_function", _loss_route(getter))
-        if "loss_function" in getattr(getattr(unwrap(forward), "__code__", None), "co_names", ()):
+        if _calls_loss_function(module, forward):
             if is_complete and loss.fused_loss(function := getter(module)) is function:
                 findings.left.append((name, "its loss is not transformers' own cross-entropy"))
             else:
                 findings.fused.append((name, "loss"))
     return findings
+
+
+def survey_logits(model: nn.Module) -> list[Findings]:
+    """For `logits=False`, after survey(). It is empty unless this module takes a loss itself."""
+    forward, name = unwrapped(type(model).forward), type(model).__name__
+    if not _calls_loss_function(model, forward):
+        return []
+    head = model.get_output_embeddings()  # type: ignore[operator]
+    if type(head) is not nn.Linear or not linear.is_stock_forward(unwrapped(nn.Linear.forward)):
+        return [
+            Findings(
+                left=[
+                    (
+                        name,
+                        "its logits, since its head is sharded, adapted or no nn.Linear",
+                    )
+                ]
+            )
+        ]
+    route, site = _route_without_logits(forward), site_of(model)
+    if "forward" in vars(model) | vars(head) or (
+        site and site.routes.get(forward, route) is not route
+    ):
+        return [Findings(left=[(name, "its logits, since its `forward` is replaced")])]
+    return [
+        Findings(add_route(model, "forward", route), True, [(name, "head and loss")]),
+        Findings(add_route(head, "forward", linear.linear_route)),
+    ]
+
+
+@cache
+def _route_without_logits(forward: Any) -> Route:
+    def route(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (site := site_of(model)) and site.fusions_without_logits:
+            return deferred.run_without_logits(forward, model, args, kwargs)
+        return forward(model, *args, **kwargs)
+
+    return route
+
+
+def _is_a_transformers_model(module: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return isinstance(module, getattr(modeling, "PreTrainedModel", ()))
+
+
+def _calls_loss_function(module: nn.Module, forward: Any) -> bool:
+    names = getattr(getattr(unwrap(forward), "__code__", None), "co_names", ())
+    return "loss_function" in names and _is_a_transformers_model(module)
+
+
+_experts_route = cache(experts.Experts)
+
+
+def _survey_experts(module: nn.Module, route: experts.Experts, findings: Findings) -> None:
+    if reason := route.plan(module).reason:
+        findings.left.append((type(module).__name__, reason))
+    else:
+        findings.site = add_route(module, "forward", route)
+        findings.fused.append((type(module).__name__, "experts"))
 
 
 @cache

@@ -40,6 +40,10 @@ def implementation_of(config: object) -> str | None:
     return getattr(config, "_attn_implementation", None)
 
 
+def implementation_of_experts(config: object) -> str | None:
+    return getattr(config, "_experts_implementation", None)
+
+
 def supports_flash(model: Any) -> bool:
     return bool(model._supports_flash_attn)
 

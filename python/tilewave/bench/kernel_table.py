@@ -9,6 +9,7 @@ import torch
 
 import tilewave
 from tilewave._library import ops
+from tilewave.bench.experts import EXPERTS
 from tilewave.bench.kernels import Calls, Kernel, Shape
 from tilewave.bench.layer_table import LAYERS
 from tilewave.bench.products.shapes import LAYOUTS, Sizes, operands, standard_sizes
@@ -91,4 +92,4 @@ ADAMW = Kernel(
     costs={"over_copy": ("tilewave", "copy")},
 )
 
-KERNELS = [GEMM, ADAMW, *LAYERS]
+KERNELS = [GEMM, ADAMW, *LAYERS, EXPERTS]

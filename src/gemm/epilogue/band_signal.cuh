@@ -32,7 +32,7 @@ struct BandSignal {
   __device__ __forceinline__ void after_tile(const Schedule& schedule, int band) const {
     if (band >= signals.bands) return;
     sm90::wait_for_bulk_writes();
-    const unsigned total = schedule.tiles_in(band) * kConsumers;
+    const unsigned total = schedule.work.tiles_in(band) * kConsumers;
     cuda::atomic_ref<std::uint32_t, cuda::thread_scope_device> counter(signals.counters[band]);
     if (counter.fetch_add(1, cuda::memory_order_acq_rel) + 1 != total) return;
     counter.store(0, cuda::memory_order_relaxed);

@@ -1,4 +1,4 @@
-// The epilogue with one 16-bit output. It applies `Operations` to the accumulator, from left to
+// The epilogue with one output. It applies `Operations` to the accumulator, from left to
 // right, then rounds and stores it. bias.cuh has an operation, and band_signal.cuh a `Signal`.
 #pragma once
 
@@ -6,12 +6,21 @@
 
 namespace tilewave::gemm_kernel {
 
+struct NoSignal {
+  __device__ __forceinline__ void before_subtile() const {}
+  template <class Schedule>
+  __device__ __forceinline__ void after_tile(const Schedule& /*schedule*/, int /*band*/) const {}
+};
+
 // Each consumer thread has one of these. The rounded tile stays in it until the next tile's wgmma
 // are under way, so the tensor cores wait only for the operations and the rounding.
 template <class C, class Signal, class... Operations>
 class ElementwiseEpilogue {
   using T = typename C::T;
-  static constexpr int kSubtiles = C::kColumns / kSubtileColumns;
+  // A subtile is whole panels. If the tile is not, the second overlaps the first.
+  static constexpr int kSecondPanels = ceil_div(C::kColumns, kPanelColumns) - kSubtilePanels;
+  static constexpr int kSubtiles = kSecondPanels > 0 ? 2 : 1;
+  static_assert(kSecondPanels >= 0 && kSecondPanels <= kSubtilePanels);
 
  public:
   struct Params : Operations... {
@@ -28,7 +37,7 @@ class ElementwiseEpilogue {
   };
 
   static __device__ __forceinline__ void prefetch(const Params& params) {
-    sm90::prefetch(params.out.map);
+    if (params.out.has_map) sm90::prefetch(params.out.map.map);
   }
 
   __device__ __forceinline__ ElementwiseEpilogue(Buffers& buffers, Shared& shared, int consumer)
@@ -39,8 +48,20 @@ class ElementwiseEpilogue {
                                        sm90::Accumulator<C::kColumns>& accumulator,
                                        const GemmTile& tile) {
     (apply<Operations>(params, params.out, accumulator, tile), ...);
-    rounded_ = sm90::pack<T>(accumulator);
-    tile_ = tile;
+    if (params.out.is_float) {
+      params.out.store_floats(accumulator, tile.out_row + (consumer_ * kConsumerRows) + warp_row(),
+                              tile.column_tile * C::kColumns);
+      take_nothing();
+    } else {
+      rounded_ = sm90::pack<T>(accumulator);
+      tile_ = tile;
+    }
+  }
+
+  // In place of take(). Clearing the rounded tile tells ptxas that its registers were free.
+  __device__ __forceinline__ void take_nothing() {
+    rounded_ = {};
+    tile_ = {.band = kNoTile};
   }
 
   // Hands a subtile of the tile that was last taken, if there is one, to the store warp.
@@ -48,20 +69,22 @@ class ElementwiseEpilogue {
   __device__ __forceinline__ void write_subtile() {
     if constexpr (kSubtile < kSubtiles) {
       if (tile_.band < 0) return;
-      const Subtile subtile{
-          .row = tile_.out_row + (consumer_ * kConsumerRows),
-          .column = (tile_.column_tile * C::kColumns) + (kSubtile * kSubtileColumns),
-          .rows = tile_.rows - (consumer_ * kConsumerRows),
-          .band = tile_.band,
-          .ends_tile = kSubtile == kSubtiles - 1};
+      constexpr int kPanels = kSubtile == 0 ? kSubtilePanels : kSecondPanels;
+      constexpr int kLeft = kSubtile == 0 ? 0 : C::kColumns - (kPanels * kPanelColumns);
+      const Subtile subtile{.row = tile_.out_row + (consumer_ * kConsumerRows),
+                            .column = (tile_.column_tile * C::kColumns) + kLeft,
+                            .rows = tile_.rows - (consumer_ * kConsumerRows),
+                            .panels = kPanels,
+                            .matrix = tile_.matrix,
+                            .band = tile_.band,
+                            .ends_tile = kSubtile == kSubtiles - 1};
       shared_.pipes[consumer_].put(phase_, subtile, [&] {
 #pragma unroll
-        for (int panel = 0; panel < kSubtilePanels; ++panel) {
+        for (int panel = 0; panel < kPanels; ++panel) {
           sm90::PackedTile<T, kPanelColumns> part;
 #pragma unroll
           for (int r = 0; r < part.kSize; ++r) {
-            part.pairs[r] =
-                rounded_.pairs[(((kSubtile * kSubtilePanels) + panel) * part.kSize) + r];
+            part.pairs[r] = rounded_.pairs[(kLeft / 4) + (panel * part.kSize) + r];
           }
           sm90::write_rows(buffers_[consumer_], warp_row(), panel * kPanelColumns, part);
         }
@@ -71,7 +94,6 @@ class ElementwiseEpilogue {
 
   // After the last tile.
   __device__ __forceinline__ void finish() {
-    static_assert(kSubtiles <= 2);
     write_subtile<0>();
     write_subtile<1>();
     shared_.pipes[consumer_].put(phase_, {.band = kNoTile}, [] {});
@@ -117,7 +139,7 @@ class ElementwiseEpilogue {
 #pragma unroll
     for (int i = 0; i < accumulator.kSize; i += 2) {
       const int row = smaller(top + sm90::fragment_row(lane, sm90::fragment_half(i)), out.rows - 1);
-      const int column = smaller(left + sm90::fragment_column(0, i), out.columns - 2);
+      const int column = smaller(left + sm90::fragment_column(0, i), (out.columns - 1) & ~1);
       const float2 pair =
           operation.template apply<T>({accumulator[i], accumulator[i + 1]}, row, column);
       accumulator[i] = pair.x;

@@ -1,4 +1,5 @@
-// A dynamic tile scheduler, for the producer's one thread. tile_order.h has its arithmetic.
+// A dynamic tile scheduler, for the producer's one thread. `Work` says how many tickets there are,
+// and what each stands for: see DenseWork. It has `partial_sums` if tiles may be split along k.
 //
 // A cluster's first block draws each ticket from a counter in global memory, and sends it to the
 // second. So a cluster that has to wait for another kernel's SMs holds up no tile. Without a
@@ -7,20 +8,18 @@
 
 #include "gemm/scheduler/tile_order.h"
 #include "sm90/cluster.cuh"
+#include "sm90/tiles.cuh"
 
 namespace tilewave::gemm_kernel {
 
+template <class Work>
 class DynamicScheduler {
  public:
-  struct Params {
-    int k_steps;
-    unsigned* counter;  // May be null.
-    Tickets tickets;
-    TileOrder order;
+  static constexpr bool kHasIdleConsumers = Work::kHasIdleConsumers;
 
-    __device__ __forceinline__ int tiles_in(int band) const {
-      return order.tickets_in(band) * kGemmClusterBlocks;
-    }
+  struct Params {
+    unsigned* counter;  // May be null.
+    Work work;
   };
 
   // The ring through which tickets reach the second block. No barrier frees a slot: the first
@@ -36,27 +35,35 @@ class DynamicScheduler {
     }
   };
 
-  // The consumers ask this too.
-  static __device__ __forceinline__ int k_steps(const Params& params, const GemmTile& /*tile*/) {
-    return params.k_steps;
+  // For a whole consumer that has done `work`: whether it is the one to finish the tile.
+  template <int kColumns>
+  static __device__ __forceinline__ bool completes(const Params& params, const TileWork& work,
+                                                   sm90::Accumulator<kColumns>& accumulator,
+                                                   int consumer) {
+    if constexpr (requires { params.work.partial_sums; }) {
+      const int part = sm90::uniform(work.part);
+      return part < 0 || params.work.partial_sums.gather(accumulator, part, consumer);
+    } else {
+      return true;
+    }
   }
 
   __device__ __forceinline__ DynamicScheduler(const Params& params, Shared& shared)
-      : params_(params), shared_(shared) {
-    if (params.counter == nullptr || !params.tickets.draws_first) return;
+      : params_(params), shared_(shared), tickets_(params.work.tickets()) {
+    if (params.counter == nullptr || !tickets_.draws_first) return;
     prefetch();
     advance();
   }
 
-  __device__ __forceinline__ bool has_tile() const { return ticket_ < params_.tickets.count; }
-  __device__ __forceinline__ GemmTile tile() const {
-    return params_.order.tile(ticket_, sm90::block_in_cluster());
+  __device__ __forceinline__ bool has_tile() const { return ticket_ < tickets_.count; }
+  __device__ __forceinline__ TileWork work() const {
+    return params_.work.work(ticket_, sm90::block_in_cluster());
   }
 
   // Starts the draw. Call it once before each advance(), early enough to hide the atomic's latency.
   __device__ __forceinline__ void prefetch() {
     if (params_.counter == nullptr || sm90::block_in_cluster() != 0) return;
-    drawn_ = atomicInc(params_.counter, params_.tickets.draws(blocks()) - 1);
+    drawn_ = atomicInc(params_.counter, tickets_.draws(blocks()) - 1);
   }
 
   __device__ __forceinline__ void advance() {
@@ -67,7 +74,7 @@ class DynamicScheduler {
     sm90::Barrier& filled = shared_.filled[slot_.index];
     int& sent = shared_.tickets[slot_.index];
     if (sm90::block_in_cluster() == 0) {
-      ticket_ = params_.tickets.of_draw(static_cast<int>(drawn_), blocks());
+      ticket_ = tickets_.of_draw(static_cast<int>(drawn_), blocks());
       sm90::send_to_block(1, sent, ticket_, filled);
     } else {
       filled.arrive_expecting(sizeof(sent));
@@ -82,6 +89,7 @@ class DynamicScheduler {
 
   const Params& params_;
   Shared& shared_;
+  Tickets tickets_;
   sm90::Stage<kSlots> slot_;
   unsigned drawn_ = 0;
   int ticket_ = static_cast<int>(blockIdx.x) / kGemmClusterBlocks;

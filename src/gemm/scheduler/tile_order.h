@@ -21,11 +21,20 @@ struct GemmTile {
   int rows;  // 0 in the idle half of a band's last pair.
   int column_tile;
   int band;
+  int matrix = 0;  // Which one, where b or the output is a stack of matrices.
+};
+
+// What a block computes at a time: a tile's sum over some k-steps, or over all.
+struct TileWork {
+  GemmTile tile;
+  int first_step;
+  int steps;
+  int part;  // As KSplit::Part::index.
 };
 
 // How values of the counter become tickets. A cluster draws once for each pair that it computes.
 struct Tickets {
-  int count;  // At least one for each cluster.
+  int count;
   // Whether it also draws its first ticket, which is otherwise its own index. A draw takes about
   // 1 us, so only a GEMM that signals pays for that.
   bool draws_first;

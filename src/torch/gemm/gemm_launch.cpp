@@ -14,13 +14,15 @@
 namespace tilewave::binding {
 namespace {
 
-at::Tensor multiply(const at::Tensor& a, const at::Tensor& b, const std::optional<at::Tensor>& bias,
-                    const GemmOptions& options) {
-  const Launch launch("gemm", a);
-  const Factors factors(a, b, bias, LeftLayout::kAny);
-  const at::Tensor out = at::empty({a.size(0), factors.n()}, a.options());
-  call_core([&] { gemm(factors.into(out), options, launch.stream()); });
-  return unpadded(out, b.size(1));
+// Whether the core can write a product to this matrix, whose rows do not overlap, or add it.
+bool is_writable(const at::Tensor& out, bool adds) {
+  if (out.stride(1) != 1) return false;
+  if (out.scalar_type() != at::kFloat)
+    return !adds || (is_addressable(matrix_of(out)) && out.stride(0) != 1);
+  return (out.size(1) | out.stride(0) |
+          (reinterpret_cast<std::intptr_t>(out.const_data_ptr()) / 4)) %
+             2 ==
+         0;
 }
 
 // For timings and tests: the product in bands. With `words`, it signals all but the last, as an
@@ -42,8 +44,12 @@ at::Tensor banded_gemm(const at::Tensor& a, const at::Tensor& b, at::IntArrayRef
     auto* flags = static_cast<std::uint32_t*>(words->mutable_data_ptr());
     signals = {static_cast<int>(runs.size()) - 1, flags, flags + kMaxBands, 1};
   }
-  return multiply(a, b, std::nullopt,
-                  {.free_sms = static_cast<int>(free_sms), .runs = runs, .signals = signals});
+  const Launch launch("gemm", a);
+  const Factors factors(a, b, std::nullopt, LeftLayout::kAny, padded_dim(b.size(1)));
+  const at::Tensor out = at::empty({a.size(0), factors.n()}, a.options());
+  const GemmOptions options{static_cast<int>(free_sms), runs, signals, /*workspace=*/{}};
+  call_core([&] { gemm(factors.into(out), options, launch.stream()); });
+  return unpadded(out, b.size(1));
 }
 
 }  // namespace
@@ -56,9 +62,26 @@ Problem why_gemm_refuses(const at::Tensor& a) {
   return std::nullopt;
 }
 
-at::Tensor launch_gemm(const at::Tensor& a, const at::Tensor& b,
-                       const std::optional<at::Tensor>& bias, int free_sms) {
-  return multiply(a, b, bias, {.free_sms = free_sms, .runs = {}, .signals = {}});
+void launch_gemm(const at::Tensor& a, const at::Tensor& b, const std::optional<at::Tensor>& bias,
+                 const at::Tensor& out, bool adds, int free_sms) {
+  Launch launch("gemm", a);
+  const bool is_direct = is_writable(out, adds);
+  const std::int64_t n = b.size(1);
+  const Factors factors(a, b, bias, LeftLayout::kAny, is_direct ? n : n + (n % 2));
+  const at::Tensor target = is_direct ? out : at::empty({a.size(0), factors.n()}, out.options());
+  target
+      .mutable_data_ptr();  // A tensor that is added to may share its storage until it is written.
+  Product product = factors.into(target);
+  product.adds = adds && is_direct;
+  GemmOptions options;
+  options.free_sms = free_sms;
+  call_core([&] {
+    options.workspace = launch.workspace(workspace_bytes(product, options));
+    gemm(product, options, launch.stream());
+  });
+  if (is_direct) return;
+  copies_made.add();
+  adds ? out.add_(target.narrow(1, 0, n)) : out.copy_(target.narrow(1, 0, n));
 }
 
 TORCH_LIBRARY_FRAGMENT(tilewave, library) {

@@ -12,8 +12,9 @@ namespace tilewave::binding {
 // For a product on CUDA whose left operand is `a`: the reason for handing it back, or nothing.
 Problem why_gemm_refuses(const at::Tensor& a);
 
-// a @ b + bias, on the current stream of their device. The product is valid, and not empty.
-at::Tensor launch_gemm(const at::Tensor& a, const at::Tensor& b,
-                       const std::optional<at::Tensor>& bias, int free_sms);
+// Writes a @ b + bias to `out`, or adds it, on the current stream of their device. The product is
+// valid, and not empty. `out` has their dtype or is float32, and overlaps neither them nor itself.
+void launch_gemm(const at::Tensor& a, const at::Tensor& b, const std::optional<at::Tensor>& bias,
+                 const at::Tensor& out, bool adds = false, int free_sms = 0);
 
 }  // namespace tilewave::binding

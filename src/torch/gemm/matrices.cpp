@@ -36,7 +36,8 @@ at::Tensor left_operand(const at::Tensor& a, LeftLayout layout) {
 }  // namespace
 
 MatrixView matrix_of(const at::Tensor& tensor) {
-  // The core writes only to results, which are new and share no storage.
+  // The core writes only to a result, for which the caller has called mutable_data_ptr() if it is
+  // not new.
   return {.data = const_cast<void*>(tensor.const_data_ptr()),
           .dtype = core_dtype(tensor).value_or(DType::kBool),
           .rows = tensor.size(0),
@@ -46,12 +47,12 @@ MatrixView matrix_of(const at::Tensor& tensor) {
 }
 
 Factors::Factors(const at::Tensor& a, const at::Tensor& b, const std::optional<at::Tensor>& bias,
-                 LeftLayout layout)
-    : a_(left_operand(a, layout)), b_(with_sizes(b, k(), padded_dim(b.size(1)))) {
+                 LeftLayout layout, std::int64_t n)
+    : a_(left_operand(a, layout)), b_(with_sizes(b, k(), n)) {
   if (!bias) return;
   bias_ = bias->unsqueeze(0);
-  if (bias->size(0) != n() || bias->stride(0) != 1 || !is_addressable(matrix_of(bias_))) {
-    bias_ = copy_by_rows(bias_, 1, n());
+  if (bias->size(0) != n + (n % 2) || bias->stride(0) != 1 || !is_addressable(matrix_of(bias_))) {
+    bias_ = copy_by_rows(bias_, 1, n);
   }
 }
 

@@ -17,11 +17,11 @@ MatrixView matrix_of(const at::Tensor& tensor);
 enum class LeftLayout : std::uint8_t { kAny, kByRows, kDense };
 
 // The operands of a valid product with k and n from 1. One that the kernel cannot take is copied
-// and counted, with zeros added so that n, and for kDense k too, is a multiple of 8.
+// and counted, with zeros added up to `n` columns, and for kDense, until k is a multiple of 8.
 class Factors {
  public:
   Factors(const at::Tensor& a, const at::Tensor& b, const std::optional<at::Tensor>& bias,
-          LeftLayout layout);
+          LeftLayout layout, std::int64_t n);
 
   std::int64_t k() const { return a_.size(1); }
   std::int64_t n() const { return b_.size(1); }

@@ -86,7 +86,7 @@ std::tuple<at::Tensor, at::Tensor> fused(const at::Tensor& a, const at::Tensor& 
   const bool gathers = collective == Collective::kAllGather;
   const bool in_place = collective == Collective::kAllReduce;
   const LeftLayout layout = gathers ? LeftLayout::kDense : LeftLayout::kByRows;
-  const Factors factors(a, b, bias, in_place ? LeftLayout::kAny : layout);
+  const Factors factors(a, b, bias, in_place ? LeftLayout::kAny : layout, padded_dim(b.size(1)));
 
   const std::int64_t rows = result_rows(collective, a.size(0), ranks, receive_rows);
   const at::Tensor out = sink ? *sink : at::empty({rows, factors.n()}, a.options());

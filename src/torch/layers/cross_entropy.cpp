@@ -1,6 +1,8 @@
 // tilewave::_cross_entropy, of [rows, vocabulary] logits. It gives a float32 loss, the rows'
 // statistics and, if it `copies`, a copy of the logits, which it saves in their place. `reduction`
 // is a Reduction of the core.
+//
+// tilewave::_cross_entropy_in_place is both passes at once, for tilewave.linear_cross_entropy().
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/cross_entropy_loss.h>
@@ -129,6 +131,26 @@ LossAndSaved loss_with_gradient(const at::Tensor& logits, const at::Tensor& labe
   return {results[0], statistics, copy_in(results, 1)};
 }
 
+// Gives each row's loss. With `grad_losses`, the logits become their own gradient.
+at::Tensor losses_in_place(const at::Tensor& logits, const at::Tensor& labels,
+                           const OptionalTensor& grad_losses, std::int64_t ignore_index,
+                           double softcap) {
+  const CrossEntropyOptions options{Reduction::kNone, ignore_index, static_cast<float>(softcap)};
+  const std::int64_t rows = logits.size(0);
+  const at::TensorOptions floats = logits.options().dtype(at::kFloat);
+  const at::Tensor saved = at::empty({cross_entropy_saved_floats(rows)}, floats);
+  at::Tensor losses = at::empty({rows}, floats);
+  Launch launch("cross_entropy", logits);
+  const CrossEntropy call = loss_call(launch, logits, labels, saved);
+  call_core([&] {
+    cross_entropy_forward(call, losses.mutable_data_ptr<float>(), options, launch.stream());
+    if (!grad_losses) return;
+    cross_entropy_backward(call, launch.array<float>("grad_losses", *grad_losses, {rows}),
+                           launch.view("grad_logits", logits), options, launch.stream());
+  });
+  return losses;
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(tilewave, library) {
@@ -136,6 +158,10 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
       library, "_cross_entropy",
       "(Tensor logits, Tensor labels, int reduction, int ignore_index, bool copies=False) -> "
       "(Tensor, Tensor, Tensor)");
+  library.def(
+      "_cross_entropy_in_place(Tensor(a!) logits, Tensor labels, Tensor? grad_losses, "
+      "int ignore_index, float softcap) -> Tensor");
+  library.impl("_cross_entropy_in_place", c10::DispatchKey::CUDA, TORCH_FN(losses_in_place));
 }
 
 }  // namespace tilewave::binding

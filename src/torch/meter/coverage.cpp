@@ -29,7 +29,7 @@ constexpr auto kClearedPrefixes = std::to_array<std::string_view>({
 // the operators of tilewave.distributed, whose formulas include it.
 constexpr auto kClearedOfOurs = std::to_array<std::string_view>({
     "tilewave::_activation", "tilewave::_check_lengths", "tilewave::_check_shard",
-    "tilewave::_communicate", "tilewave::_copy", "tilewave::_cross_entropy", "tilewave::_flex",
+    "tilewave::_communicate", "tilewave::_copy", "tilewave::_cross_entropy", "tilewave::_cross_entropy_in_place", "tilewave::_flex",
     "tilewave::_flex_backward", "tilewave::_fused", "tilewave::_norm", "tilewave::_rotary",
     "tilewave::_summarise_mask", "tilewave::_summarise_sequences", "tilewave::_upload_starts"});
 

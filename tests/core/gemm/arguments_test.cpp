@@ -97,8 +97,8 @@ TEST_F(GemmArguments, AcceptsRaggedSizesInEveryLayoutAndDtype) {
 }
 
 TEST_F(GemmArguments, DtypesAre16BitsAndAlike) {
-  product_.out.dtype = DType::kFloat32;
-  EXPECT_TRUE(is_refused({"out is float32", "must be bfloat16"}));
+  product_.out.dtype = DType::kFloat16;
+  EXPECT_TRUE(is_refused({"out is float16", "must be float32, or bfloat16"}));
   product_.b.dtype = DType::kFloat16;
   EXPECT_TRUE(is_refused({"b is float16", "must be bfloat16"}));
   product_.a.dtype = product_.b.dtype = DType::kFloat32;
@@ -127,8 +127,31 @@ TEST_F(GemmArguments, SizesMatch) {
   EXPECT_TRUE(is_refused({"b has 40 columns and out 48"}));
   product_.b = by_rows(22, 48);
   EXPECT_TRUE(is_refused({"b has 22 rows", "21"}));
-  product_ = sized(300, 44, 21);
-  EXPECT_TRUE(is_refused({"44 columns", "multiple of 8"}));
+}
+
+TEST_F(GemmArguments, RowsOfOutMayStartAnywhereUnlessItIsAddedToOrInBands) {
+  product_ = sized(300, 45, 21);
+  product_.out.row_stride = 45;
+  EXPECT_NO_THROW(check());
+  product_.adds = true;
+  EXPECT_TRUE(is_refused({"stride of 45", "added to"}));
+  product_.out.row_stride = 48;
+  EXPECT_NO_THROW(check());
+  runs_ = {{.rows = 300}};
+  EXPECT_TRUE(is_refused({"in bands", "add to it"}));
+  product_.adds = false;
+  EXPECT_TRUE(is_refused({"45 columns", "in bands"}));
+}
+
+TEST_F(GemmArguments, AFloat32OutIsInAlignedPairs) {
+  product_.out.dtype = DType::kFloat32;
+  product_.out.data = shifted(8);
+  EXPECT_NO_THROW(check());
+  product_.out.row_stride = 41;
+  EXPECT_TRUE(is_refused({"float32", "stride of 41", "8 bytes"}));
+  product_.out.row_stride = 42;
+  runs_ = {{.rows = 300}};
+  EXPECT_TRUE(is_refused({"in bands", "float32"}));
 }
 
 TEST_F(GemmArguments, MemoryIsAddressable) {
@@ -154,7 +177,7 @@ TEST_F(GemmArguments, OutIsStoredByRowsThatDoNotOverlap) {
 TEST_F(GemmArguments, OperandsAloneMayHaveNoRows) {
   product_ = sized(0, 40, 21);
   product_.a.data = product_.out.data = nullptr;
-  EXPECT_NO_THROW(check_operands(product_));
+  EXPECT_NO_THROW(check_banded_operands(product_));
 }
 
 TEST_F(GemmArguments, RunsLieWithinBothMatrices) {

@@ -56,7 +56,7 @@ TEST(GemmOrder, HandsOutEveryTileOfEveryRunOnce) {
     decltype(expected) found;
     for (int ticket = 0; ticket < order.tickets(); ++ticket) {
       for (const int block : {0, 1}) {
-        const auto [a_row, out_row, rows, column, band] = order.tile(ticket, block);
+        const auto [a_row, out_row, rows, column, band, matrix] = order.tile(ticket, block);
         if (rows != 0) found.push_back({a_row, out_row, rows, column, band});
       }
     }
@@ -166,14 +166,37 @@ TEST(GemmTuning, ChoosesTheWidthWhoseWavesCostLeast) {
       EXPECT_EQ(gemm_waves(pair_rows, n, width, clusters), waves);
       return waves * wave_cost(width);
     };
-    ASSERT_EQ(cost(choose_tile_columns(pair_rows, n, clusters)),
-              std::min(cost(kWideTileColumns), cost(kNarrowTileColumns)));
+    ASSERT_EQ(cost(choose_tile_columns(pair_rows, n, clusters)), std::min(cost(256), cost(128)));
   }
+}
+
+TEST(GemmTuning, ASplitTakesEveryStepOfEveryPairOnceAndInOrder) {
+  test::Random random(0);
+  int splits = 0;
+  for (int trial = 0; trial < 1000; ++trial) {
+    const Product product{.a = {.rows = random.length(5000), .columns = random.length(20000)},
+                          .b = {.columns = random.length(5000)}};
+    const Tiling tiling = choose_tiling(product, {}, random.between(1, 70), /*may_split=*/true);
+    const KSplit& split = tiling.split;
+    ASSERT_LE(split.pairs, KSplit::kMostPairs);
+    std::vector<std::int64_t> done(tiling.order.tickets());
+    std::set<int> indices;
+    for (int ticket = 0; ticket < split.tickets(); ++ticket) {
+      const auto [pair, first_step, steps, index] = split.part(ticket);
+      ASSERT_TRUE(first_step == done.at(pair) && steps > 0);
+      done.at(pair) += steps;
+      ASSERT_TRUE(index < split.pairs * split.parts && (index < 0 || indices.insert(index).second));
+    }
+    ASSERT_EQ(std::ranges::count(done, ceil_div(product.a.columns, kStepTerms)), std::ssize(done));
+    splits += split.pairs > 0 ? 1 : 0;
+  }
+  EXPECT_GT(splits, 100);
 }
 
 TEST(GemmTuning, LargeProductsGetWideTilesAndSmallOnesNarrow) {
   const auto chosen = [](int m, int n) {
-    const Tiling tiling = choose_tiling({.a = {.rows = m}, .b = {.columns = n}}, {}, 66);
+    const Tiling tiling =
+        choose_tiling({.a = {.rows = m, .columns = 4096}, .b = {.columns = n}}, {}, 66);
     return std::tuple(tiling.columns, tiling.order.tickets(), tiling.clusters);
   };
   EXPECT_EQ(chosen(4096, 12288), std::tuple(kWideTileColumns, 16 * 48, 66));

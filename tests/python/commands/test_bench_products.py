@@ -96,6 +96,12 @@ def test_a_layer_is_timed_beside_a_copy(command, capsys):
 
 
 @pytest.mark.gpu
+def test_experts_are_timed_beside_pytorchs_grouped_product(capsys):
+    cases = bench(capsys, "experts --shape 300x128x64x8x2")[0]["cases"]
+    assert [list(case["ms"]) for case in cases] == [["PyTorch", "tilewave"]] * 2
+
+
+@pytest.mark.gpu
 def test_overlap_on_the_host_link(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TILEWAVE_CACHE_DIR", str(tmp_path))
     line = f"overlap --shape 512x16384x2048 8x8x8 --exhaustive --plot {tmp_path}/link.png"

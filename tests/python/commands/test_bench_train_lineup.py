@@ -124,7 +124,7 @@ def test_a_peer_whose_layers_are_fused_is_wrong():
 @pytest.mark.parametrize("name", ["model.norm", "model.layers.1.input_layernorm", "lm_head"])
 def test_the_check_covers_the_fused_step_s_norms_and_head(name, monkeypatch):
     @contextmanager
-    def fuse(model):
+    def fuse(model, logits):
         with model.get_submodule(name).weight.register_hook(torch.neg):
             yield
 

@@ -1,5 +1,7 @@
 """`tilewave.gemm`: its values, gradients, signals and refusals."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -48,7 +50,74 @@ def test_any_size_and_layout_is_exact(shape, by_columns, dtype, has_bias, free_s
     assert out.is_contiguous()
     assert torch.equal(out, exact(a, b, bias))
     assert tilewave.stats()["gemm"] == {"served": 1, "handed_back": 0}
-    assert (tilewave.stats()["copies"] == 0) == (n % 8 == 0)
+    assert tilewave.stats()["copies"] == (has_bias and n % 2)
+
+
+@gpu
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(
+    shape=st.tuples(sizes(128), sizes(192), sizes(1024)),
+    by_columns=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+    dtype=st.sampled_from(DTYPES),
+    is_wide=st.booleans(),
+    free_sms=st.sampled_from([0, 90, 100]),
+)
+def test_long_sums_float32_results_and_adding_are_exact(
+    shape, by_columns, dtype, is_wide, free_sms
+):
+    m, n, k = shape
+    a, b = matrix(m, k, by_columns[0], dtype), matrix(k, n, by_columns[1], dtype)
+    bias, out_dtype = matrix(1, n, dtype=dtype)[0], torch.float32 if is_wide else dtype
+    product = a.double() @ b.double()
+    out = tilewave.gemm(a, b, bias, out_dtype=out_dtype, free_sms=free_sms)
+    assert out.dtype == out_dtype
+    assert torch.equal(out, (product + bias).to(out_dtype))
+
+    total = matrix(m, n, by_columns[2], out_dtype)
+    expected = total + product.to(out_dtype)
+    assert tilewave.gemm(a, b, add_to=total, free_sms=free_sms) is total
+    assert torch.equal(total, expected)
+    assert total._base.isnan().sum() == total._base.numel() - m * n
+
+
+@gpu
+@pytest.mark.parametrize("width", range(128, 257, 32))
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_each_width_of_tile(width, by_columns):
+    clusters = torch.cuda.get_device_properties().multi_processor_count // 2
+    for n in clusters * width, clusters * width - 3:  # One wave of that width, and of no narrower.
+        a, b, bias = matrix(250, 200), matrix(200, n, by_columns), matrix(1, n)[0]
+        assert torch.equal(tilewave.gemm(a, b, bias), exact(a, b, bias))
+        assert torch.equal(tilewave.gemm(a, b, add_to=matrix(250, n).zero_()), exact(a, b))
+        assert torch.equal(tilewave.gemm(a, b, out_dtype=torch.float32), a.float() @ b.float())
+
+
+# Each has fewer pairs of tiles than the GPU has clusters, or a last wave that is half empty.
+SPLIT = [(768, 768, 12288), (3072, 768, 12288), (256, 128, 50000), (2560, 2304, 32768)]
+
+
+@gpu
+@pytest.mark.parametrize("shape", SPLIT, ids=str)
+def test_a_sum_that_is_split_has_the_same_bits_in_every_run(shape):
+    m, n, k = shape
+    a, b = matrix(m, k, True).normal_(), matrix(k, n).normal_()
+    multiply = partial(tilewave.gemm, a, b, out_dtype=torch.float32)
+    first, truth = multiply(), a.double() @ b.double()
+    whole = torch.ops.tilewave._banded_gemm(a, b, [m])
+    assert not torch.equal(first.bfloat16(), whole), "it was not split"
+    assert (first.bfloat16() - truth).norm() <= 1.01 * (whole - truth).norm()
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = multiply()
+    torch.cuda.synchronize()
+    outs = []
+    for stream in [torch.cuda.Stream() for _ in range(3)] * 10:  # So that parts end in any order.
+        with torch.cuda.stream(stream):
+            outs.append(multiply())
+        graph.replay()
+    torch.cuda.synchronize()
+    assert all(torch.equal(out, first) for out in (*outs, replayed))
 
 
 @gpu
@@ -60,7 +129,8 @@ def test_normal_data_is_as_accurate_as_cublas(dtype, by_columns):
     truth = a.double() @ b.double()
     out = tilewave.gemm(a, b)
     assert (out - truth).norm() <= 1.01 * (a @ b - truth).norm()
-    assert torch.equal(out, tilewave.gemm(a, b, free_sms=50))
+    in_bands = partial(torch.ops.tilewave._banded_gemm, a, b)
+    assert torch.equal(in_bands([4100]), in_bands([1000, 4100], None, 50))
 
 
 @gpu
@@ -150,6 +220,40 @@ def test_gradients_of_a_linear_layer(device, is_compiled):
     assert tilewave.stats()["gemm"]["served" if device == "cuda" else "handed_back"] == 3
 
 
+@devices
+def test_a_float32_result_has_gradients(device):
+    inputs = x, weight, bias = layer(device)
+    grad = matrix(150, 40, device=device).reshape(3, 50, 40)
+    outs = (
+        tilewave.gemm(x, weight.T, bias, out_dtype=torch.float32),
+        torch.nn.functional.linear(*(t.float() for t in inputs)),
+    )
+    assert torch.equal(*outs)
+    assert all(map(torch.equal, *(torch.autograd.grad(out, inputs, grad.float()) for out in outs)))
+
+
+@devices
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_adding_to_a_float32_sum_under_autocast_is_counted(is_compiled, device):
+    a, b = (matrix(*sizes, dtype=torch.float32, device=device) for sizes in [(9, 80), (80, 7)])
+    total = torch.full((9, 7), 0.001, device=device)
+    expected, add = total + a @ b, partial(tilewave.gemm, a, b)
+    add = torch.compile(add, fullgraph=True, backend="aot_eager", disable=not is_compiled)
+    with tilewave.FlopMeter() as meter, torch.autocast(device, torch.bfloat16):
+        add(add_to=total)
+    torch.testing.assert_close(total, expected)
+    assert meter.total() == 2 * 9 * 80 * 7
+
+
+@devices
+def test_adding_to_a_factor_uses_its_old_values_and_autograd_notices(device):
+    a = matrix(248, 248, device=device).sign()
+    expected, loss = exact(a, a, a), (a * a.clone().requires_grad_()).sum()
+    assert torch.equal(tilewave.gemm(a, a, add_to=a), expected)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 def test_first_and_second_derivatives(dtype):
     a, b, bias = (torch.randn(s, dtype=dtype, requires_grad=True) for s in [(3, 4), (2, 4), (2,)])
@@ -188,6 +292,12 @@ def test_float32_is_handed_back_unless_strict(monkeypatch):
         ({"bias": torch.ones(4)}, r"bias has sizes \[4\], but must be \[3\]"),
         ({"bias": torch.ones(3, device="meta")}, "bias is float32 on meta"),
         ({"free_sms": -1}, "free_sms is -1"),
+        ({"out_dtype": torch.half}, "out_dtype is float16, but must be float32 as a is"),
+        ({"out_dtype": "float32"}, "out_dtype is 'float32', but must be a torch.dtype"),
+        ({"add_to": torch.ones(3, 2)}, r"add_to has sizes \[3, 2\] on cpu, but must have \[2, 3\]"),
+        ({"add_to": torch.ones(2, 3).double()}, "add_to is float64"),
+        ({"add_to": torch.ones(2, 3, requires_grad=True)}, "add_to has no gradient"),
+        ({"add_to": torch.ones(2, 3), "bias": torch.ones(3)}, "add_to cannot go with bias"),
     ],
 )
 def test_bad_arguments_are_named(change, message):

@@ -28,7 +28,15 @@ def readelf(option):
 def test_public_names():
     attention = {"disable", "enable", "scaled_dot_product_attention", "stats"}
     meter = {"FlopMeter", "register_flop_formula"}
-    assert set(tilewave.__all__) == {"__version__", "attention", "fuse", "gemm", *attention, *meter}
+    assert set(tilewave.__all__) == {
+        "__version__",
+        "attention",
+        "fuse",
+        "gemm",
+        "linear_cross_entropy",
+        *attention,
+        *meter,
+    }
     assert re.fullmatch(r"\d+\.\d+\.\d+", tilewave.__version__)
 
 

@@ -59,7 +59,9 @@ def results_of(module, *inputs):
 def assert_fused_is_as_accurate(module, *inputs, calls=1, autocast=False):
     """Against float32, and with the dtypes and the layouts that the module's own code gives."""
     __tracebackhide__ = True
-    exact = results_of(copy.deepcopy(module).float(), *(x.float() for x in inputs))
+    exact = results_of(
+        copy.deepcopy(module).float(), *(x.float() if x.is_floating_point() else x for x in inputs)
+    )
     with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
         stock = results_of(module, *inputs)
         with tilewave.fuse(module) as fusion:
@@ -71,7 +73,8 @@ def assert_fused_is_as_accurate(module, *inputs, calls=1, autocast=False):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         # Stock may happen to round nothing, so one rounding of the result is allowed on top.
         slack = max(torch.finfo(ours.dtype).eps / 4, 2e-6)
-        assert relative_error(ours, right) <= 1.5 * relative_error(theirs, right) + slack
+        errors = relative_error(ours, right), relative_error(theirs, right)
+        assert errors[0] <= 1.5 * errors[1] + slack, (errors, ours.shape)
 
 
 def assert_left_alone(module, *inputs):

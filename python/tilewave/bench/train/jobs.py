@@ -21,7 +21,13 @@ class Job:
 
     name: str
     model: Literal[
-        "Llama-3-8B", "Llama-3.1-8B", "Qwen3-1.7B", "Gemma-3-1B", "GPT-2", "Llama-3.2-11B-Vision"
+        "Llama-3-8B",
+        "Llama-3.1-8B",
+        "Qwen3-1.7B",
+        "Qwen3-30B-A3B",
+        "Gemma-3-1B",
+        "GPT-2",
+        "Llama-3.2-11B-Vision",
     ]
     layers: int
     batch: int
@@ -122,6 +128,7 @@ JOBS = {
         _EAGER_LLAMA,
         _QWEN3,
         replace(_QWEN3, name="qwen3-autocast", batch=2, dtype=torch.float32, autocast=True),
+        Job(name="qwen3-moe", model="Qwen3-30B-A3B", layers=4, batch=2, length=4096, rounds=10),
         Job(name="gemma3", model="Gemma-3-1B", layers=26, batch=4, length=2048, rounds=10),
         # PyTorch runs grouped heads in float32 unfused, and keeps 8 GiB of scores for each layer.
         replace(_EAGER_LLAMA, name="llama-fp32", layers=2, dtype=torch.float32, rounds=3),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -28,14 +29,18 @@ def contenders_in(training: Training, chosen: Collection[str]) -> list[Contender
     enable = TILEWAVE_ENABLED.scope if training.device.type == "cuda" else tilewave.enable
 
     @contextmanager
-    def fused() -> Iterator[object]:
-        with enable(), tilewave.fuse(training.model) as fusion:
+    def fused(logits: bool = True) -> Iterator[object]:
+        with enable(), tilewave.fuse(training.model, logits=logits) as fusion:
             yield fusion
 
     others = [CUDNN, FLASH_ATTENTION_2]
     if job.needs_mask or (job.dtype == torch.float32 and not job.autocast):  # FA2 refuses these.
         others.append(MEMORY_EFFICIENT)
-    others += [_named(names.FUSED, fused), _named(names.ENABLED, enable)]
+    others += [
+        _named(names.FUSED, fused),
+        _named(names.NO_LOGITS, partial(fused, logits=False)),
+        _named(names.ENABLED, enable),
+    ]
     contenders = [PYTORCH_DEFAULT, *(each for each in others if each.name in chosen)]
     if names.COMPILED in chosen and not job.compiled:
         contenders.append(_named(names.COMPILED, compiled_scope(training, loss=True)))

@@ -108,7 +108,7 @@ def _profile(run: Run) -> Json:
     optimizer = run.counted("optimizer", "served", "handed_back")
     if run.name not in names.OURS and (any(served.values()) or optimizer["served"]):
         raise WrongResultError("tilewave served some of its calls")
-    if run.name != names.FUSED and any(layers.values()):
+    if run.name not in (names.FUSED, names.NO_LOGITS) and any(layers.values()):
         raise WrongResultError("some of its layers were fused")
     return {
         "mfu": run.meter.to_dict()["mfu"],

@@ -25,6 +25,15 @@ _QWEN3 = {
     "head_dim": 128,
     "tie_word_embeddings": True,
 }
+_QWEN3_MOE = _QWEN3 | {
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "tie_word_embeddings": False,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+}
 _GEMMA3 = {
     "vocab_size": 262144,
     "hidden_size": 1152,
@@ -42,6 +51,8 @@ _TINY_LLAMA = _TINY_TOKENS | {
     "num_key_value_heads": 2,
 }
 _TINY_QWEN3 = _TINY_LLAMA | {"head_dim": 16}
+# Every token goes to both experts, so that no rounding can change its route.
+_TINY_MOE = _TINY_QWEN3 | {"moe_intermediate_size": 32, "num_experts": 2, "num_experts_per_tok": 2}
 _TINY_GEMMA3 = _TINY_QWEN3 | {"sliding_window": 16, "sliding_window_pattern": 2}
 _TINY_VISION = {"hidden_size": 32, "intermediate_size": 32, "attention_heads": 2, "image_size": 28}
 _ROPE_3 = {"rope_type": "default", "rope_theta": 500000.0}
@@ -64,6 +75,8 @@ def build_model(job: Job, device: torch.device) -> Any:
         config = _gpt2_config(job, transformers)
     elif job.model == "Qwen3-1.7B":
         config = transformers.Qwen3Config(**_settings(job, _QWEN3, _TINY_QWEN3))
+    elif job.model == "Qwen3-30B-A3B":
+        config = transformers.Qwen3MoeConfig(**_settings(job, _QWEN3_MOE, _TINY_MOE))
     elif job.model == "Gemma-3-1B":
         config = transformers.Gemma3TextConfig(**_settings(job, _GEMMA3, _TINY_GEMMA3))
     elif job.model == "Llama-3.2-11B-Vision":

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 
 #include "meter/formulas/formulas.h"
 
@@ -60,6 +61,20 @@ Entry grouped_product(const Arguments& arguments) {
   return entry;
 }
 
+// The experts' products, whose tables start with the number of each one's rows, without padding.
+Entry routed_product(const Arguments& arguments) {
+  const at::Tensor& left = operand(arguments, 0);
+  const Flops per_row = multiply_adds(left, left.size(1) * operand(arguments, 1).size(-1)).executed;
+  const auto size = [&](const char* name) { return arguments.integer(name).value_or(0); };
+  return {.key = key_of(left, at::Float32Op::MATMUL),
+          .work = Work::dense(per_row * size("tokens") * size("top_k")),
+          .dependence = {.tensors = {arguments.tensor("tables").narrow(0, 0, size("experts"))},
+                         .work = [=](const Integers& counts) {
+                           return Work::dense(per_row *
+                                              std::reduce(counts[0].begin(), counts[0].end()));
+                         }}};
+}
+
 constexpr auto kProductFormulas = std::to_array<NamedFormula>({
     {"aten::mm", matrix_product<0>},
     {"aten::bmm", matrix_product<0>},
@@ -82,7 +97,10 @@ constexpr auto kProductFormulas = std::to_array<NamedFormula>({
     {"aten::_scaled_grouped_mm", grouped_product},
     {"aten::_scaled_grouped_mm_v2", grouped_product},
     {"tilewave::gemm", matrix_product<0>},
+    {"tilewave::_add_gemm", matrix_product<1>},
     {"tilewave::_banded_gemm", matrix_product<0>},
+    {"tilewave::_grouped_gemm", routed_product},
+    {"tilewave::_grouped_gemm_over_rows", routed_product},
     {"tilewave::_head", linear_product},
 });
 
