@@ -177,7 +177,10 @@ def test_a_family_is_fused(device, family, implementation):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-def test_float32_weights_under_autocast(family):
+def test_float32_weights_under_autocast(family, monkeypatch):
+    # PyTorch wants a backward pass outside autocast, which would narrow a float32 bias's product.
+    outside = torch.autocast("cuda", enabled=False)(torch.autograd.grad)
+    monkeypatch.setattr(torch.autograd, "grad", outside)
     module = experts_of(family, "cuda", dtype=torch.float32)
     module.limit = 100.0  # The few gates that cross a clamp would decide the gradients' errors.
     assert_fused_is_as_accurate(module, *routed("cuda", torch.float32), autocast=True)

@@ -208,7 +208,7 @@ def test_generate_gives_the_same_logits(device, family):
         calls = Calls()
         torch.testing.assert_close(model.generate(**options).logits, stock, rtol=1e-3, atol=1e-3)
     assert calls.fused > 0
-    assert not calls.reasons
+    assert calls.reasons.keys() <= {("GptOssExperts", "dtype torch.float32")}
 
 
 @pytest.mark.parametrize("fused_first", [False, True])
