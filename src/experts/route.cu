@@ -43,15 +43,19 @@ __device__ __forceinline__ void for_own_choices(const Params& params, Visit visi
   }
 }
 
+__device__ __forceinline__ int sum_of_warp(int term) {
+  return static_cast<int>(__reduce_add_sync(kAllLanes, term));
+}
+
 // All threads of the block call this.
 __device__ __forceinline__ int sum_of_block(int term) {
   __shared__ int of_warps[kRouteWarps];
   const int warp = warp_index();
-  term = __reduce_add_sync(kAllLanes, term);
+  term = sum_of_warp(term);
   __syncthreads();  // An earlier call's terms have been read.
   if (lane_index() == 0) of_warps[warp] = term;
   __syncthreads();
-  return __reduce_add_sync(kAllLanes, of_warps[lane_index()]);
+  return sum_of_warp(of_warps[lane_index()]);
 }
 
 __global__ void __launch_bounds__(kThreads) experts_count_kernel(Params params) {
@@ -65,7 +69,7 @@ __global__ void __launch_bounds__(kThreads) experts_count_kernel(Params params) 
     assert(expert >= 0 && "a token has chosen a negative expert");
     if (expert >= tables.experts) tables.row_of_choice[choice] = kNone;
   });
-  tables.warp_counts[(own * kRouteWarps) + warp_index()] = __reduce_add_sync(kAllLanes, count);
+  tables.warp_counts[(own * kRouteWarps) + warp_index()] = sum_of_warp(count);
   count = sum_of_block(count);
   if (threadIdx.x == 0) tables.counts[own] = count;
 }
@@ -95,7 +99,7 @@ __global__ void __launch_bounds__(kThreads) experts_place_kernel(Params params) 
   const int lane = lane_index();
   const int of_earlier_warp =
       lane < warp_index() ? tables.warp_counts[(own * kRouteWarps) + lane] : 0;
-  int next = group.first_row + __reduce_add_sync(kAllLanes, of_earlier_warp);
+  int next = group.first_row + sum_of_warp(of_earlier_warp);
   for_own_choices(params, [&](int choice, std::int64_t expert) {
     const unsigned lanes = __ballot_sync(kAllLanes, expert == own);
     if (expert == own) {

@@ -38,7 +38,8 @@ inline DenseScheduler::Params schedule_of(const Tiling& tiling, const GemmOption
                                           cudaStream_t stream) {
   static_assert(1 + (KSplit::kMostPairs * PartialSums::kConsumersOfPair) <= kStreamCounters);
   DenseWork work{tiling.split, {}, /*draws_first=*/options.signals.bands > 0, tiling.order};
-  if (tiling.split.pairs == 0) return {stream_ticket_counter(stream), work};
+  if (options.workspace.data == nullptr || tiling.split.pairs == 0)
+    return {stream_ticket_counter(stream), work};
   unsigned* const counters = counters_of_split(tiling, options.workspace, stream);
   work.partial_sums = {
       .sums = static_cast<float4*>(options.workspace.data) + (kGemmCounterBytes / sizeof(float4)),

@@ -65,7 +65,7 @@ constexpr std::optional<Candidate> candidate(int columns, int pairs, int steps, 
   }
   const int last = pairs % clusters, spare = clusters - (equal_parts * last);
   if (last == 0 || last > KSplit::kMostPairs || spare < (has_rest ? 1 : 0)) return std::nullopt;
-  const std::int64_t turns = has_rest ? ceil_div(last, spare) : 0;
+  const int turns = has_rest ? ceil_div(last, spare) : 0;
   const auto part_steps = static_cast<int>(
       has_rest ? ceil_div(turns * (pair_steps + kPartialSumSteps), 1 + (turns * equal_parts))
                : ceil_div(steps, equal_parts));
@@ -102,7 +102,7 @@ inline Tiling choose_tiling(const Product& product, std::span<const RowRun> runs
   const auto column_tiles = [&](int columns) {
     return static_cast<int>(ceil_div(product.b.columns, columns));
   };
-  Candidate best{0, {}, std::numeric_limits<std::int64_t>::max()};
+  Candidate best{kWideTileColumns, {}, std::numeric_limits<std::int64_t>::max()};
   for (const int columns : kTileWidths) {
     if (!runs.empty() && columns != choose_tile_columns(pair_rows, product.b.columns, clusters))
       continue;
