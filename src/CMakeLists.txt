@@ -35,6 +35,7 @@ target_sources(
   attention/float32/passes.cu
   attention/float32/split.cu
   attention/forward/kernel.cu
+  attention/mask/count.cu
   attention/mask/gradient.cu
   attention/mask/sequences.cu
   attention/mask/slots.cu

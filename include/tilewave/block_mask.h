@@ -15,6 +15,7 @@
 #include <array>
 #include <cstdint>
 
+#include "tilewave/flops.h"
 #include "tilewave/tensor.h"
 
 namespace tilewave {
@@ -62,5 +63,10 @@ void summarise_slots(const TensorView& visible, std::int64_t first, const SlotSc
 inline constexpr std::int64_t kSlotsPerRowOfSequences = 5;
 void summarise_sequences(const std::int64_t* ids, std::int64_t batch, std::int64_t length,
                          const MaskSummary& summary, cudaStream_t stream);
+
+// Adds to `*count`, in device memory, the pairs of a query and a key that both `band` and any kind
+// of summary let through, in each of the summary's own batches and heads.
+void count_pairs(const MaskSummary& summary, std::int64_t q_len, std::int64_t kv_len,
+                 const Band& band, std::int64_t* count, cudaStream_t stream);
 
 }  // namespace tilewave

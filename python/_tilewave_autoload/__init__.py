@@ -13,7 +13,9 @@ from collections.abc import Callable
 def load() -> None:
     """Do what the environment asks for. An exception would break `import torch`."""
     _if_set("TILEWAVE", {"1": _everything, "attention": _attention}, "not enabled")
-    _if_set("TILEWAVE_METER", {"1": _meter}, "not metering")
+    _if_set(
+        "TILEWAVE_METER", {"1": _meter, "profile": lambda: _meter(profile=True)}, "not metering"
+    )
 
 
 def _enable() -> None:
@@ -38,10 +40,10 @@ def _attention() -> None:
     _enable()
 
 
-def _meter() -> None:
+def _meter(profile: bool = False) -> None:
     from tilewave._meter.script import ScriptMeter
 
-    ScriptMeter()
+    ScriptMeter(profile=profile)
 
 
 def _if_set(variable: str, starts: dict[str, Callable[[], None]], otherwise: str) -> None:

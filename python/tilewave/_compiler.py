@@ -19,6 +19,8 @@ _CACHE_TAG = f"+tilewave-{version('tilewave')}"
 
 
 class _Switch:
+    has_metered = False  # Whether this process has ever opened a FLOP meter.
+
     @property
     def is_enabled(self) -> bool:
         """In a backward pass, as it was in the forward pass."""
@@ -41,7 +43,8 @@ def _with_cache_tag(backend: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(backend)
     def compile_tagged(*args: Any, **kwargs: Any) -> Any:
-        tag = torch.compiler.config.cache_key_tag + _CACHE_TAG
+        settings = f"-{switch.is_enabled:d}{switch.has_metered:d}"
+        tag = torch.compiler.config.cache_key_tag + _CACHE_TAG + settings
         with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
             return backend(*args, **kwargs)
 
@@ -53,6 +56,14 @@ def note_switched_trace() -> None:
     compiler.guard_on(__name__, "switch", "is_enabled")
     if switch.is_enabled:
         _note_own_trace()
+
+
+def note_metered_trace() -> bool:
+    """Has the graph traced again once the first meter has opened. Returns whether it has."""
+    compiler.guard_on(__name__, "switch", "has_metered")
+    if switch.has_metered:
+        _note_own_trace()
+    return switch.has_metered
 
 
 def is_being_compiled(*tensors: object) -> bool:

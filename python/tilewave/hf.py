@@ -6,12 +6,19 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from tilewave._meter.bounds import in_words
 from tilewave._meter.meter import FlopMeter
 from tilewave._meter.peaks import GivenPeaks
 
 __all__ = ["FlopMeterCallback"]
 
 _LOGGED = ("mfu", "hfu", "useful_tflops", "executed_tflops")
+
+
+def _logged(name: str, step: dict[str, Any]) -> str:
+    """A logger shows no footnote, so a bound says in its name that it is one."""
+    bound = step["bounds"].get(name)
+    return name if bound is None else f"{name} {in_words(bound)}".replace(" ", "_")
 
 
 class FlopMeterCallback(TrainerCallback):
@@ -29,9 +36,14 @@ class FlopMeterCallback(TrainerCallback):
         peak_tflops: GivenPeaks = None,
         warm_up_steps: int = 1,
         model_flops: float | None = None,
+        profile: bool = False,
     ) -> None:
         self._new_meter = partial(
-            FlopMeter, peak_tflops=peak_tflops, warm_up_steps=warm_up_steps, model_flops=model_flops
+            FlopMeter,
+            peak_tflops=peak_tflops,
+            warm_up_steps=warm_up_steps,
+            model_flops=model_flops,
+            profile=profile,
         )
         self.meter = self._new_meter()
         self._training = ExitStack()
@@ -58,7 +70,7 @@ class FlopMeterCallback(TrainerCallback):
     ) -> None:
         logs = kwargs.get("logs") or {}
         if "loss" in logs and (step := self.meter.last_step()) is not None:
-            rates = {name: step[name] for name in _LOGGED if step[name] is not None}
+            rates = {_logged(name, step): step[name] for name in _LOGGED if step[name] is not None}
             logs.update(rates)
             state.log_history[-1].update(rates)
 

@@ -99,4 +99,25 @@ void summarise_sequences(const std::int64_t* ids, std::int64_t batch, std::int64
   launch_sequence_summary(ids, static_cast<int>(batch), static_cast<int>(length), summary, stream);
 }
 
+void count_pairs(const MaskSummary& summary, std::int64_t q_len, std::int64_t kv_len,
+                 const Band& band, std::int64_t* count, cudaStream_t stream) {
+  const Sizes scores{summary.blocks[0], summary.blocks[1], q_len, kv_len};
+  if (!are_within(scores, 0)) {
+    refuse("the scores have sizes ", text(scores), ", but each must be from 0 to 2^29");
+  }
+  if (!check_blocks({.blocks = MaskSummary::blocks_of(scores)}, scores)) return;
+  const auto size = [&](int dim) { return static_cast<int>(scores.at(dim)); };
+  const MaskShape shape =
+      checked_mask_shape(summary, {size(0), size(1), 1, size(2), size(3), 0, 0, /*causal=*/false});
+  const WindowBounds window{checked_side("left", band.left), checked_side("right", band.right),
+                            band.bottom_right};
+  check_memory(summary);
+  if (count == nullptr || !is_aligned(count, sizeof(*count))) {
+    refuse("count is ", count, ", but must be aligned device memory");
+  }
+  bind_current_device();
+  launch_pair_count(summary, shape, Span::of({0, size(2), 0}, {0, size(3), 0}, window), count,
+                    stream);
+}
+
 }  // namespace tilewave

@@ -65,6 +65,8 @@ void launch_slot_summary(const TensorView& visible, std::int64_t first, const Sl
                          const MaskSummary& summary, cudaStream_t stream);
 void launch_sequence_summary(const std::int64_t* ids, int batch, int length,
                              const MaskSummary& summary, cudaStream_t stream);
+void launch_pair_count(const MaskSummary& summary, const MaskShape& shape, const Span& span,
+                       std::int64_t* count, cudaStream_t stream);
 
 // This does nothing unless the sequences are packed. It also clears `tickets`, if that is given.
 void launch_packing(const Launch& job, const PackingPlan& plan, unsigned* tickets = nullptr);

@@ -1,4 +1,4 @@
-# The PyTorch binding: one shared library that registers operators and uses no Python API.
+# The PyTorch binding: one shared library that registers operators and is built without Python.
 
 set(attention_sources
   attention/allocation.cpp
@@ -36,16 +36,20 @@ set(meter_sources
   meter/bindings.cpp
   meter/counter.cpp
   meter/coverage.cpp
+  meter/device_values.cpp
+  meter/foreign.cpp
   meter/formulas/attention.cpp
   meter/formulas/convolution.cpp
-  meter/formulas/device_values.cpp
   meter/formulas/formulas.cpp
   meter/formulas/products.cpp
   meter/formulas/recurrent.cpp
   meter/labels.cpp
   meter/optimizers.cpp
+  meter/pairs.cpp
   meter/python_calls.cpp
+  meter/python_stack.cpp
   meter/recorder.cpp
+  meter/shared_counts.cpp
   meter/streams.cpp
   meter/tally.cpp
   meter/wrappers.cpp)

@@ -47,6 +47,11 @@ void launch_expansion(const at::Tensor& /*summary*/, const at::Tensor& /*mask*/)
   refuse_launch("attention");
 }
 
+void launch_pair_count(const at::Tensor& /*summary*/, const AttentionSizes& /*sizes*/,
+                       const at::Tensor& /*count*/) {
+  refuse_launch("attention");
+}
+
 void launch_sequence_summary(const at::Tensor& /*ids*/, const at::Tensor& /*summary*/) {
   refuse_launch("attention");
 }

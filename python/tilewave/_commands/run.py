@@ -19,7 +19,7 @@ from tilewave._commands.terminal import CommandError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Make `parser` that of `tilewave run`."""
-    parser.usage = "%(prog)s [-h] [--meter] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = "%(prog)s [-h] [--meter] [--profile] (SCRIPT | -m MODULE) [ARGS ...]"
     parser.description = (
         "Run a Python script with tilewave enabled, in the processes that it starts too, and print "
         "a line about their attention calls at exit."
@@ -28,6 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--meter",
         action="store_true",
         help="also print a report of FLOPs and MFU, with steps found from the optimizer",
+    )
+    parser.add_argument(
+        "--profile",
+        action="store_true",
+        help="as --meter, and profile a few steady steps to say where their time goes",
     )
     parser.add_argument(
         "-m", dest="is_module", action="store_true", help="run a module, as python -m does"
@@ -53,8 +58,8 @@ def run(arguments: argparse.Namespace) -> NoReturn:
 
     setting = "attention" if os.environ.get("TILEWAVE") == "attention" else "1"
     variables = {"TILEWAVE": setting, SCRIPT_PID_VARIABLE: str(os.getpid())}
-    if arguments.meter:
-        variables["TILEWAVE_METER"] = "1"
+    if arguments.meter or arguments.profile:
+        variables["TILEWAVE_METER"] = "profile" if arguments.profile else "1"
     options = interpreter_options(sys.orig_argv, sys.argv)
     os.execve(
         sys.executable,

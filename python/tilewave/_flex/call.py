@@ -38,6 +38,9 @@ class Call:
     def has_mask(self) -> bool:
         return self.block != [_NO_MASK, _NO_MASK]
 
+    def is_masked(self, mask_mod: object) -> bool:
+        return self.has_mask or (isinstance(mask_mod, GraphModule) and not _hides_nothing(mask_mod))
+
     def score_source(self, score_mod: object) -> str | None:
         if not (isinstance(self.scale, int | float) and math.isfinite(self.scale)):
             return None
@@ -72,7 +75,9 @@ def _hides_nothing(mask_mod: GraphModule) -> bool:
     )
 
 
-def places_read(mask_mod: GraphModule) -> list[bool]:
-    """Whether it reads the batch, and the head."""
+def places_read(mask_mod: object) -> list[bool]:
+    """Whether it may read the batch, and the head."""
+    if not isinstance(mask_mod, GraphModule):
+        return [True, True]
     batch, head, *_ = mask_mod.graph.nodes
     return [bool(batch.users), bool(head.users)]

@@ -59,13 +59,20 @@ class BlockMask:
     # False for lists that compiled code has just made, whose memory it may fill again unseen.
     is_lasting: bool = True
 
-    def summary(self, q: Tensor, k: Tensor) -> Tensor:
-        lists = [self.partial] if self.full is None else [self.partial, self.full]
-        leading = [
-            q.size(dim) if is_read or any(each.counts.size(dim) > 1 for each in lists) else 1
+    @property
+    def lists(self) -> list[BlockList]:
+        return [self.partial] if self.full is None else [self.partial, self.full]
+
+    def leading_sizes(self, q: Tensor) -> list[int]:
+        """The batch and the heads, or 1 where the mask is the same for all."""
+        return [
+            q.size(dim) if is_read or any(each.counts.size(dim) > 1 for each in self.lists) else 1
             for dim, is_read in enumerate(self.reads)
         ]
-        sizes = *leading, q.size(2), k.size(2)
+
+    def summary(self, q: Tensor, k: Tensor) -> Tensor:
+        lists = self.lists
+        sizes = *self.leading_sizes(q), q.size(2), k.size(2)
         is_aligned = not any(side % _SIDE for side in self.block)
         slots = self._slots(sizes, lists[:1] if is_aligned else lists)
         tensors = [t.int() for each in lists for t in (each.counts, each.columns)] + [None, None]

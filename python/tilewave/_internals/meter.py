@@ -1,5 +1,6 @@
 """What the FLOP meter needs. Importing this never fails: a meter calls `PART.check` as it opens."""
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -20,6 +21,7 @@ recomputation_hook = PART.declare("torch.utils.checkpoint:_recomputation_hook")
 # Inductor runs its compiled code by calling an instance.
 compiled_graph = PART.declare("torch._inductor.output_code:CompiledFxGraph")
 is_in_bad_fork = PART.declare("torch.cuda:_is_in_bad_fork")
+is_profiler_on = PART.declare("torch.autograd:_profiler_enabled")
 # Whether this process uses a GPU. Asking it anything else would start a context on it.
 has_context: Callable[[int], bool] = (
     PART.declare("torch._C:_cuda_hasPrimaryContext").peek()
@@ -33,6 +35,7 @@ _compile_times = PART.declare("torch._dynamo:utils.cumulative_time_spent_ns")
 _CustomOp = PART.declare("torch._library.custom_ops:CustomOpDef")
 _Overload = PART.declare("torch._ops:OpOverload")
 _Packet = PART.declare("torch._ops:OpOverloadPacket")
+_python_kernels = PART.declare("torch.library:_impls")
 _has_kernel = PART.declare("torch._C:_dispatch_has_kernel")
 _has_kernel_for = PART.declare("torch._C:_dispatch_has_kernel_for_dispatch_key")
 
@@ -51,6 +54,21 @@ def call_around_compiling(
         with suppress(ValueError):
             callbacks.remove_start_callback(begins)
             callbacks.remove_end_callback(ends)
+
+
+def uses_a_gpu() -> bool:
+    """Whether the current one has a context."""
+    return torch.cuda.is_initialized() and has_context(torch.cuda.current_device())  # type: ignore[no-untyped-call]
+
+
+def registrations() -> tuple[int, ...]:
+    """It changes when Python registers a kernel, or loads a library that may."""
+    return len(_python_kernels.get()), len(sys.modules), len(torch.ops.loaded_libraries)
+
+
+def source_of(graph: Any) -> str:
+    """Of a `compiled_graph`. test_products_in_inductors_own_kernels_are_named"""
+    return str(graph.source_code)
 
 
 def is_graph_recording(event: Any) -> bool:

@@ -2,14 +2,17 @@
 
 import copy
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tilewave._meter.bounds import Bound, bounds_of_counts, with_rates
 from tilewave._meter.capture import relaxed_capture_mode
 from tilewave._meter.clock import Instant
 from tilewave._meter.history import History
 from tilewave._meter.native import COUNTS, Row, Tally, as_rows, new_tally, total
 from tilewave._meter.rates import Rating, rated_devices
+from tilewave._meter.stalls import Stalls
 from tilewave._meter.watchers import watchers
 
 # A training step evicts this code from the CPU's caches, which makes one interval take several
@@ -55,7 +58,8 @@ class Ledger:
         self._last_step: dict[str, Any] | None = None
         self.gpus: list[str] = []
         self.ran_compiled_code = False
-        self.unknown_replays = 0
+        self.stalls = Stalls()
+        self.displaced: frozenset[str] = frozenset()  # Operators whose calls the meter cannot see.
         self._waiting: deque[Interval] = deque()
 
     def copy(self) -> "Ledger":
@@ -63,6 +67,7 @@ class Ledger:
         twin = copy.copy(self)
         twin.steady, twin.warm_up = self.steady.copy(), self.warm_up.copy()
         twin.outside, twin.history = self.outside.copy(), self.history.copy()
+        twin.stalls = self.stalls.copy()
         twin._waiting = deque(one._replace(tally=new_tally(one.tally)) for one in self._waiting)
         return twin
 
@@ -75,7 +80,11 @@ class Ledger:
         """The figures of the newest step that the GPU has finished."""
         ledger = self.copy() if watchers.may_be_capturing() else self
         ledger._catch_up()
-        return None if ledger._last_step is None else dict(ledger._last_step)
+        return (
+            None
+            if ledger._last_step is None
+            else ledger._last_step | {"bounds": dict(ledger._last_step["bounds"])}
+        )
 
     def wait(self) -> None:
         """Take every interval. It needs `relaxed_capture_mode`."""
@@ -86,6 +95,11 @@ class Ledger:
         """A new tally of every interval, taken or not."""
         accounts = (self.steady, self.warm_up, self.outside)
         return new_tally(*(one.tally for one in accounts), *(one.tally for one in self._waiting))
+
+    def bounds(self, rows: Sequence[Row], steps: int) -> dict[str, Bound]:
+        """Of the figures of these rows."""
+        counts = bounds_of_counts(rows, misses_calls=bool(self.displaced))
+        return with_rates(counts, has_model_flops=steps > 0 and self.rating.model_flops is not None)
 
     def _catch_up(self) -> None:
         """Take the intervals that the GPU has finished."""
@@ -114,6 +128,8 @@ class Ledger:
             "seconds": seconds,
             **{count: total(rows, count) for count in COUNTS},
             **rates,
+            "bounds": self.bounds(rows, steps=1),
         }
         if not interval.is_warm_up:
             self.history.add(interval.step, seconds, rates)
+            self.stalls.add(seconds, total(rows, "executed"))

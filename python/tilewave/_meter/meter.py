@@ -19,9 +19,10 @@ from tilewave._meter.ledger import Account, Interval, Ledger
 from tilewave._meter.native import COUNTS, Count, Recorder, Tally, as_rows, new_tally, total
 from tilewave._meter.peaks import GivenPeaks, Peaks
 from tilewave._meter.plot import plot_history
+from tilewave._meter.profiling import Profiling, summarise_profile
 from tilewave._meter.rates import Rating, rated_devices
 from tilewave._meter.summary import summarise
-from tilewave._meter.watchers import watchers
+from tilewave._meter.watchers import displaced_operators, watchers
 from tilewave._untraced import untraced
 
 _trim_labels = Recorder.trim_labels
@@ -35,13 +36,15 @@ def _close(undo: ExitStack) -> None:
 class _Block:
     """A meter's recording, from the start of a `with` to its end."""
 
-    def __init__(self, model: torch.nn.Module | None) -> None:
+    def __init__(self, model: torch.nn.Module | None, profiling: Profiling | None) -> None:
         with ExitStack() as undo:
             undo.enter_context(watchers.in_place())
             self.names = {} if model is None else undo.enter_context(modules.named(model))
-            self._recorder = Recorder(model is not None, False)
+            self._recorder = Recorder(model is not None, None)
             undo.callback(self._recorder.close)
             Recorder.install()
+            if profiling is not None:
+                undo.callback(profiling.cancel)
             self.event_counts = watchers.event_counts()
             self.start = Instant()
             self._peeked: Tally | None = None
@@ -81,11 +84,12 @@ class FlopMeter:
     Args:
         model: gives the split by module. Work outside it is counted too.
         peak_tflops: the device's dense peak, as one number or as a dict by dtype. The default is
-            TILEWAVE_PEAK_TFLOPS, or else the known peak of an H100 or H200.
+            TILEWAVE_PEAK_TFLOPS, or else the known peak of the GPU.
         warm_up_steps: how many first steps to leave out of the mean. Steps in which
             `torch.compile` compiled something, or a CUDA graph was captured, are always left
             out.
         model_flops: the useful FLOPs of one step, to take MFU from in place of the count.
+        profile: profile three steady steps, and report where their time goes.
     """
 
     def __init__(
@@ -95,11 +99,14 @@ class FlopMeter:
         peak_tflops: GivenPeaks = None,
         warm_up_steps: int = 0,
         model_flops: float | None = None,
+        profile: bool = False,
     ) -> None:
         if not (model is None or isinstance(model, torch.nn.Module)):
             raise TypeError(
                 f"FlopMeter: model must be a torch.nn.Module or None, got {type(model).__name__}"
             )
+        if not isinstance(profile, bool):
+            raise TypeError(f"FlopMeter: profile must be True or False, got {profile!r}")
         warm_up_steps = _whole("warm_up_steps", warm_up_steps, least=0)
         if model_flops is not None:
             model_flops = _whole("model_flops", model_flops, least=1)
@@ -110,6 +117,7 @@ class FlopMeter:
         self._names: dict[int, str] = {}
         self._rank: int | None = None
         self._steps = 0
+        self._profiling = Profiling() if profile else None
         self._block: _Block | None = None
 
     @untraced
@@ -118,8 +126,9 @@ class FlopMeter:
         with state_lock:
             if self._block is not None:
                 raise RuntimeError("FlopMeter: this meter is open already. Nest a new one instead")
-            self._block = _Block(None if self._model is None else self._model())
+            self._block = _Block(None if self._model is None else self._model(), self._profiling)
             self._names |= self._block.names
+            self._ledger.displaced |= displaced_operators()
             return self
 
     @untraced
@@ -127,7 +136,7 @@ class FlopMeter:
         with state_lock:
             block = self._open_block("__exit__")
             try:
-                self._close_interval(block, is_step=False)
+                self._close_interval(block, is_step=False, is_last=True)
             except RuntimeError:
                 # After a fault on the GPU every event fails, which must not hide the first error.
                 if kind is None:
@@ -194,13 +203,16 @@ class FlopMeter:
         with drawing_lock:
             from tilewave._meter.text import place
 
-            plot_history(history, f"Utilisation by step{place(summary)}", path)
+            plot_history(history, summary["bounds"], f"Utilisation by step{place(summary)}", path)
 
     @untraced
     def _read(self) -> tuple[dict[str, Any], History]:
         """It waits on copies, so that no other thread's step or fork waits for the GPU too."""
         unfinished, region = Account(), None
         with state_lock:
+            if self._block is not None:
+                self._ledger.displaced |= displaced_operators()
+            profiled = None if self._profiling is None else self._profiling.steps.copy()
             ledger, names, rank = self._ledger.copy(), self._names.copy(), self._known_rank()
             if (block := self._block) is not None:
                 unfinished.tally = block.peek()
@@ -212,18 +224,22 @@ class FlopMeter:
                 start, now = region
                 devices = rated_devices(unfinished.rows(), now.gpus)
                 unfinished.seconds = now.seconds_since(start, devices)
-            return summarise(ledger, names, rank, unfinished), ledger.history
+            summary = summarise(ledger, names, rank, unfinished)
+            if profiled:
+                summary["profile"] = summarise_profile(profiled, ledger)
+            elif self._profiling is not None:
+                summary["notes"].append(f"There is no profile: {self._profiling.problem}.")
+            return summary, ledger.history
 
     def _open_block(self, method: str) -> _Block:
         if self._block is None:
             raise RuntimeError(f"FlopMeter.{method}() must be called inside the meter's with block")
         return self._block
 
-    def _close_interval(self, block: _Block, *, is_step: bool) -> None:
+    def _close_interval(self, block: _Block, *, is_step: bool, is_last: bool = False) -> None:
         before, now = block.event_counts, watchers.event_counts()
         has_compiled = now.compile_ns != before.compile_ns
         self._ledger.ran_compiled_code |= has_compiled or now.compiled_calls > before.compiled_calls
-        self._ledger.unknown_replays += now.unknown_replays - before.unknown_replays
         self._known_rank()
         self._steps += is_step
         start, block.start, block.event_counts = block.start, Instant(), now
@@ -231,7 +247,16 @@ class FlopMeter:
             has_compiled or now.captures > before.captures or self._steps <= self._warm_up_steps
         )
         number = self._steps if is_step else None
-        self._ledger.add(Interval(block.cut(), start, block.start, number, is_warm_up))
+        self._ledger.displaced |= displaced_operators()
+        tally, profiling = block.cut(), self._profiling
+        is_profiled = profiling is not None and profiling.is_recording
+        self._ledger.add(Interval(tally, start, block.start, number, is_warm_up or is_profiled))
+        if (
+            profiling
+            and not is_last
+            and profiling.go_on(tally, is_steady_step=is_step and not is_warm_up)
+        ):
+            block.start = Instant()
 
     def _known_rank(self) -> int | None:
         """It is kept, since a report may come after the process group has been destroyed."""

@@ -1,4 +1,4 @@
-"""Finds the module that runs an operator, on Python's stack.
+"""The modules that meters know. The library finds the one that runs an operator on Python's stack.
 
 Hooks would cost more, turn off PyTorch's fused paths, make `torch.compile` compile again and travel
 with a copy of the model. This way nothing touches the model.
@@ -8,29 +8,16 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
 
 import torch
 
 from tilewave._internals.meter import MODULE_CALL
-from tilewave._library import implement
-from tilewave._untraced import never_compiled
+from tilewave._meter.native import Recorder
 
 # By id: how many open meters know each module.
 _known: Counter[int] = Counter()
-
-
-@never_compiled
-def _running_module() -> int:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code is MODULE_CALL and (key := id(frame.f_locals["self"])) in _known:
-            return key
-        frame = frame.f_back
-    return 0
-
-
-implement("_running_module", _running_module)
+_FOR_THE_LIBRARY = MODULE_CALL, _known, sys.intern("f_locals"), sys.intern("self")
+Recorder.describe_module_frames(*map(id, _FOR_THE_LIBRARY))
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The library's classes, and the rows that it sums calls into."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 import torch
@@ -25,7 +26,7 @@ class Tally(Protocol):
 
 
 class Row(NamedTuple):
-    """The calls that agree in everything before `calls`. A brief row has only device and dtype."""
+    """The calls that agree in everything before `calls`. Brief rows have no operator or module."""
 
     op: str
     dtype: str
@@ -38,6 +39,16 @@ class Row(NamedTuple):
     useful: int
     conventional: int
     executed: int
+
+
+@contextmanager
+def ignoring() -> Iterator[None]:
+    """No meter records what this thread runs meanwhile."""
+    Recorder.mark_ignoring(True)
+    try:
+        yield
+    finally:
+        Recorder.mark_ignoring(False)
 
 
 def new_tally(*parts: Tally) -> Tally:

@@ -48,35 +48,40 @@ def _on_steps(summary: dict[str, Any], ledger: Ledger, outside: Sequence[Row]) -
         yield "Every step was a warm-up, a compilation or a capture, so the time is not typical."
     elif ledger.warm_up.steps:
         yield (
-            f"The mean leaves out {plural(ledger.warm_up.steps, 'step')} of warm-up, "
-            "compilation or capture. The block's total has all."
+            f"The steady step leaves out {plural(ledger.warm_up.steps, 'step')} of warm-up, "
+            "compilation, capture or profiling. The whole run has all."
         )
     if flops := total(outside, "executed"):
         yield f"{scaled(flops, 'FLOP')} ran outside any step, and count only in the block's total."
 
 
 def _on_counts(summary: dict[str, Any], ledger: Ledger, rows: Sequence[Row]) -> Iterator[str]:
+    if "lower" in summary["bounds"].values():
+        yield "Some work is uncounted, so the figures marked >= are lower bounds."
+    if "either" in summary["bounds"].values():
+        yield "The figures marked ~ both miss some work and hold too much of other work."
     if summary["uncounted"]:
         calls = [f"{op} ({plural(count, 'call')})" for op, count in summary["uncounted"].items()]
         yield (
             f"Uncounted, for want of a formula or of dense operands: {', '.join(calls)}. "
-            "tilewave.register_flop_formula adds one."
+            "tilewave.register_flop_formula adds one for an operator, and model_flops gives an "
+            "exact MFU in any case."
         )
     if replays := summary["unknown_replays"]:
         yield f"Uncounted: {plural(replays, 'replay')} of a CUDA graph captured outside any meter."
-    bases = {row.basis for row in rows}
-    if "unread mask" in bases:
-        yield "Attention masks are not read, so the pairs that they hide count: an upper bound."
-    if "unread lengths" in bases:
+    if ledger.displaced:
         yield (
-            "Packed lengths or group offsets on meta tensors or in a CUDA graph cannot be read, so "
-            "their largest values count: an upper bound."
+            f"Uncounted: any call of {', '.join(sorted(ledger.displaced))}, since another library "
+            "has put its own kernel at the meter's dispatch key, BackendSelect."
+        )
+    if any(row.basis in ("unread mask", "unread lengths") for row in rows):
+        yield (
+            "Some masks, packed lengths or group offsets could not be read, as on meta tensors, so "
+            "all that they might let through counts: an upper bound."
         )
     if ledger.ran_compiled_code or any(row.in_compiled_backward for row in rows):
         yield (
-            "Compiled code ran. Its Triton matrix products (max-autotune, FlexAttention) are "
-            "uncounted, the recomputation in its backward is estimated, and a compiled optimizer "
-            "or compiled autograd counts as forward. For an exact MFU, give model_flops from an "
-            "eager or meta run."
+            "Compiled code ran. The recomputation in its backward is estimated, and a compiled "
+            "optimizer or compiled autograd counts as forward. If you use those, give model_flops "
+            "from an eager run."
         )
-    yield "Kernels launched outside PyTorch's dispatcher, as from Triton or pybind, are never seen."

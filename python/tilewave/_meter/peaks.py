@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping
 from functools import cache
 from numbers import Real
@@ -16,26 +17,39 @@ GivenPeaks = float | Mapping[Any, float] | None
 _VARIABLE = "TILEWAVE_PEAK_TFLOPS"
 
 
-def _card(*, half: float, eight_bit: float, tf32: float, plain: float) -> dict[str, float]:
+def _card(
+    half: float, fp8: float | None, int8: float, tf32: float, fp32: float, fp64: float
+) -> dict[str, float]:
     return {
         **dict.fromkeys(("bfloat16", "float16", "complex32"), half),
-        **dict.fromkeys(("float8_e4m3fn", "float8_e5m2", "int8"), eight_bit),
+        **(dict.fromkeys(("float8_e4m3fn", "float8_e5m2"), fp8) if fp8 else {}),
+        "int8": int8,
         "tf32": tf32,
-        # Float64 on tensor cores is as fast as float32 without them.
-        **dict.fromkeys(("float32", "complex64", "float64", "complex128"), plain),
+        **dict.fromkeys(("float32", "complex64"), fp32),
+        **dict.fromkeys(("float64", "complex128"), fp64),
     }
 
 
-# NVIDIA's figures without sparsity, by the name that the driver gives. A MIG slice has another.
-_H100_SXM = _card(half=989, eight_bit=1979, tf32=495, plain=67)
-_H100_NVL = _card(half=835, eight_bit=1671, tf32=418, plain=60)
+# NVIDIA's figures without sparsity, for sums in float32, and on tensor cores where those take the
+# dtype. Each pattern is for the whole name that the driver gives, so it fits no MIG slice.
 _CARDS = {
-    "NVIDIA H100 80GB HBM3": _H100_SXM,
-    "NVIDIA H200": _H100_SXM,
-    "NVIDIA H100 NVL": _H100_NVL,
-    "NVIDIA H200 NVL": _H100_NVL,
-    "NVIDIA H100 PCIe": _card(half=756, eight_bit=1513, tf32=378, plain=51),
+    r"H100 80GB HBM3|H200|GH200 \d+GB?( HBM3e?)?": _card(989, 1979, 1979, 495, 67, 67),
+    r"H[12]00 NVL": _card(835, 1671, 1671, 418, 60, 60),
+    r"H100 PCIe": _card(756, 1513, 1513, 378, 51, 51),
+    r"H800": _card(989, 1979, 1979, 495, 67, 1),
+    r"H800 PCIe": _card(756, 1513, 1513, 378, 51, 0.8),
+    r"H20(-3e)?": _card(148, 296, 296, 74, 44, 1),
+    r"A100(-SXM4-\d0GB|-PCIE-40GB| 80GB PCIe)": _card(312, None, 624, 156, 19.5, 19.5),
+    r"B200": _card(2250, 4500, 4500, 1100, 75, 37) | {"float4_e2m1fn_x2": 9000},
+    r"L40S": _card(362, 733, 733, 183, 91.6, 1.4),
+    r"GeForce RTX 4090": _card(165.2, 330.3, 660.6, 82.6, 82.6, 1.3),
 }
+
+
+@cache
+def _peaks_of(name: str) -> dict[str, float]:
+    fits = (peaks for card, peaks in _CARDS.items() if re.fullmatch(f"(NVIDIA )?({card})", name))
+    return next(fits, {})
 
 
 @cache
@@ -65,7 +79,7 @@ class Peaks:
 
     def of(self, device: str, dtype: str) -> float | None:
         given = self._by_dtype.get(dtype, self._for_all)
-        return given or _CARDS.get(device_name(device), {}).get(dtype)
+        return given or _peaks_of(device_name(device)).get(dtype)
 
 
 def _dtype_name(key: object) -> str:

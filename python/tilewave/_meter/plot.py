@@ -2,11 +2,22 @@
 
 import math
 import os
+from collections.abc import Mapping
 
+from tilewave._meter.bounds import Bound
 from tilewave._meter.history import History
 
+_CAVEATS = {
+    None: "",
+    "lower": ": a lower bound",
+    "upper": ": an upper bound",
+    "either": ": a rough figure",
+}
 
-def plot_history(history: History, title: str, path: str | os.PathLike[str]) -> None:
+
+def plot_history(
+    history: History, bounds: Mapping[str, Bound], title: str, path: str | os.PathLike[str]
+) -> None:
     """Without a known peak it shows TFLOP/s."""
     try:  # Optional. A bare Figure needs no display, and leaves the state of pyplot alone.
         from matplotlib.figure import Figure
@@ -25,10 +36,13 @@ def plot_history(history: History, title: str, path: str | os.PathLike[str]) -> 
     steps = [(point.first_step + point.last_step) / 2 for point in points]
     highest = 0.0
     for (field, label), style in zip(lines.items(), ("-", "--"), strict=True):
+        caveat = _CAVEATS[bounds.get(field)]
         values = [getattr(point, field) for point in points]
         highest = max([highest, *filter(None, values)])
         values = [math.nan if value is None else value for value in values]
-        axes.plot(steps, values, style, marker="." if len(points) <= 100 else "", label=label)
+        axes.plot(
+            steps, values, style, marker="." if len(points) <= 100 else "", label=label + caveat
+        )
     if has_peak:
         axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
         if highest > 1:

@@ -1,6 +1,8 @@
 """`TILEWAVE_METER=1`: a meter around a whole script, with steps found from its optimizers."""
 
+import os
 import sys
+from contextlib import suppress
 from types import FrameType
 from weakref import WeakSet, ref
 
@@ -12,6 +14,7 @@ from tilewave._internals.meter import hook_optimizer_step
 from tilewave._meter.meter import FlopMeter
 from tilewave._untraced import untraced
 
+_MODEL_FLOPS = "TILEWAVE_MODEL_FLOPS"
 _OPTIMIZER_STEP = hook_optimizer_step(lambda: None).__code__
 
 
@@ -43,10 +46,20 @@ def _is_inner_step() -> bool:
     return steps > 1
 
 
+def _model_flops() -> int | None:
+    if not (setting := os.environ.get(_MODEL_FLOPS)):
+        return None
+    with suppress(ValueError, OverflowError):
+        if (flops := round(float(setting))) >= 1:
+            return flops
+    raise ValueError(f"{_MODEL_FLOPS} must be a step's FLOPs, such as 4.2e14, got {setting!r}")
+
+
 class ScriptMeter:
     """Starts at once, and prints its report when the process ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, profile: bool = False) -> None:
+        self._profile, self._model_flops = profile, _model_flops()
         # A forked child keeps its parent's meter, since it must not release the events of its GPU.
         self._meters: list[FlopMeter] = []
         self._start()
@@ -57,7 +70,8 @@ class ScriptMeter:
         self._finder = StepFinder()
         self._has_stepped = False
         # The first step holds the script's whole start-up.
-        self._meters.append(FlopMeter(warm_up_steps=1).__enter__())
+        meter = FlopMeter(warm_up_steps=1, model_flops=self._model_flops, profile=self._profile)
+        self._meters.append(meter.__enter__())
 
     @untraced
     def _optimizer_ended(self, optimizer: Optimizer, *_: object) -> None:
@@ -66,4 +80,6 @@ class ScriptMeter:
             self._meters[-1].step()
 
     def _report(self) -> str | None:
+        if self._profile:  # A profiler must not be left running.
+            self._meters[-1].__exit__(None)
         return self._meters[-1].report() if self._has_stepped or is_the_users_script() else None

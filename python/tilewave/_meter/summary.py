@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
+from tilewave._meter.bounds import bounds_of_counts
 from tilewave._meter.ledger import Account, Ledger
 from tilewave._meter.native import COUNTS, Row, as_rows, total
 from tilewave._meter.notes import notes_on
 from tilewave._meter.peaks import device_name
 from tilewave._meter.rates import rated_devices
+from tilewave._meter.watchers import UNKNOWN_REPLAY
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # No module has this name, since a dot separates the parts of one.
 OUTSIDE_THE_MODEL = ".outside"
@@ -28,6 +30,9 @@ def summarise(
     steps = account.steps
     rows = account.rows() if steps else everything
     seconds = account.seconds if steps else ledger.outside.seconds + unfinished.seconds
+    stalls, stalled_seconds = ledger.stalls.found()
+    seconds -= stalled_seconds
+    bounds = ledger.bounds(rows, steps)
     rows = [row for row in rows if row.executed or row.conventional]
     devices = rated_devices(rows, ledger.gpus)
     section = _section(rows, seconds, max(steps, 1), names)
@@ -36,6 +41,7 @@ def summarise(
     for row in everything:
         if row.basis == "no formula":
             uncounted[row.op] += row.calls
+    replays = uncounted.pop(UNKNOWN_REPLAY, 0)
 
     summary: Json = {
         "format_version": FORMAT_VERSION,
@@ -53,13 +59,27 @@ def summarise(
         "per_step": section if steps else None,
         "region": None if steps else section,
         **ledger.rating.rates(rows, devices, seconds, steps),
+        "bounds": bounds,
+        "stalls": {"steps": stalls, "seconds": stalled_seconds},
+        "whole_run": _whole_run(ledger) if steps else None,
         "total": _sums(everything, 1),
+        "total_bounds": bounds_of_counts(everything, misses_calls=bool(ledger.displaced)),
         "uncounted": dict(sorted(uncounted.items())),
-        "unknown_replays": ledger.unknown_replays,
+        "unknown_replays": replays,
+        "profile": None,
     }
     outside_steps = ledger.outside.rows() + unfinished.rows() if steps else []
     summary["notes"] = list(notes_on(summary, ledger, everything, outside_steps))
     return summary
+
+
+def _whole_run(ledger: Ledger) -> Json:
+    """All steps, with those of the warm-up and with their stalls."""
+    rows = ledger.steady.rows() + ledger.warm_up.rows()
+    steps = ledger.steady.steps + ledger.warm_up.steps
+    seconds = ledger.steady.seconds + ledger.warm_up.seconds
+    rates = ledger.rating.rates(rows, rated_devices(rows, ledger.gpus), seconds, steps)
+    return {"steps": steps, "seconds": seconds, **rates, "bounds": ledger.bounds(rows, steps)}
 
 
 def _sums(rows: Sequence[Row], steps: int) -> dict[str, int]:

@@ -10,17 +10,14 @@ from rich.padding import Padding
 from rich.table import Table
 
 from tilewave._commands.terminal import figures_table
+from tilewave._meter.bounds import SHARES, marked
 from tilewave._meter.native import COUNTS
 from tilewave._meter.summary import OUTSIDE_THE_MODEL, Json
 from tilewave._meter.units import duration, plural, printable, scaled
 
 _WIDTH = 100
 _MOST_MODULES = 12
-_SHARES = {
-    "useful": ("MFU", "mfu"),
-    "conventional": ("conventional MFU", "conventional_mfu"),
-    "executed": ("HFU", "hfu"),
-}
+_SHARE_NAMES = {"useful": "MFU", "conventional": "conventional MFU", "executed": "HFU"}
 
 Split = Mapping[str, Mapping[str, int]]
 
@@ -41,16 +38,23 @@ def render(summary: Json) -> str:
     covers = f"per step, the mean of {plural(steps, 'step')}" if steps else "of one region"
     console.print(f"FLOPs {covers}{place(summary)}")
     console.print(f"{'Step time' if steps else 'Time'}: {duration(section['seconds'])}")
+    if stalls := summary["stalls"]["steps"]:
+        lost = duration(summary["stalls"]["seconds"])
+        console.print(f"Left out of it: {plural(stalls, 'stall')}, which lost {lost}")
     console.print("", _counts_table(summary, section))
     if section["by_op"]:
         console.print("", _splits_table(section, "per step" if steps else "in all"))
     console.print()
     for note in summary["notes"]:
-        item = Table.grid(padding=(0, 1))
-        item.add_column()
-        item.add_column(overflow="fold")
-        item.add_row("-", printable(note))
-        console.print(item)
+        console.print(_item("-", note))
+    if profile := summary["profile"]:
+        console.print("", _profile_table(profile), "")
+        console.print(
+            "The largest losses in a step:" if profile["losses"] else "No loss stands out."
+        )
+        for rank, loss in enumerate(profile["losses"], 1):
+            about = f"{duration(loss['seconds'])}: {loss['cause']} {loss['remedy']}"
+            console.print(_item(f"{rank}.", about))
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
@@ -64,20 +68,51 @@ def place(summary: Json) -> str:
     return f"{f', on {where}' if where else ''}{rank}"
 
 
+def _item(bullet: str, text: str) -> Table:
+    item = Table.grid(padding=(0, 1))
+    item.add_column()
+    item.add_column(overflow="fold")
+    item.add_row(bullet, printable(text))
+    return item
+
+
 def _counts_table(summary: Json, section: Json) -> Table:
-    per_step = ["per step"] if summary["steps"] else []
-    table = figures_table("Count", *per_step, "rate", "of the peak", "whole block")
-    for count in COUNTS:
-        label, key = _SHARES[count]
-        tflops, share = summary[f"{count}_tflops"], summary[key]
-        verdict = " IMPOSSIBLE" if share and share > 1 and count != "conventional" else ""
+    def rate(figures: Json, count: str) -> str:
+        tflops, bound = figures[f"{count}_tflops"], figures["bounds"].get(f"{count}_tflops")
+        return "-" if tflops is None else marked(scaled(tflops * 1e12, "FLOP/s"), bound)
+
+    def share(figures: Json, key: str) -> str | None:
+        value = figures[key]
+        return None if value is None else marked(f"{value:.1%}", figures["bounds"].get(key))
+
+    run = summary["whole_run"]
+    per_step, whole_run = (["per step"], ["whole run"]) if run else ([], [])
+    table = figures_table("Count", *per_step, "rate", "of the peak", *whole_run, "whole block")
+    for count, key in SHARES.items():
+        verdict = " IMPOSSIBLE" if (summary[key] or 0) > 1 and count != "conventional" else ""
+        steady = share(summary, key)
         table.add_row(
             count,
-            *[scaled(section[count], "FLOP") for _ in per_step],
-            "-" if tflops is None else scaled(tflops * 1e12, "FLOP/s"),
-            "-" if share is None else f"{label} {share:.1%}{verdict}",
-            scaled(summary["total"][count], "FLOP"),
+            *[
+                marked(scaled(section[count], "FLOP"), summary["bounds"].get(count))
+                for _ in per_step
+            ],
+            rate(summary, count),
+            "-" if steady is None else f"{_SHARE_NAMES[count]} {steady}{verdict}",
+            *[share(run, key) or rate(run, count) for _ in whole_run],
+            marked(scaled(summary["total"][count], "FLOP"), summary["total_bounds"].get(count)),
         )
+    return table
+
+
+def _profile_table(profile: Json) -> Table:
+    heading = f"Where a step goes, by a profile of {plural(profile['steps'], 'step')}"
+    table = figures_table(heading, "time", "of the step", "rate")
+    for part, seconds in profile["parts"].items():
+        tflops = profile["tflops"].get(part)
+        rate = "" if tflops is None else marked(scaled(tflops * 1e12, "FLOP/s"), profile["bound"])
+        table.add_row(part, duration(seconds), f"{seconds / profile['seconds']:.1%}", rate)
+    table.add_row("the step, with its share of stalls", duration(profile["seconds"]), "", "")
     return table
 
 

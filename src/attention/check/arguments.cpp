@@ -113,27 +113,6 @@ MaskShape checked_mask_shape(const TensorView& mask, const Shape& shape, DType d
   return {own(0), own(1), own(2), own(3), /*additive=*/mask.dtype != DType::kBool};
 }
 
-// A mask of one block along the queries or the keys has the same summary, broadcast or not.
-MaskShape checked_mask_shape(const MaskSummary& summary, const Shape& shape) {
-  const Sizes scores{shape.batch, shape.heads, shape.q_len, shape.kv_len};
-  const Sizes whole = MaskSummary::blocks_of(scores);
-  TensorView mask{.dtype = DType::kBool, .sizes = scores, .strides = {1, 1, 1, 1}};
-  for (int dim = 0; dim < 4; ++dim) {
-    if (summary.blocks.at(dim) == 1) {
-      mask.sizes.at(dim) = 1;
-    } else if (summary.blocks.at(dim) != whole.at(dim)) {
-      refuse("mask_summary has blocks ", text(summary.blocks),
-             ", but each count must be 1 or that of the scores, ", text(whole));
-    }
-  }
-  return checked_mask_shape(mask, shape, DType::kBool);
-}
-
-int checked_side(const char* name, std::optional<std::int64_t> size) {
-  if (size && *size < 0) refuse("window.", name, " (", *size, ") must not be negative");
-  return size && *size < kUnbounded ? static_cast<int>(*size) : kUnbounded;
-}
-
 // Reduces the window to its plainest equivalent, since a call that needs no span is faster.
 void set_window(Request& request, const AttentionOptions& options) {
   WindowBounds& window = request.window;
@@ -248,6 +227,27 @@ Request checked_request(const AttentionBackward& call) {
     request.grad_mask_keys = static_cast<int>(call.grad_mask->sizes[3]);
   }
   return request;
+}
+
+// A mask of one block along the queries or the keys has the same summary, broadcast or not.
+MaskShape checked_mask_shape(const MaskSummary& summary, const Shape& shape) {
+  const Sizes scores{shape.batch, shape.heads, shape.q_len, shape.kv_len};
+  const Sizes whole = MaskSummary::blocks_of(scores);
+  TensorView mask{.dtype = DType::kBool, .sizes = scores, .strides = {1, 1, 1, 1}};
+  for (int dim = 0; dim < 4; ++dim) {
+    if (summary.blocks.at(dim) == 1) {
+      mask.sizes.at(dim) = 1;
+    } else if (summary.blocks.at(dim) != whole.at(dim)) {
+      refuse("mask_summary has blocks ", text(summary.blocks),
+             ", but each count must be 1 or that of the scores, ", text(whole));
+    }
+  }
+  return checked_mask_shape(mask, shape, DType::kBool);
+}
+
+int checked_side(const char* name, std::optional<std::int64_t> size) {
+  if (size && *size < 0) refuse("window.", name, " (", *size, ") must not be negative");
+  return size && *size < kUnbounded ? static_cast<int>(*size) : kUnbounded;
 }
 
 void check_summary_of(const TensorView& mask, const MaskSummary& summary) {

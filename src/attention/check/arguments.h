@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <optional>
 
 #include "attention/plan/request.h"
 #include "tilewave/attention.h"
@@ -21,6 +23,8 @@ void check_elements(const char* name, const TensorView& view);
 // All the checks of summarise_mask() and expand_mask().
 void check_summary_of(const TensorView& mask, const MaskSummary& summary);
 
+MaskShape checked_mask_shape(const MaskSummary& summary, const Shape& shape);
+int checked_side(const char* name, std::optional<std::int64_t> size);  // Of a window.
 float checked_scale(const AttentionOptions& options, int head_dim);
 
 void check_workspace(Workspace workspace, std::size_t needed_bytes);

@@ -43,6 +43,9 @@ Saved attend_batch(Call call, const at::Tensor& ids = {}) {
   }
   const Problem reason = why_not_own_op(call);
   if (reason) count_direct_hand_back(call.q, *reason);
+  // Layers share a mask, but not its summary. The fallback meters its own calls.
+  const bool shares_mask = !reason && call.mask.defined();
+  const meter::AttentionScope scope = shares_mask ? metered(call) : meter::AttentionScope();
   call.mask = ids.defined() ? summary_of_sequences(ids) : kernel_mask(call);
   // Autograd refuses to save a tensor that was made in inference mode.
   for (at::Tensor* tensor : {&call.sinks, &call.q_starts, &call.kv_starts}) {

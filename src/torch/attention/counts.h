@@ -55,7 +55,7 @@ inline meter::AttentionScope metered(const Call& call) {
            .head_dim = call.q.size(-1),
            .value_dim = call.v.size(-1),
            .band = {call.window_left, call.causal ? 0 : call.window_right, call.bottom_right}},
-          call.mask.defined()};
+          call.mask};
 }
 
 }  // namespace tilewave::binding

@@ -209,6 +209,15 @@ void launch_slot_summary(const at::Tensor& visible, std::int64_t first, const at
   });
 }
 
+void launch_pair_count(const at::Tensor& summary, const AttentionSizes& sizes,
+                       const at::Tensor& count) {
+  AttentionLaunch launch(summary);
+  call_core([&] {
+    count_pairs(launch.summary(summary), sizes.q_len, sizes.kv_len, sizes.band,
+                count.mutable_data_ptr<std::int64_t>(), launch.stream());
+  });
+}
+
 void launch_expansion(const at::Tensor& summary, const at::Tensor& mask) {
   AttentionLaunch launch(mask);
   call_core(

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "attention/call.h"
+#include "tilewave/flops.h"
 
 namespace tilewave::binding {
 
@@ -23,6 +24,10 @@ void launch_expansion(const at::Tensor& summary, const at::Tensor& mask);
 
 // From int64 ids of [batch, tokens] to the summary of the mask that keeps their sequences apart.
 void launch_sequence_summary(const at::Tensor& ids, const at::Tensor& summary);
+
+// Adds the pairs that a summary and the band of `sizes` let through to an int64 scalar.
+void launch_pair_count(const at::Tensor& summary, const AttentionSizes& sizes,
+                       const at::Tensor& count);
 
 // The two steps of tilewave/block_mask.h. `scores` has a row of int32 for each of its entries.
 struct BlockLists {

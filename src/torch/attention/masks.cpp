@@ -47,6 +47,16 @@ at::Tensor summarise_ids(const at::Tensor& ids) {
   return summary;
 }
 
+// For the meter: the visible pairs in the summary's own batches and heads.
+at::Tensor pairs_in(const at::Tensor& summary, std::int64_t q_len, std::int64_t kv_len,
+                    std::optional<std::int64_t> left, std::optional<std::int64_t> right,
+                    bool bottom_right) {
+  at::Tensor count = summary.new_zeros({}, summary.options().dtype(at::kLong));
+  launch_pair_count(summary,
+                    {.q_len = q_len, .kv_len = kv_len, .band = {left, right, bottom_right}}, count);
+  return count;
+}
+
 at::Tensor copy(const at::Tensor& tensor) { return tensor.clone(); }
 
 }  // namespace
@@ -103,6 +113,7 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   library.def("_copy(Tensor tensor) -> Tensor",
               {at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides});
   library.impl("_copy", c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(copy));
+  library.def("_count_pairs", &pairs_in);
   library.def("_summarise_mask(Tensor mask) -> Tensor", {at::Tag::pt2_compliant_tag});
   library.impl("_summarise_mask", c10::DispatchKey::CUDA, TORCH_FN(summarise));
   library.impl("_summarise_mask", c10::DispatchKey::Meta, TORCH_FN(empty_summary));

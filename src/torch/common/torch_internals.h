@@ -26,4 +26,8 @@ inline constexpr std::string_view kOptimizerStepPrefix = "Optimizer.step#";
 // test_a_first_meter_keeps_anothers_override_and_ignores_the_compilers_own_products.
 inline constexpr std::string_view kHiddenComposite = "CompositeImplicitAutograd[alias] (inactive)";
 
+// There too, what comes before the file that registered the active kernel at that key:
+// test_a_kernel_in_place_of_the_meters_makes_a_bound.
+inline constexpr std::string_view kActiveAtBackendSelect = "BackendSelect: registered at ";
+
 }  // namespace tilewave::binding::torch_internals

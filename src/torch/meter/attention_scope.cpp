@@ -11,10 +11,20 @@ thread_local AttentionScope* outermost_scope = nullptr;
 
 }  // namespace
 
+void ModelAttention::give_to(Entry& entry) const {
+  entry.work.useful = work.useful;
+  entry.work.conventional = work.conventional;
+  entry.key.op = kAttention;
+  entry.key.basis = Basis::kExact;
+  entry.dependence = {};
+  if (!visible_pairs) return;
+  depend_on_pairs(entry, useful_per_pair, [pairs = *visible_pairs] { return pairs; });
+}
+
 AttentionScope* AttentionScope::current() { return outermost_scope; }
 
-AttentionScope::AttentionScope(const AttentionSizes& sizes, bool has_mask)
-    : sizes_(sizes), has_mask_(has_mask) {
+AttentionScope::AttentionScope(const AttentionSizes& sizes, at::Tensor mask)
+    : sizes_(sizes), mask_(std::move(mask)) {
   if (outermost_scope != nullptr) return;
   outermost_scope = this;
   is_open_ = true;
@@ -22,24 +32,26 @@ AttentionScope::AttentionScope(const AttentionSizes& sizes, bool has_mask)
 }
 
 void AttentionScope::claim(Entry& entry) {
-  const Work model = std::exchange(is_counted_, true) ? Work{} : attention_forward_work(sizes_);
-  entry.work.useful = model.useful;
-  entry.work.conventional = model.conventional;
-  entry.key.op = kAttention;
-  entry.key.basis = has_mask_ ? Basis::kUnreadMask : Basis::kExact;
+  const bool is_first = !std::exchange(is_counted_, true);
+  if (is_first && mask_.defined()) visible_pairs_ = count_visible(mask_, sizes_, Reuse::kAllowed);
+  (is_first ? work_of(attention_forward_work) : ModelAttention{}).give_to(entry);
   if (next_node_id().sequence_nr == first_sequence_nr_) return;  // The newest is the caller's.
   Labels::write(last_node_.emplace(newest_node()), [&](Label& label, bool is_new) {
     if (is_new) label.module = entry.key.module;
-    label.attention = Work{};
-    label.attention_basis = entry.key.basis;
+    label.attention.emplace();
   });
 }
 
 void AttentionScope::close() {
   outermost_scope = nullptr;
   if (!last_node_) return;
-  const Work backward = attention_backward_work(sizes_);
-  Labels::visit(*last_node_, [&](Label& label) { label.attention = backward; });
+  Labels::visit(*last_node_,
+                [&](Label& label) { label.attention = work_of(attention_backward_work); });
+}
+
+ModelAttention AttentionScope::work_of(PassWork pass_work) const {
+  if (!mask_.defined()) return {pass_work(sizes_)};
+  return {pass_work(sizes_), work_per_pair(pass_work, sizes_).useful, visible_pairs_};
 }
 
 }  // namespace tilewave::binding::meter

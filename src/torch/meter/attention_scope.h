@@ -9,13 +9,24 @@
 #include "common/node_id.h"
 #include "meter/entry.h"
 #include "meter/metering.h"
+#include "meter/pairs.h"
 
 namespace tilewave::binding::meter {
+
+// The model's work in one pass of a call. Only one of the pass's operators is given any.
+struct ModelAttention {
+  Work work;
+  Flops useful_per_pair = 0;
+  std::optional<DeviceValues> visible_pairs = {};  // If the call has a mask.
+
+  // Files an operator as attention, with this work in place of its own.
+  void give_to(Entry& entry) const;
+};
 
 class AttentionScope {
  public:
   AttentionScope() = default;  // Has no effect.
-  AttentionScope(const AttentionSizes& sizes, bool has_mask);
+  AttentionScope(const AttentionSizes& sizes, at::Tensor mask);
   AttentionScope(const AttentionScope&) = delete;
   AttentionScope& operator=(const AttentionScope&) = delete;
   ~AttentionScope() {
@@ -30,9 +41,11 @@ class AttentionScope {
 
  private:
   void close();
+  ModelAttention work_of(PassWork pass_work) const;
 
   AttentionSizes sizes_;
-  bool has_mask_ = false;
+  at::Tensor mask_;
+  DeviceValues visible_pairs_;
   bool is_open_ = false;
   bool is_counted_ = false;
   std::uint64_t first_sequence_nr_ = 0;

@@ -14,8 +14,9 @@
 #include "meter/attention_scope.h"
 #include "meter/labels.h"
 #include "meter/optimizers.h"
-#include "meter/python_calls.h"
+#include "meter/python_stack.h"
 #include "meter/recorder.h"
+#include "meter/shared_counts.h"
 
 namespace tilewave::binding::meter {
 namespace {
@@ -31,6 +32,10 @@ Phase phase_outside_backward() {
   return is_optimizer ? Phase::kOptimizer : Phase::kForward;
 }
 
+bool is_python_function(const torch::autograd::Node& node) {
+  return std::string_view(typeid(node).name()).ends_with(torch_internals::kPythonNodeTypeSuffix);
+}
+
 // Another library's checkpoint turns gradients on inside a Python function's backward, or while a
 // saved tensor is unpacked. create_graph turns them on too, and keeps the graph, but for
 // torch.func.
@@ -38,10 +43,9 @@ bool is_foreign_recomputation(const torch::autograd::Node& node, const std::stri
   if (!at::GradMode::is_enabled() || torch::autograd::get_current_graph_task_keep_graph()) {
     return false;
   }
-  const bool is_python =
-      std::string_view(typeid(node).name()).ends_with(torch_internals::kPythonNodeTypeSuffix);
   const bool is_of_torch_func = name.ends_with(torch_internals::kTorchFuncNodeSuffix);
-  return (is_python && !is_of_torch_func) || at::SavedTensorDefaultHooks::get_hooks().has_value();
+  return (is_python_function(node) && !is_of_torch_func) ||
+         at::SavedTensorDefaultHooks::get_hooks().has_value();
 }
 
 bool is_recomputation(const Entry& entry, const torch::autograd::Node& node,
@@ -60,36 +64,44 @@ void record_forward(Entry& entry) {
     Labels::write(newest_node(), [&](Label& label, bool is_new) {
       // An operator on frozen inputs makes no node, and finds that of an earlier one.
       if (is_new) label.module = entry.key.module;
-      if (is_in_function && is_product(entry)) label.forward_products += entry.work.executed;
+      if (!is_in_function || !is_product(entry)) return;
+      const bool is_alike = label.forward_products == 0 || label.form == entry.form;
+      label.form = is_alike ? entry.form : ProductForm{};
+      label.forward_products += entry.work.executed;
     });
   }
   if (AttentionScope* scope = AttentionScope::current()) scope->claim(entry);
   Recorder::record(entry);
 }
 
-// A compiled backward has its recomputation mixed in. The gradients of a product cost at most twice
-// as much as it did, so what lies beyond that is recomputation.
-Flops spend_on_gradients(Label& label, Flops flops) {
+// The backward of a Python function, such as a compiled graph or a head that works in chunks, has
+// its recomputation mixed in. This gives that part of a product's work.
+Flops recomputed_part(Label& label, const Entry& entry) {
+  const Flops flops = entry.work.executed;
+  // No gradient has the form of the forward's products, if that is one and the same. The compiler
+  // changes layouts, so it is not judged by them.
+  if (!entry.key.in_compiled_backward && label.form.terms != 0 && label.form == entry.form &&
+      label.repeated_products + flops <= label.forward_products) {
+    label.repeated_products += flops;
+    return flops;
+  }
+  // The gradients of a product cost at most twice as much as it did.
   const Flops spent = std::min(flops, (2 * label.forward_products) - label.backward_products);
   label.backward_products += spent;
-  return spent;
+  return flops - spent;
 }
 
-void record_backward(Entry& entry, NodeId node) {
+void record_backward(Entry& entry, const torch::autograd::Node& node) {
   Flops recomputed = 0;
-  Labels::visit(node, [&](Label& label) {
+  Labels::visit(id_of(node), [&](Label& label) {
     const int task = torch::autograd::get_current_graph_task_id();
     const bool is_first_of_run = std::exchange(label.graph_task, task) != task;
-    if (is_first_of_run) label.backward_products = 0;
+    if (is_first_of_run) label.backward_products = label.repeated_products = 0;
     entry.key.module = label.module;
     if (label.attention) {
-      const Work model = is_first_of_run ? *label.attention : Work{};
-      entry.work.useful = model.useful;
-      entry.work.conventional = model.conventional;
-      entry.key.op = kAttention;
-      entry.key.basis = label.attention_basis;
-    } else if (entry.key.in_compiled_backward && is_product(entry) && label.forward_products > 0) {
-      recomputed = entry.work.executed - spend_on_gradients(label, entry.work.executed);
+      (is_first_of_run ? *label.attention : ModelAttention{}).give_to(entry);
+    } else if (label.forward_products > 0 && is_product(entry) && is_python_function(node)) {
+      recomputed = recomputed_part(label, entry);
     }
   });
   if (entry.key.module != 0 && at::GradMode::is_enabled()) {  // For a second derivative.
@@ -115,6 +127,15 @@ ThreadMarks& thread_marks() {
   return marks;
 }
 
+void record_uncounted(std::string_view name, c10::Device device) {
+  const Phase phase =
+      torch::autograd::get_current_node() ? Phase::kBackward : phase_outside_backward();
+  Recorder::record(
+      {.key =
+           {.op = name, .dtype = {}, .device = device, .basis = Basis::kNoFormula, .phase = phase},
+       .work = {}});
+}
+
 void attribute_and_record(Entry entry) {
   const auto node = torch::autograd::get_current_node();
   if (!node) {
@@ -122,11 +143,12 @@ void attribute_and_record(Entry entry) {
     record_forward(entry);
     return;
   }
+  note_backward_pass();
   const std::string name = node->name();
   entry.key.in_compiled_backward = name == torch_internals::kCompiledNode;
   if (!is_recomputation(entry, *node, name)) {
     entry.key.phase = Phase::kBackward;
-    record_backward(entry, id_of(*node));
+    record_backward(entry, *node);
   } else if (entry.key.in_compiled_backward && thread_marks().recomputing == 0) {
     entry.key.phase = Phase::kRecompute;
     Labels::visit(id_of(*node), [&](const Label& label) { entry.key.module = label.module; });

@@ -7,14 +7,20 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
 
 #include "meter/attribution.h"
+#include "meter/counter.h"
+#include "meter/foreign.h"
 #include "meter/labels.h"
 #include "meter/optimizers.h"
+#include "meter/pairs.h"
+#include "meter/python_stack.h"
 #include "meter/recorder.h"
+#include "meter/shared_counts.h"
 #include "meter/tally.h"
 #include "meter/wrappers.h"
 
@@ -54,12 +60,13 @@ std::vector<Row> rows_of(const Tally::Sums& sums) {
   return rows;
 }
 
-// All that a step's rates need: a row for each device and dtype.
+// All that a step's rates need: a row for each device and dtype, and for each kind of bound.
 std::vector<Row> brief_rows(const TallyPointer& tally) {
   Tally::Sums brief;
   for (const auto& [key, sum] : tally->sums()) {
-    if (key.basis == Basis::kNoFormula) continue;
-    brief[{.op = {}, .dtype = key.dtype, .device = key.device}].work += sum.work;
+    const Phase phase = key.basis == Basis::kExact ? Phase::kForward : key.phase;
+    brief[{.op = {}, .dtype = key.dtype, .device = key.device, .basis = key.basis, .phase = phase}]
+        .work += sum.work;
   }
   return rows_of(brief);
 }
@@ -82,16 +89,29 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
       .def("brief_rows", [](const TallyPointer& self) { return brief_rows(self); })
       .def("replay", [](const TallyPointer& self) { Recorder::replay(*self); });
   library.class_<Recorder>("Recorder")
-      .def(torch::init<bool, bool>())
+      .def(torch::init<bool, std::optional<at::Tensor>>())
+      .def("uses_log", &Recorder::uses_log)
       .def("close", &Recorder::close)
       .def("cut", &Recorder::cut)
       .def_static("install", &install_wrappers)
       .def_static("use_user_formula", [](const std::string& op) { use_user_formula(op); })
       .def_static("watch_optimizers", &watch_optimizers)
+      .def_static("describe_module_frames", &describe_module_frames)
       .def_static("trim_labels", &Labels::trim)
       .def_static("reset_marks", [] { thread_marks() = {}; })
       .def_static("mark_recomputing", &mark<&ThreadMarks::recomputing>)
-      .def_static("mark_compiling", &mark<&ThreadMarks::compiling>);
+      .def_static("mark_ignoring", &mark<&ThreadMarks::ignoring>)
+      .def_static("is_recording", &is_to_be_recorded)
+      .def_static("forget_counts", &forget_counts)
+      .def_static("displaced_operators", &displaced_operators)
+      .def_static("record_uncounted", &record_foreign_call)
+      .def_static("record_products", &record_foreign_products)
+      .def_static("count_true", &count_true);
+  library.class_<BlockMaskPairs>("BlockMaskPairs")
+      .def(torch::init<std::vector<at::Tensor>, std::string>())
+      .def("is_wanted", &BlockMaskPairs::is_wanted)
+      .def("set", &BlockMaskPairs::set)
+      .def("record", &BlockMaskPairs::record);
 }
 
 }  // namespace tilewave::binding::meter

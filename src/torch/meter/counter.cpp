@@ -16,7 +16,6 @@
 #include "meter/attribution.h"
 #include "meter/metering.h"
 #include "meter/python_calls.h"
-#include "meter/recorder.h"
 
 namespace tilewave::binding::meter {
 namespace {
@@ -31,13 +30,6 @@ struct CountedOpScope {
   CountedOpScope& operator=(const CountedOpScope&) = delete;
   ~CountedOpScope() { is_inside_counted_op = false; }
 };
-
-bool is_to_be_recorded() {
-  if (!is_metering() || is_inside_counted_op || thread_marks().compiling > 0) return false;
-  // Fake tensors run the meta kernels with that key switched on for the thread.
-  return !c10::impl::tls_local_dispatch_key_set().included_.has_backend(
-      c10::BackendComponent::MetaBit);
-}
 
 c10::DispatchKeySet keys_below(c10::DispatchKeySet keys) {
   constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, kWrapperKey);
@@ -95,7 +87,7 @@ struct ProductWrapper<Op, kLeft, Result(Args...)> {
       return Op::redispatch(keys_below(keys), args...);
     }();
     const std::tuple<Args...> all(args...);
-    Entry entry = product(std::get<kLeft>(all), std::get<kLeft + 1>(all).size(-1));
+    Entry entry = product(std::get<kLeft>(all), std::get<kLeft + 1>(all));
     entry.key.op = counter->name();
     attribute_and_record(std::move(entry));
     return result;
@@ -119,6 +111,13 @@ torch::CppFunction kernel_for(const Counter& counter, const c10::OperatorHandle&
 }
 
 }  // namespace
+
+bool is_to_be_recorded() {
+  if (!is_metering() || is_inside_counted_op || thread_marks().ignoring > 0) return false;
+  // Fake tensors run the meta kernels with that key switched on for the thread.
+  return !c10::impl::tls_local_dispatch_key_set().included_.has_backend(
+      c10::BackendComponent::MetaBit);
+}
 
 Counter::Counter(const c10::OperatorHandle& op)
     : name_(op.schema().name()), formula_(find_formula(name_)) {
@@ -167,8 +166,7 @@ void Counter::record_uncounted(const c10::OperatorHandle& op, c10::Device device
       op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) {
     return;
   }
-  Recorder::record({.key = {.op = name_, .dtype = {}, .device = device, .basis = Basis::kNoFormula},
-                    .work = {}});
+  meter::record_uncounted(name_, device);
 }
 
 std::optional<Entry> Counter::count(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -181,7 +179,7 @@ std::optional<Entry> Counter::count(const c10::OperatorHandle& op, c10::Dispatch
     try {
       entry = formula_(arguments);
     } catch (const std::exception&) {
-      return std::nullopt;  // The operator has a better message for its bad arguments.
+      return std::nullopt;  // If its arguments are bad, the operator has a better message.
     }
     if (!are_dense(keys) && !entry->is_container) return std::nullopt;
   }

@@ -23,6 +23,9 @@ inline constexpr c10::DispatchKey kWrapperKey = c10::DispatchKey::BackendSelect;
 using Inner =
     std::function<void(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack)>;
 
+// Whether a meter is open, and this thread is in no call that speaks for those inside it.
+bool is_to_be_recorded();
+
 // Must never be destroyed: kernels refer to it, and keys to its name.
 class Counter {
  public:

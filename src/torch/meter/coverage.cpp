@@ -25,12 +25,12 @@ constexpr auto kClearedPrefixes = std::to_array<std::string_view>({
     "fsdp::", "inductor::", "prims::", "profiler::", "rngprims::", "streams::", "torch_attn::"});
 
 // So may ours, except for these, which contract nothing, for _flex, which calls
-// tilewave::attention, and for _fused, which runs only inside
+// tilewave::attention, for _flex_on_pytorch, which counts itself, and for _fused, which runs only inside
 // the operators of tilewave.distributed, whose formulas include it.
 constexpr auto kClearedOfOurs = std::to_array<std::string_view>({
     "tilewave::_activation", "tilewave::_check_lengths", "tilewave::_check_shard",
     "tilewave::_communicate", "tilewave::_copy", "tilewave::_cross_entropy", "tilewave::_cross_entropy_in_place", "tilewave::_flex",
-    "tilewave::_flex_backward", "tilewave::_fused", "tilewave::_norm", "tilewave::_rotary",
+    "tilewave::_flex_backward", "tilewave::_flex_on_pytorch", "tilewave::_fused", "tilewave::_norm", "tilewave::_rotary",
     "tilewave::_summarise_mask", "tilewave::_summarise_sequences", "tilewave::_upload_starts"});
 
 // clang-format on

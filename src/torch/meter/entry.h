@@ -6,8 +6,10 @@
 #include <cstdint>
 #include <functional>
 #include <string_view>
+#include <utility>
 #include <vector>
 
+#include "meter/device_values.h"
 #include "tilewave/flops.h"
 
 namespace tilewave::binding::meter {
@@ -17,7 +19,7 @@ enum class Phase : std::uint8_t { kForward, kBackward, kRecompute, kOptimizer };
 // How far a count can be trusted.
 enum class Basis : std::uint8_t {
   kExact,
-  kUnreadMask,     // An upper bound: the pairs that a tensor mask hides are counted.
+  kUnreadMask,     // An upper bound: a mask could not be read, so the pairs that it hides count.
   kUnreadLengths,  // An upper bound: sizes that are held in a tensor could not be read.
   kNoFormula,
 };
@@ -38,19 +40,33 @@ struct Key {
   bool operator==(const Key&) const = default;
 };
 
-// The elements of several integer tensors. An undefined tensor has none.
-using Integers = std::vector<std::vector<std::int64_t>>;
-
-// Work that depends on what tensors hold, such as the lengths of packed sequences.
+// Work that depends on what tensors hold, such as a mask or the lengths of packed sequences.
 struct DataDependence {
-  std::vector<at::Tensor> tensors;
+  std::function<DeviceValues()> values;  // Called once the operator has accepted its arguments.
   std::function<Work(const Integers&)> work;
+  Basis if_unread = Basis::kUnreadLengths;
+};
+
+inline DataDependence dependence_on(std::vector<at::Tensor> tensors,
+                                    std::function<Work(const Integers&)> work) {
+  return {[tensors = std::move(tensors)] { return DeviceValues::of(tensors); }, std::move(work)};
+}
+
+// How a matrix product reads its operands. Each of its gradients transposes one of them.
+struct ProductForm {
+  std::int64_t terms = 0;  // In each sum. 0 if the form is unknown.
+  bool left_by_rows = false;
+  bool right_by_rows = false;
+
+  bool operator==(const ProductForm&) const = default;
 };
 
 struct Entry {
   Key key;
   Work work;  // With a dependence, its upper bound.
   DataDependence dependence = {};
+  Flops executed_per_pair = 0;  // For an attention kernel that skips the pairs that a mask hides.
+  ProductForm form = {};
   bool is_forward_op = false;  // No derivative uses the operator, so a backward only repeats it.
   bool is_container = false;   // It has only a basis to give. The operators inside it are counted.
 };

@@ -11,6 +11,7 @@
 
 #include "common/node_id.h"
 #include "common/state_lock.h"
+#include "meter/attention_scope.h"
 #include "meter/entry.h"
 
 namespace tilewave::binding::meter {
@@ -20,15 +21,16 @@ struct Label {
 
   // For a node of a scaled_dot_product_attention call. Its last node has the model's work for the
   // whole backward, and the others have none.
-  std::optional<Work> attention;
-  Basis attention_basis = Basis::kExact;
+  std::optional<ModelAttention> attention;
 
   // The matrix products in the forward of a custom function, such as a compiled graph.
   Flops forward_products = 0;
+  ProductForm form;  // If they all have the same.
 
   // A node runs again if its graph is kept. These describe its latest run.
   int graph_task = -1;
   Flops backward_products = 0;
+  Flops repeated_products = 0;
 };
 
 // The labels of the newest nodes.
@@ -62,7 +64,7 @@ class Labels {
     std::size_t operator()(NodeId node) const { return node.sequence_nr ^ (node.thread << 40); }
   };
 
-  // Far more matrix products than fall between a forward and its backward, in about 10 MB.
+  // Far more matrix products than fall between a forward and its backward, in about 20 MB.
   static constexpr std::size_t kMost = 65536;
   static constexpr std::size_t kKeptOverSteps = 2048;
 

@@ -6,11 +6,6 @@
 
 namespace tilewave::binding::meter {
 
-std::int64_t running_module() {
-  static const c10::OperatorHandle op = python_op("tilewave::_running_module");
-  return call_python(op, {}).toInt();
-}
-
 Flops run_user_formula(const c10::OperatorName& op, const Arguments& arguments) {
   static const c10::OperatorHandle formula = python_op("tilewave::_user_formula");
   c10::impl::GenericList values(c10::AnyType::get());
@@ -22,7 +17,6 @@ Flops run_user_formula(const c10::OperatorName& op, const Arguments& arguments) 
 }
 
 TORCH_LIBRARY_FRAGMENT(tilewave, library) {
-  library.def("_running_module() -> int");
   // The count comes back in decimal, since an int of a schema has 64 bits.
   library.def("_user_formula(str op, Any[] arguments) -> str");
 }

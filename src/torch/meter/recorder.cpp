@@ -1,6 +1,5 @@
 #include "meter/recorder.h"
 
-#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -9,6 +8,7 @@
 
 #include "common/state_lock.h"
 #include "meter/metering.h"
+#include "meter/shared_counts.h"
 #include "meter/streams.h"
 
 namespace tilewave::binding::meter {
@@ -23,33 +23,30 @@ std::vector<Recorder*>& recorders() {
   return *open;
 }
 
-bool is_readable(const at::Tensor& tensor) {
-  if (!tensor.defined()) return true;
-  const bool has_integers = tensor.scalar_type() == at::kInt || tensor.scalar_type() == at::kLong;
-  // A copy would become part of the graph.
-  return has_integers && (tensor.is_cpu() || (tensor.is_cuda() && !is_capturing(tensor.device())));
-}
-
 }  // namespace
 
-Recorder::Recorder(bool names_modules, bool for_capture)
-    : names_modules_(names_modules), for_capture_(for_capture) {
+Recorder::Recorder(bool names_modules, const std::optional<at::Tensor>& log)
+    : names_modules_(names_modules), log_(log ? std::make_shared<GraphLog>(*log) : nullptr) {
+  forget_counts();
+  if (log_) open_log(log_);
   const std::scoped_lock lock(state_mutex);
   recorders().push_back(this);
   naming_recorders += names_modules_ ? 1 : 0;
-  capturing_recorders += for_capture_ ? 1 : 0;
+  capturing_recorders += log_ ? 1 : 0;
   ++open_recorders;
 }
 
 void Recorder::close() {
+  close_log(log_.get());
   const std::scoped_lock lock(state_mutex);
   if (std::erase(recorders(), this) == 0) return;
   naming_recorders -= names_modules_ ? 1 : 0;
-  capturing_recorders -= for_capture_ ? 1 : 0;
+  capturing_recorders -= log_ ? 1 : 0;
   --open_recorders;
 }
 
 c10::intrusive_ptr<Tally> Recorder::cut() {
+  forget_counts();
   const std::scoped_lock lock(state_mutex);
   return std::exchange(tally_, c10::make_intrusive<Tally>());
 }
@@ -58,18 +55,18 @@ void Recorder::record(const Entry& entry) {
   const bool any_capture = capturing_recorders > 0;
   const bool is_captured = any_capture && is_capturing(entry.key.device);
   Key key = entry.key;
-  std::shared_ptr<const DeviceValues> values;
+  DeviceValues values;
   if (entry.dependence.work) {
-    if (std::ranges::all_of(entry.dependence.tensors, is_readable)) {
-      values = std::make_shared<DeviceValues>(entry.dependence.tensors);
-    } else {
-      key.basis = Basis::kUnreadLengths;
-    }
+    values = entry.dependence.values();
+    if (!values) key.basis = entry.dependence.if_unread;
+    // A backward pass outside a graph has the mask's count from its forward pass, inside one.
+    DeviceValues::LogCopies fetched;
+    if (!is_captured) values = values.after_replay(fetched);
   }
 
   const std::scoped_lock lock(state_mutex);
   for (Recorder* recorder : recorders()) {
-    if (recorder->for_capture_ != is_captured) continue;
+    if ((recorder->log_ != nullptr) != is_captured) continue;
     Tally& tally = *recorder->tally_;
     if (!values) {
       tally.add(key, entry.work);
@@ -82,9 +79,13 @@ void Recorder::record(const Entry& entry) {
 }
 
 void Recorder::replay(const Tally& graph) {
+  forget_counts();
+  const Tally once = graph.replayed();
   const std::scoped_lock lock(state_mutex);
   for (Recorder* recorder : recorders()) {
-    if (!recorder->for_capture_) recorder->tally_->add(graph);
+    if (recorder->log_) continue;
+    recorder->tally_->add(once);
+    if (capturing_recorders == 0) recorder->tally_->poll();
   }
 }
 

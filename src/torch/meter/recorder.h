@@ -3,6 +3,9 @@
 
 #include <ATen/core/ivalue.h>
 
+#include <memory>
+#include <optional>
+
 #include "meter/entry.h"
 #include "meter/tally.h"
 
@@ -10,14 +13,17 @@ namespace tilewave::binding::meter {
 
 class Recorder final : public torch::CustomClassHolder {
  public:
-  // A recorder `for_capture` takes the calls on streams that are capturing a CUDA graph, which do
-  // no work yet. The other recorders take the rest.
-  Recorder(bool names_modules, bool for_capture);
+  // One with a `log`, the buffer of a GraphLog, takes the calls on streams that are capturing a
+  // CUDA graph, which do no work yet. The other recorders take the rest.
+  Recorder(bool names_modules, const std::optional<at::Tensor>& log);
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
   ~Recorder() override { close(); }
 
   void close();
+
+  // Whether the graph writes to the log.
+  bool uses_log() const { return log_ && log_->used > 0; }
 
   // Hands over what was recorded, and starts from nothing.
   c10::intrusive_ptr<Tally> cut();
@@ -33,7 +39,7 @@ class Recorder final : public torch::CustomClassHolder {
 
  private:
   bool names_modules_;
-  bool for_capture_;
+  std::shared_ptr<GraphLog> log_;
   c10::intrusive_ptr<Tally> tally_ = c10::make_intrusive<Tally>();
 };
 

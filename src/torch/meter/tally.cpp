@@ -27,8 +27,16 @@ void Tally::add(const Tally& other) {
   pending_.insert(pending_.end(), other.pending_.begin(), other.pending_.end());
 }
 
+Tally Tally::replayed() const {
+  Tally once;
+  once.add(*this);
+  DeviceValues::LogCopies fetched;
+  for (PendingCall& call : once.pending_) call.values = call.values.after_replay(fetched);
+  return once;
+}
+
 bool Tally::poll() {
-  while (!pending_.empty() && pending_.front().values->have_arrived()) add_oldest();
+  while (!pending_.empty() && pending_.front().values.have_arrived()) add_oldest();
   return pending_.empty();
 }
 
@@ -39,7 +47,7 @@ const Tally::Sums& Tally::sums() {
 
 void Tally::add_oldest() {
   const PendingCall& call = pending_.front();
-  add(call.key, call.work(call.values->read()));
+  add(call.key, call.work(call.values.read()));
   pending_.pop_front();
 }
 

@@ -7,18 +7,16 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
-#include <memory>
 #include <unordered_map>
 
 #include "meter/entry.h"
-#include "meter/formulas/device_values.h"
 
 namespace tilewave::binding::meter {
 
 // A call whose work is known once some values have come back from the device.
 struct PendingCall {
   Key key;
-  std::shared_ptr<const DeviceValues> values;
+  DeviceValues values;
   std::function<Work(const Integers&)> work;
 };
 
@@ -39,6 +37,9 @@ class Tally final : public torch::CustomClassHolder {
   void add(const Key& key, const Work& work);
   void add(const PendingCall& call);
   void add(const Tally& other);
+
+  // For the tally of a graph that has just been replayed: that of this replay.
+  Tally replayed() const;
 
   // Adds the pending calls whose values have arrived, and says whether that was all of them.
   bool poll();

@@ -13,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "common/torch_internals.h"
 #include "meter/counter.h"
 #include "meter/coverage.h"
 #include "meter/formulas/formulas.h"
@@ -44,6 +45,7 @@ class Registry {
     if (find_formula(op.name) == nullptr && !may_hold_work(op.name)) return;
     const std::scoped_lock lock(waiting_mutex_);
     waiting_.push_back(op);
+    if (find_formula(op.name) != nullptr) with_formulas_.push_back(op);
     if (!callback_ && is_metering()) {
       callback_ = at::addGlobalCallback(
           at::RecordFunctionCallback(on_call).scopes({at::RecordScope::FUNCTION}));
@@ -66,6 +68,11 @@ class Registry {
              wrap(*op) == nullptr;
     });
     return ops;
+  }
+
+  std::vector<c10::OperatorName> with_formulas() {
+    const std::scoped_lock lock(waiting_mutex_);
+    return with_formulas_;
   }
 
   // Null if the operator cannot be wrapped.
@@ -110,6 +117,7 @@ class Registry {
 
   std::mutex waiting_mutex_;  // Taken under the dispatcher's lock.
   std::vector<c10::OperatorName> waiting_;
+  std::vector<c10::OperatorName> with_formulas_;
   std::optional<at::CallbackHandle> callback_;
 
   std::mutex wrapped_mutex_;  // The dispatcher's lock is taken under it.
@@ -141,6 +149,17 @@ void install_wrappers() {
   [[maybe_unused]] static const auto* const listening = new c10::RegistrationHandleRAII(
       c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Listener>()));
   Registry::instance().wrap_waiting();
+}
+
+std::vector<std::string> displaced_operators() {
+  std::vector<std::string> names;
+  for (const c10::OperatorName& name : Registry::instance().with_formulas()) {
+    const auto op = c10::Dispatcher::singleton().findSchema(name);
+    if (!op || !op->hasKernelForDispatchKey(kWrapperKey)) continue;
+    const std::string ours = c10::str(torch_internals::kActiveAtBackendSelect, __FILE__);
+    if (op->dumpState().find(ours) == std::string::npos) names.push_back(c10::toString(name));
+  }
+  return names;
 }
 
 void run_inside_wrapper(const c10::OperatorHandle& op, Inner inner) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "meter/counter.h"
 
@@ -10,6 +11,10 @@ namespace tilewave::binding::meter {
 
 // Wraps the operators that have a formula or may hold work, and any that are defined later.
 void install_wrappers();
+
+// The operators with a formula for which another library has a kernel in place of the wrapper.
+// It takes milliseconds.
+std::vector<std::string> displaced_operators();
 
 // Has Python count this operator, named as "library::name" or "library::name.overload".
 void use_user_formula(const std::string& op);

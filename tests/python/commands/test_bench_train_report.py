@@ -1,15 +1,13 @@
 """What `tilewave bench train` makes of steps and profiles."""
 
 import pytest
-import torch
 
 from scripted_gpu import refused
 from tilewave._commands.terminal import plain_console
-from tilewave.bench.train import breakdown, plot, tables
-from tilewave.bench.train.breakdown import Breakdown, Kernel, Operator
+from tilewave.bench.train import plot, tables
 from tilewave.bench.train.jobs import JOBS
 from tilewave.bench.train.report import job_row
-from train_outcomes import MATH, outcome
+from train_outcomes import outcome
 
 
 def test_ratios_count_stalls_and_need_every_call_served():
@@ -78,49 +76,6 @@ def test_a_speed_up_has_the_standard_error_of_its_paired_steps():
     row = job_row(JOBS["llama"], outcomes, 0)
     assert row["speed_up_error"] == pytest.approx({"PyTorch": 3**0.5 / 75, "cuDNN": 0})
     assert job_row(JOBS["lora"], outcomes, 0)["speed_up_error"] == {}
-
-
-def test_kernels_count_as_what_launched_them():
-    operators = [
-        Operator("aten::scaled_dot_product_attention", 1, 1, 0, 50),
-        Operator("aten::where", 2, 1, 1, 5),
-        Operator("aten::_scaled_dot_product_cudnn_attention", 3, 1, 10, 50),
-        Operator("aten::_cudnn_attention_forward", 4, 1, 11, 49),
-        Operator("aten::copy_", 5, 1, 12, 13),
-        Operator("aten::mm", 6, 2, 20, 30),
-        Operator("aten::clone", 7, 1, 50, 60),
-        Operator("aten::copy_", 8, 1, 51, 59),
-        Operator("aten::copy_", 9, 1, 61, 62),
-    ]
-    spans = [
-        ("where", 2, 0, 1),
-        ("copy", 5, 1, 3),
-        ("fmha", 4, 3, 103),
-        ("gemm", 6, 103, 1103),
-        ("copy", 8, 1103, 1107),
-        ("cast", 9, 1107, 1207),
-        ("tilewave::attention::attention_backward_kernel", 0, 2000, 2200),
-        ("tilewave::attention::attention_backward_finish_kernel", 0, 2010, 2210),
-        ("triton_poi_fused_clone_transpose_3", 0, 3000, 3008),
-        ("triton_poi_fused_silu_4", 0, 3008, 3108),
-        ("tilewave::optimizer::adamw_kernel", 0, 4000, 4050),
-    ]
-    kernels = [Kernel(name, id_, start * 10**6, end * 10**6) for name, id_, start, end in spans]
-    assert breakdown.break_down(operators, kernels[::-1]) == Breakdown(310, 15, 1575, ["cuDNN"])
-
-
-def test_the_math_backend_s_backward_is_attention():
-    q = torch.randn(1, 2, 8, 8, requires_grad=True)
-    with MATH.scope(), torch.profiler.profile(acc_events=True) as profiler:
-        torch.nn.functional.scaled_dot_product_attention(q.sin(), q, q).mT.cos().sum().backward()
-    operators, _ = breakdown._read(profiler.profiler.kineto_results.events())
-
-    def attention_ms(name):
-        ids = [operator.id for operator in operators if operator.name == name]
-        kernels = [Kernel("", id_, id_ * 10**6, (id_ + 1) * 10**6) for id_ in ids]
-        return breakdown.break_down(operators, kernels).attention_ms
-
-    assert (attention_ms("aten::bmm"), attention_ms("aten::sin")) == (6, 0)
 
 
 @pytest.mark.parametrize(

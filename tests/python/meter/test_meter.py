@@ -168,7 +168,7 @@ def timing_backend(graph, _inputs):
         x @ x
     return graph.forward
 
-our_finders = lambda: [finder for finder in sys.meta_path if "tilewave" in repr(finder)]
+our_finders = lambda: [finder for finder in sys.meta_path if "tilewave._meter" in repr(finder)]
 finders_before = our_finders()
 with tilewave.FlopMeter() as meter:
     assert torch.nn.functional.scaled_dot_product_attention(x, x, x) == 7

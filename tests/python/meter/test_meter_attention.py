@@ -11,34 +11,12 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewave
-from flop_counts import Counts, alike, cpu_and_meta, cpu_stubs, measure
+from flop_counts import Counts, alike, cpu_and_meta, cpu_stubs, fused, measure, visible
 
 aten = torch.ops.aten
 LENGTHS = [(9, 9), (5, 12), (12, 5), (1, 7), (7, 1)]
 TOP_LEFT, BOTTOM_RIGHT = {"right": 0}, {"right": 0, "from_end": True}
 ALL_THREE = (True, True, True)
-
-
-def visible(q_len, kv_len, left=None, right=None, from_end=False):
-    """The keys within `left` before and `right` after each query's place on the diagonal."""
-    ahead = torch.arange(kv_len) - torch.arange(q_len)[:, None] - from_end * (kv_len - q_len)
-    mask = torch.ones(q_len, kv_len, dtype=torch.bool)
-    if left is not None:
-        mask &= ahead >= -left
-    if right is not None:
-        mask &= ahead <= right
-    return mask
-
-
-def fused(masks, heads, key_dim, value_dim):
-    """Both passes of a kernel that skips hidden pairs, and forms the scores again in backward."""
-    seen, every = sum(int(mask.sum()) for mask in masks), sum(mask.numel() for mask in masks)
-    scores, mixing = 2 * heads * key_dim, 2 * heads * value_dim
-    useful, conventional = seen * (scores + mixing), every * (scores + mixing)
-    return (
-        Counts(useful, conventional, useful),
-        Counts(2 * useful, 2 * conventional, 2 * useful + seen * scores),
-    )
 
 
 def assert_model_counts(reading, expected, case=None):
@@ -74,6 +52,8 @@ def check(request, function):
         q, k, v = inputs(shapes, device, needs)
         rows = F.scaled_dot_product_attention(*inputs(shapes, "cpu"), **options).shape[:-2]
         pairs = visible(q.shape[-2], k.shape[-2], **TOP_LEFT if options.get("is_causal") else {})
+        if mask is not None and mask.dtype == torch.bool and device != "meta":
+            pairs &= mask
         forward, backward = fused([pairs], rows.numel(), q.shape[-1], v.shape[-1])
         mask = None if mask is None else mask.detach().to(device).requires_grad_(mask.requires_grad)
         with sdpa_kernel(SDPBackend.MATH) if variant == "math" else nullcontext():
@@ -81,7 +61,7 @@ def check(request, function):
         learns = any(needs) or (mask is not None and mask.requires_grad)
         expected = forward, backward if learns else Counts()
         assert_model_counts(reading, expected, (shapes, needs, options))
-        assert reading.is_upper_bound == (mask is not None)
+        assert reading.is_upper_bound == (mask is not None and device == "meta")
         assert set(reading.by_op) <= {"attention"}
 
     return check
@@ -117,7 +97,7 @@ def test_the_backward_is_twice_the_forward_whichever_inputs_need_it(check):
         check(shapes_of(7, 9), needs, is_causal=True)
 
 
-def test_a_mask_counts_as_dense_and_is_flagged(check):
+def test_a_mask_hides_useful_work_unless_it_is_on_meta(check):
     check(shapes_of(7, 9), mask=visible(7, 9, 2, 0))
     check(shapes_of(7, 9), mask=torch.randn(2, 1, 1, 9))
     check(shapes_of(7, 9), (False,) * 3, mask=torch.randn(7, 9, requires_grad=True))
@@ -164,7 +144,7 @@ def test_fused_operators_on_meta(name):
 
 
 @pytest.mark.parametrize("name", ["efficient", "cudnn", "tilewave"])
-def test_a_fused_operators_mask_is_flagged(name):
+def test_a_fused_operators_mask_on_meta_is_flagged(name):
     operator, arguments, _ = OPERATORS[name]
     q, k, v = inputs(shapes_of(7, 16), "meta", dtype=torch.bfloat16)
     reading = measure(operator, q, k, v, q.new_empty(2, 4, 7, 16), *arguments[1:], True)
@@ -352,11 +332,11 @@ def test_pytorchs_layers_in_training_and_on_the_fast_path(kind, device):
         assert measure(call).passes == (alike(forward), Counts())
 
 
-def test_a_mask_on_the_fast_path_is_flagged_too():
+def test_a_mask_on_the_fast_path_is_flagged():
     layer = torch.nn.TransformerEncoderLayer(WIDTH, HEADS, INNER_WIDTH, batch_first=True).eval()
     is_future = ~visible(TOKENS, TOKENS, **TOP_LEFT)
     x = torch.randn(BATCH, TOKENS, WIDTH)
-    assert measure(layer, x, is_future).is_upper_bound
+    assert not measure(layer, x, is_future).is_upper_bound
     with torch.inference_mode():
         assert measure(layer, x, is_future).is_upper_bound
 

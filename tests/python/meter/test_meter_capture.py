@@ -112,6 +112,7 @@ def test_no_capture_begins_in_the_middle_of_a_step(driver, monkeypatch):
         order.append("recorded")
 
     order = []
+    monkeypatch.setattr("tilewave._internals.meter.uses_a_gpu", lambda: False)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", lambda _: order.append("began"))
     thread = threading.Thread(target=lambda: torch.cuda.CUDAGraph.capture_begin(Graph()))
     with FlopMeter() as meter:

@@ -53,11 +53,30 @@ def test_run_finds_the_steps_of_an_unchanged_script(tmp_path):
     assert "MFU" in useful
 
 
+def test_run_profiles_an_unchanged_script_and_takes_its_model_flops(python, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT.replace("80", "100"))  # It ends while it is profiled.
+    done = python("-m", "tilewave", "run", "--profile", "train.py", TILEWAVE_MODEL_FLOPS="2.5e4")
+    assert (done.returncode, done.stdout) == (0, "done\n"), done.stderr
+    assert "Where a step goes, by a profile of 2 steps" in done.stderr
+    assert "given model_flops, 25 kFLOP a step" in done.stderr
+    optimizer = next(line for line in done.stderr.splitlines() if line.startswith("optimizer"))
+    assert float(optimizer.split()[1]) > 0
+
+
+@pytest.mark.parametrize("setting", ["many", "0", "-1", "nan", "inf"])
+def test_bad_model_flops_are_named(monkeypatch, capsys, setting):
+    monkeypatch.delenv("TILEWAVE", raising=False)
+    monkeypatch.setenv("TILEWAVE_METER", "1")
+    monkeypatch.setenv("TILEWAVE_MODEL_FLOPS", setting)
+    _tilewave_autoload.load()
+    assert f"must be a step's FLOPs, such as 4.2e14, got '{setting}'" in capsys.readouterr().err
+
+
 def test_a_bad_setting_does_not_break_the_import_of_torch(monkeypatch, capsys):
     monkeypatch.delenv("TILEWAVE", raising=False)
     monkeypatch.setenv("TILEWAVE_METER", "yes")
     _tilewave_autoload.load()
-    expected = "tilewave: not metering: TILEWAVE_METER must be 0 or 1, got 'yes'\n"
+    expected = "tilewave: not metering: TILEWAVE_METER must be 0, 1 or profile, got 'yes'\n"
     assert capsys.readouterr().err == expected
 
 
@@ -111,9 +130,32 @@ def test_the_trainer_logs_rates_and_keeps_evaluation_out_of_the_steps(tmp_path, 
     assert "FLOPs per step, the mean of 4 steps" in capsys.readouterr().out
 
 
+def test_the_trainer_logs_a_bound_under_another_name(tmp_path):
+    class WithTransform(Regression):
+        def forward(self, x, labels):
+            return super().forward(torch.fft.fft(x).real, labels)
+
+    arguments = transformers.TrainingArguments(
+        tmp_path, use_cpu=True, max_steps=2, logging_steps=1, save_strategy="no", report_to="none"
+    )
+    data, callbacks = (
+        [{"x": torch.ones(8), "labels": torch.ones(8)}],
+        [FlopMeterCallback(peak_tflops=1)],
+    )
+    trainer = transformers.Trainer(
+        WithTransform(), arguments, train_dataset=data, callbacks=callbacks
+    )
+    trainer.train()
+    logged = trainer.state.log_history[0]
+    assert {"mfu_at_least", "hfu_at_least", "useful_tflops_at_least"} < set(logged)
+    assert "mfu" not in logged
+
+
 def test_the_benchmark_reports_every_contender(monkeypatch, capsys):
     monkeypatch.setattr(command, "_MEMORY_STEPS", 100)
-    monkeypatch.setattr(command, "GPU_JOBS", (steps.Job(batch=1, length=8, width=48),))
+    monkeypatch.setattr(
+        command, "GPU_JOBS", (steps.Job(batch=1, length=8, width=48, is_padded=True),)
+    )
     monkeypatch.setattr(steps, "_STEPS_PER_TURN", 1)
     assert main(["bench", "meter", "--rounds", "2", "--json"]) == 0
     printed = capsys.readouterr()

@@ -194,10 +194,12 @@ def test_lora_counts_no_gradients_for_frozen_weights(device):
 
 
 IMAGES, TILES = 2, 4
+# Each row's images have so many real tiles, and its text so many real tokens.
+USED_TILES, USED_TOKENS = (4, 2), (TOKENS, TOKENS - 3)
 
 
 def checkpointed_mllama(reentrant):
-    """Like the Mllama of `models`, but unpadded, and small enough to train for 15 steps."""
+    """Like the Mllama of `models`, but small enough to train for 15 steps."""
     vision = {
         "hidden_size": 16,
         "attention_heads": 2,
@@ -219,11 +221,13 @@ def checkpointed_mllama(reentrant):
         image_token_index=models.VOCABULARY,
     )
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    is_tile = (torch.arange(TILES) < torch.tensor(USED_TILES)[:, None, None]).expand(-1, IMAGES, -1)
     batch = text() | {
+        "attention_mask": (torch.arange(TOKENS) < torch.tensor(USED_TOKENS)[:, None]).long(),
         "pixel_values": torch.randn(BATCH, IMAGES, TILES, 3, 12, 12),
         "aspect_ratio_ids": torch.full((BATCH, IMAGES), 3),
-        "aspect_ratio_mask": torch.ones(BATCH, IMAGES, TILES, dtype=torch.long),
-        "cross_attention_mask": torch.ones(BATCH, TOKENS, IMAGES, TILES, dtype=torch.long),
+        "aspect_ratio_mask": is_tile.long(),
+        "cross_attention_mask": is_tile[:, None].expand(-1, TOKENS, -1, -1).long(),
     }
     return model.train(), batch | {"labels": batch["input_ids"], "use_cache": False}
 
@@ -249,16 +253,19 @@ def mllama_phases(config, reentrant):
     key_rows = self_layers * rows + cross_layers * BATCH * image_tokens
     text_products = decoder.num_hidden_layers * (2 * 2 * rows * width * width + 3 * mlp_matrix)
     text_products += 2 * 2 * key_rows * width * decoder.num_key_value_heads * head_dim
-    text_attention, dense_text_attention = (
-        self_layers * attention(BATCH, TOKENS, TOKENS, width, causal)
-        + cross_layers * attention(BATCH, TOKENS, image_tokens, width)
-        for causal in (True, False)
-    )
+    # Padding sees real patches, and they see it. Only two of padding do not see each other.
+    hidden = sum(IMAGES * (padded - tiles * (patches + 1)) ** 2 for tiles in USED_TILES)
+    seen_in_vision = vision_attention - vision_layers * attention(1, hidden, 1, vision.hidden_size)
+    pairs = self_layers * sum(n * (n + 1) // 2 + (TOKENS - n) * n for n in USED_TOKENS)
+    pairs += cross_layers * TOKENS * IMAGES * sum(USED_TILES) * (patches + 1)
+    seen_in_text = attention(1, pairs, 1, width)
+    text_attention = self_layers * attention(BATCH, TOKENS, TOKENS, width)
+    text_attention += cross_layers * attention(BATCH, TOKENS, image_tokens, width)
     head = 2 * rows * width * decoder.vocab_size
 
     products = vision_products + projector + text_products + head
-    useful = products + vision_attention + text_attention
-    dense = products + vision_attention + dense_text_attention
+    useful = products + seen_in_vision + seen_in_text
+    dense = products + vision_attention + text_attention
     tile_mask = 2 * images * padded * padded  # transformers forms it as a column times a row.
     once = embedding + tile_mask + rotary_angles(TOKENS, head_dim)
     scores_again = (vision_attention + text_attention) // 2
@@ -266,9 +273,9 @@ def mllama_phases(config, reentrant):
     # backward needs, which is before a layer's last product unless a gate follows that.
     recompute = text_products + text_attention - (0 if reentrant else self_layers * mlp_matrix)
     return {
-        "forward": Counts(once + useful, once + dense, once + useful),
+        "forward": Counts(once + useful, once + dense, once + dense),
         "backward": Counts(
-            embedding + 2 * useful, embedding + 2 * dense, embedding + 2 * useful + scores_again
+            embedding + 2 * useful, embedding + 2 * dense, embedding + 2 * dense + scores_again
         ),
         "recompute": Counts(executed=recompute),
     }
@@ -276,7 +283,7 @@ def mllama_phases(config, reentrant):
 
 @pytest.mark.filterwarnings("ignore:`hidden_state` is deprecated")
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_mllama_equals_its_formula_after_1_step_and_after_15(reentrant):
+def test_padded_mllama_equals_its_formula_after_1_step_and_after_15(reentrant):
     model, batch = checkpointed_mllama(reentrant)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     reports = {}
@@ -293,7 +300,7 @@ def test_mllama_equals_its_formula_after_1_step_and_after_15(reentrant):
     per_step = Counts(*map(sum, zip(*expected.values(), strict=True)))
     for steps, report in reports.items():
         figures = report["per_step"]
-        assert (report["steps"], report["uncounted"]) == (steps, {})
+        assert (report["steps"], report["uncounted"], report["bounds"]) == (steps, {}, {})
         assert {phase: in_phase(figures, phase) for phase in figures["by_phase"]} == expected
         assert Counts(*(figures[count] for count in Counts._fields)) == per_step
     assert meter.total() == 15 * per_step.useful

@@ -87,7 +87,15 @@ def test_given_model_flops_replace_the_count_in_mfu_alone(host):
         ("NVIDIA H200", 1 / 989 + 1 / 1979),
         ("NVIDIA H100 PCIe", 1 / 756 + 1 / 1513),
         ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", None),
-        ("NVIDIA GeForce RTX 4090", None),
+        ("NVIDIA GH200 480GB", 1 / 989 + 1 / 1979),
+        ("NVIDIA GH200 144G HBM3e", 1 / 989 + 1 / 1979),
+        ("NVIDIA H800", 1 / 989 + 1 / 1979),
+        ("NVIDIA H20", 1 / 148 + 1 / 296),
+        ("NVIDIA B200", 1 / 2250 + 1 / 4500),
+        ("NVIDIA L40S", 1 / 362 + 1 / 733),
+        ("NVIDIA GeForce RTX 4090", 1 / 165.2 + 1 / 330.3),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+        ("NVIDIA A100-SXM4-80GB", None),  # It has no FP8.
     ],
 )
 def test_gpus_are_rated_side_by_side_and_without_the_cpu(monkeypatch, card, mfu):
@@ -99,6 +107,41 @@ def test_gpus_are_rated_side_by_side_and_without_the_cpu(monkeypatch, card, mfu)
     rates = Rating(peaks.Peaks(None), None).rates(rows, devices, seconds=1, steps=1)
     assert rates["useful_tflops"] == 4
     assert rates["mfu"] == pytest.approx(mfu)
+
+
+@pytest.mark.parametrize(
+    "card", ["A100-SXM4-40GB", "NVIDIA A100 80GB PCIe", "NVIDIA A100-PCIE-40GB"]
+)
+def test_every_a100_has_its_peak(monkeypatch, card):
+    monkeypatch.setattr(peaks, "device_name", lambda _device: card)
+    assert peaks.Peaks(None).of("cuda:0", "bfloat16") == 312
+
+
+@pytest.mark.parametrize("steps", [10, 200])
+def test_a_stall_does_not_decide_the_headline(host, steps):
+    seconds = [30, 60, *[1] * (steps - 3), 3]
+    meter = run_steps(host, seconds, warm_up_steps=1, peak_tflops=10 * PRODUCT / TERA)
+    summary = meter.to_dict()
+    assert (summary["per_step"]["seconds"], summary["mfu"]) == pytest.approx((1, 0.5))
+    assert summary["stalls"] == {"steps": 2, "seconds": 59 + 2}
+    assert (summary["whole_run"]["steps"], summary["whole_run"]["seconds"]) == (steps, sum(seconds))
+    assert summary["whole_run"]["mfu"] == pytest.approx(0.5 * steps / sum(seconds))
+    assert "2 stalls, which lost 61.00 s" in meter.report()
+    assert meter.to_dict() == summary
+
+
+def test_longer_batches_and_small_delays_are_no_stalls(host):
+    with FlopMeter() as meter:
+        for size, seconds in [(1, 1), (2, 2), (8, 8), (1, 2), (2, 2.9), (3, 3)]:
+            product(size)
+            host.seconds += seconds
+            meter.step()
+    assert meter.to_dict()["stalls"] == {"steps": 0, "seconds": 0}
+    assert run_steps(host, [0.001, 0.001, 0.009]).to_dict()["stalls"]["steps"] == 0
+
+
+def test_a_run_that_slows_down_for_good_does_not_stall_for_good(host):
+    assert run_steps(host, [1] * 300 + [2] * 300).to_dict()["stalls"]["steps"] < 32
 
 
 def test_the_report_says_what_it_covers_and_json_is_the_dict():

@@ -21,6 +21,28 @@ def alike(flops):
     return Counts(flops, flops, flops)
 
 
+def visible(q_len, kv_len, left=None, right=None, from_end=False):
+    """The keys within `left` before and `right` after each query's place on the diagonal."""
+    ahead = torch.arange(kv_len) - torch.arange(q_len)[:, None] - from_end * (kv_len - q_len)
+    mask = torch.ones(q_len, kv_len, dtype=torch.bool)
+    if left is not None:
+        mask &= ahead >= -left
+    if right is not None:
+        mask &= ahead <= right
+    return mask
+
+
+def fused(masks, heads, key_dim, value_dim):
+    """Both passes of a kernel that skips hidden pairs, and forms the scores again in backward."""
+    seen, every = sum(int(mask.sum()) for mask in masks), sum(mask.numel() for mask in masks)
+    scores, mixing = 2 * heads * key_dim, 2 * heads * value_dim
+    useful, conventional = seen * (scores + mixing), every * (scores + mixing)
+    return (
+        Counts(useful, conventional, useful),
+        Counts(2 * useful, 2 * conventional, 2 * useful + seen * scores),
+    )
+
+
 def in_phase(figures, phase):
     return Counts(**figures["by_phase"].get(phase, {}))
 
@@ -33,7 +55,7 @@ class Reading:
         self.passes = self.forward, self.backward
         self.by_op = {op: Counts(**counts) for op, counts in region["by_op"].items()}
         self.dtypes = set(region["by_dtype"])
-        self.is_upper_bound = any("upper bound" in note for note in report["notes"])
+        self.is_upper_bound = report["bounds"].get("useful") == "upper"
 
 
 def backpropagate(result):

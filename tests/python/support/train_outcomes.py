@@ -20,6 +20,7 @@ def outcome(times, repeats=None, served=4, peak_bytes=1000, layers=(0, 0), first
     return step_figures(steps) | {
         "status": "ok",
         "mfu": 0.4,
+        "mfu_bound": None,
         "profile": {"attention_ms": 1.0, "copies_ms": 0.1, "backends": ["cuDNN"]},
         "first_step_ms": first_ms,
         "layer_calls": dict(zip(("served", "handed_back"), layers, strict=True)),

@@ -32,6 +32,7 @@ class Job:
     device: str = "cuda"
     width: int = 768
     is_steady: bool = False  # The GPU sets its pace, so a quarter of the rounds tell as much.
+    is_padded: bool = False  # Its attention then has a mask, whose pairs a meter counts.
 
     def rounds(self, asked: int) -> int:
         """How many it runs."""
@@ -41,10 +42,14 @@ class Job:
     def name(self) -> str:
         """Its label in the table."""
         model = "GPT-2" if self.width == Job.width else f"GPT-2 of width {self.width}"
-        return f"{model}, {self.batch} x {self.length}"
+        return f"{model}, {self.batch} x {self.length}{', padded' if self.is_padded else ''}"
 
 
-GPU_JOBS = (Job(batch=12, length=1024, is_steady=True), Job(batch=2, length=256))
+GPU_JOBS = (
+    Job(batch=12, length=1024, is_steady=True),
+    Job(batch=12, length=1024, is_steady=True, is_padded=True),
+    Job(batch=2, length=256),
+)
 CPU_JOBS = (Job(batch=1, length=8, device="cpu", width=48),)
 
 
@@ -62,12 +67,14 @@ class Training:
         with torch.device(job.device):
             self.model: torch.nn.Module = transformers.GPT2LMHeadModel(config).to(dtype).train()
             self._tokens = torch.randint(vocab_size, (job.batch, job.length))
+            lengths = torch.randint(job.length // 2, job.length, (job.batch, 1))
+            self._mask = (torch.arange(job.length) < lengths).long() if job.is_padded else None
         self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6, fused=True)
 
     def turn(self, meter: tilewave.FlopMeter | None) -> None:
         """A few steps, and a meter's rates for the last."""
         for _ in range(_STEPS_PER_TURN):
-            logits = self.model(input_ids=self._tokens).logits
+            logits = self.model(input_ids=self._tokens, attention_mask=self._mask).logits
             loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), self._tokens.flatten())
             torch.autograd.backward(loss)
             self._optimizer.step()

@@ -110,8 +110,10 @@ def _profile(run: Run) -> Json:
         raise WrongResultError("tilewave served some of its calls")
     if run.name not in (names.FUSED, names.NO_LOGITS) and any(layers.values()):
         raise WrongResultError("some of its layers were fused")
+    metered = run.meter.to_dict()["whole_run"]
     return {
-        "mfu": run.meter.to_dict()["mfu"],
+        "mfu": metered["mfu"],
+        "mfu_bound": metered["bounds"].get("mfu"),
         "first_step_ms": run.first_step_ms,
         "profile": asdict(breakdown),
         "model_calls": None if run.name == names.COMPILED else dict(run.model_calls),

@@ -6,6 +6,7 @@ from functools import partial
 from rich.console import Console
 
 from tilewave._commands.terminal import figures_table
+from tilewave._meter.bounds import marked
 from tilewave.bench.output import Json
 from tilewave.bench.tables import cell, contender_rows, print_environment, print_table
 from tilewave.bench.train import names
@@ -43,7 +44,7 @@ def print_job(row: Json, console: Console) -> None:
 
 def _job_cells(speed_ups: Json, name: str, result: Json) -> Iterator[str]:
     yield f"{result['tokens_per_second']:,.0f}"
-    yield cell(result["mfu"], "{:.1%}")
+    yield marked(cell(result["mfu"], "{:.1%}"), result["mfu_bound"])
     yield _gib(result)
     yield f"{result['first_step_ms'] / 1e3:.1f}"
     yield f"{result['slowest_step_ms']:,.1f}"

@@ -1,13 +1,15 @@
-// PyTorch's fused attention operators, and ours.
+// The fused attention operators of PyTorch, of FlashAttention's packages, and ours.
 #include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <stdexcept>
 #include <utility>
 #include <vector>
 
 #include "meter/formulas/formulas.h"
+#include "meter/pairs.h"
 
 namespace tilewave::binding::meter {
 namespace {
@@ -16,10 +18,9 @@ namespace {
 struct Convention {
   bool tokens_first = false;  // [batch, tokens, heads, dim], not [batch, heads, tokens, dim].
   bool bottom_right = false;
-  bool is_ours = false;  // PyTorch's operators put tokens first whenever they are packed.
+  bool is_ours = false;       // PyTorch's operators put tokens first whenever they are packed.
+  bool skips_hidden = false;  // Whether it skips the pairs that a mask hides.
 };
-
-using PassWork = Work (*)(const AttentionSizes&);
 
 Band band_of(const Arguments& arguments, Convention convention) {
   constexpr std::int64_t kFromBottomRight = 2;
@@ -75,9 +76,9 @@ void count_packed(Entry& entry, const Arguments& arguments, PassWork pass_work,
                   .conventional = std::min(entry.work.conventional, whole.conventional),
                   .executed = std::min(entry.work.executed, whole.executed)};
   }
-  entry.dependence = {
-      .tensors = {starts, arguments.any_tensor({"cum_seq_k", "cu_seqlens_k"}), used_keys},
-      .work = [=](const Integers& values) { return packed_work(pass_work, sizes, values); }};
+  entry.dependence =
+      dependence_on({starts, arguments.any_tensor({"cum_seq_k", "cu_seqlens_k"}), used_keys},
+                    [=](const Integers& values) { return packed_work(pass_work, sizes, values); });
 }
 
 template <PassWork kPassWork, Convention kConvention>
@@ -101,11 +102,34 @@ Entry attention(const Arguments& arguments) {
   entry.key.op = kAttention;
   // Fused float32 attention runs on tensor cores, and can pass the peak of float32 itself.
   if (q.is_cuda() && q.scalar_type() == at::kFloat) entry.key.dtype = "tf32";
-  if (arguments.any_tensor({"attn_bias", "attn_mask", "bias", "mask"}).defined()) {
-    entry.key.basis = Basis::kUnreadMask;
+  const at::Tensor mask = arguments.any_tensor({"attn_bias", "attn_mask", "bias", "mask"});
+  if (is_packed) {
+    if (mask.defined()) entry.key.basis = Basis::kUnreadMask;
+    count_packed(entry, arguments, kPassWork, sizes, starts);
+  } else if (mask.defined()) {
+    const Work per_pair = work_per_pair(kPassWork, sizes);
+    if (kConvention.skips_hidden) entry.executed_per_pair = per_pair.executed;
+    // Inductor refills its buffers with no change of version, but not those that it has saved.
+    const Reuse reuse = entry.is_forward_op ? Reuse::kForbidden : Reuse::kAllowed;
+    depend_on_pairs(entry, per_pair.useful, [=] { return count_visible(mask, sizes, reuse, q); });
   }
-  if (is_packed) count_packed(entry, arguments, kPassWork, sizes, starts);
   return entry;
+}
+
+// It has no formula for a KV cache, for chunks, or for lengths that are given row by row.
+template <PassWork kPassWork>
+Entry flash_package(const Arguments& arguments) {
+  const bool is_packed = arguments.tensor("cu_seqlens_q").defined();
+  if (arguments
+          .any_tensor({"block_table", "page_table", "kv_batch_idx", "leftpad_k", "k_new", "qv",
+                       "q_v", "seqused_q", "sequed_q", "sequed_k"})
+          .defined() ||
+      arguments.integer("attention_chunk").value_or(0) != 0 ||
+      is_packed != arguments.tensor("cu_seqlens_k").defined() ||
+      (!is_packed && arguments.tensor("seqused_k").defined())) {
+    throw std::invalid_argument("no formula");
+  }
+  return attention<kPassWork, Convention{.tokens_first = true, .bottom_right = true}>(arguments);
 }
 
 // The inference path of nn.MultiheadAttention, which pads nested inputs and then masks them.
@@ -122,7 +146,8 @@ constexpr Formula kAttentionForward = attention<attention_forward_work, kConvent
 template <Convention kConvention = {}>
 constexpr Formula kAttentionBackward = attention<attention_backward_work, kConvention>;
 
-constexpr Convention kOurs{.is_ours = true};
+constexpr Convention kOurs{.is_ours = true, .skips_hidden = true};
+constexpr Convention kOurFallback{.is_ours = true};
 constexpr Convention kFlash{.bottom_right = true};
 constexpr Convention kInnerFlash{.tokens_first = true, .bottom_right = true};
 constexpr Convention kInnerEfficient{.tokens_first = true};
@@ -130,8 +155,8 @@ constexpr Convention kInnerEfficient{.tokens_first = true};
 constexpr auto kAttentionFormulas = std::to_array<NamedFormula>({
     {"tilewave::attention", kAttentionForward<kOurs>},
     {"tilewave::attention_backward", kAttentionBackward<kOurs>},
-    {"tilewave::_fallback", kAttentionForward<kOurs>},
-    {"tilewave::_fallback_backward", kAttentionBackward<kOurs>},
+    {"tilewave::_fallback", kAttentionForward<kOurFallback>},
+    {"tilewave::_fallback_backward", kAttentionBackward<kOurFallback>},
     {"aten::_scaled_dot_product_cudnn_attention", kAttentionForward<>},
     {"aten::_scaled_dot_product_cudnn_attention_backward", kAttentionBackward<>},
     {"aten::_scaled_dot_product_efficient_attention", kAttentionForward<>},
@@ -154,5 +179,23 @@ constexpr auto kAttentionFormulas = std::to_array<NamedFormula>({
 }  // namespace
 
 std::span<const NamedFormula> attention_formulas() { return kAttentionFormulas; }
+
+Formula flash_package_formula(std::string_view op) {
+  const std::size_t end = op.find("::");
+  if (end == std::string_view::npos ||
+      op.substr(0, end).find("flash_attn") == std::string_view::npos) {
+    return nullptr;
+  }
+  const auto is_one_of = [&](std::initializer_list<std::string_view> names) {
+    return std::ranges::count(names, op.substr(end + 2)) != 0;
+  };
+  if (is_one_of({"_flash_attn_forward", "_flash_attn_varlen_forward", "fwd", "varlen_fwd"})) {
+    return flash_package<attention_forward_work>;
+  }
+  if (is_one_of({"_flash_attn_backward", "_flash_attn_varlen_backward", "bwd", "varlen_bwd"})) {
+    return flash_package<attention_backward_work>;
+  }
+  return nullptr;
+}
 
 }  // namespace tilewave::binding::meter

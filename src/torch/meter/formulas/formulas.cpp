@@ -30,7 +30,7 @@ Formula find_formula(std::string_view op) {
     const auto found = std::ranges::find(family, op, &NamedFormula::op);
     if (found != family.end()) return found->formula;
   }
-  return nullptr;
+  return flash_package_formula(op);
 }
 
 Key key_of(const at::Tensor& operand, at::Float32Op kind) {

@@ -25,8 +25,12 @@ std::span<const NamedFormula> convolution_formulas();
 std::span<const NamedFormula> recurrent_formulas();
 std::span<const NamedFormula> attention_formulas();
 
+// For the operators of FlashAttention's packages, whose namespaces differ from build to build.
+Formula flash_package_formula(std::string_view op);
+
 // A product in which each element of `left` meets so many columns of the other operand.
 Entry product(const at::Tensor& left, Flops columns);
+Entry product(const at::Tensor& left, const at::Tensor& right);
 
 // Null if there is none.
 Formula find_formula(std::string_view op);

@@ -17,7 +17,7 @@ const at::Tensor& operand(const Arguments& arguments, std::size_t index) {
 // With or without a batch. The operands follow one another, from position `kLeft`.
 template <std::size_t kLeft>
 Entry matrix_product(const Arguments& arguments) {
-  return product(operand(arguments, kLeft), operand(arguments, kLeft + 1).size(-1));
+  return product(operand(arguments, kLeft), operand(arguments, kLeft + 1));
 }
 
 template <std::size_t kLeft>
@@ -54,10 +54,10 @@ Entry grouped_product(const Arguments& arguments) {
   }
   if (split == 0) return entry;
   const Flops per_index = entry.work.executed / split;
-  entry.dependence = {.tensors = {ends}, .work = [=](const Integers& values) {
-                        const std::int64_t end = values[0].empty() ? 0 : values[0].back();
-                        return Work::dense(per_index * std::clamp<std::int64_t>(end, 0, split));
-                      }};
+  entry.dependence = dependence_on({ends}, [=](const Integers& values) {
+    const std::int64_t end = values[0].empty() ? 0 : values[0].back();
+    return Work::dense(per_index * std::clamp<std::int64_t>(end, 0, split));
+  });
   return entry;
 }
 
@@ -66,13 +66,13 @@ Entry routed_product(const Arguments& arguments) {
   const at::Tensor& left = operand(arguments, 0);
   const Flops per_row = multiply_adds(left, left.size(1) * operand(arguments, 1).size(-1)).executed;
   const auto size = [&](const char* name) { return arguments.integer(name).value_or(0); };
-  return {.key = key_of(left, at::Float32Op::MATMUL),
-          .work = Work::dense(per_row * size("tokens") * size("top_k")),
-          .dependence = {.tensors = {arguments.tensor("tables").narrow(0, 0, size("experts"))},
-                         .work = [=](const Integers& counts) {
-                           return Work::dense(per_row *
-                                              std::reduce(counts[0].begin(), counts[0].end()));
-                         }}};
+  return {
+      .key = key_of(left, at::Float32Op::MATMUL),
+      .work = Work::dense(per_row * size("tokens") * size("top_k")),
+      .dependence = dependence_on(
+          {arguments.tensor("tables").narrow(0, 0, size("experts"))}, [=](const Integers& counts) {
+            return Work::dense(per_row * std::reduce(counts[0].begin(), counts[0].end()));
+          })};
 }
 
 constexpr auto kProductFormulas = std::to_array<NamedFormula>({
@@ -110,6 +110,14 @@ Entry product(const at::Tensor& left, Flops columns) {
   const int per_element = left.scalar_type() == at::kFloat4_e2m1fn_x2 ? 2 : 1;
   return {.key = key_of(left, at::Float32Op::MATMUL),
           .work = multiply_adds(left, columns * left.numel() * per_element)};
+}
+
+Entry product(const at::Tensor& left, const at::Tensor& right) {
+  Entry entry = product(left, right.size(-1));
+  if (left.layout() == at::kStrided && right.layout() == at::kStrided) {
+    entry.form = {left.size(-1), left.stride(-1) == 1, right.stride(-1) == 1};
+  }
+  return entry;
 }
 
 std::span<const NamedFormula> product_formulas() { return kProductFormulas; }

@@ -1,0 +1,145 @@
+#include "meter/pairs.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/gt.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <utility>
+
+#include "common/tensors.h"
+#include "meter/shared_counts.h"
+#include "meter/unobserved.h"
+
+namespace tilewave::binding::meter {
+namespace {
+
+// -10,000, the mildest of the numbers that people write for "hidden", as bfloat16 rounds it.
+constexpr double kHighestHiding = -9984;
+
+// So many flags stay in a GPU's L2 cache until they are summed.
+constexpr std::int64_t kFlagsAtOnce = 1 << 24;
+
+// PyTorch sums booleans by way of an int64 copy, eight times their size. So these are added eight
+// at a time as the bytes of an int64, in runs too short for a byte to overflow.
+class Flags {
+ public:
+  Flags(c10::IntArrayRef sizes, c10::Device device) {
+    const std::int64_t count = c10::multiply_integers(sizes);
+    const std::int64_t runs = (count + kRunBytes - 1) / kRunBytes;
+    bytes_ = at::empty({runs * kRunBytes}, at::device(device).dtype(at::kBool));
+    if (count % kRunBytes != 0) bytes_.slice(0, count).zero_();
+    flags = bytes_.slice(0, 0, count).view(sizes);
+  }
+
+  at::Tensor count() const {
+    return bytes_.view(at::kLong).view({-1, kRunBytes / 8}).sum(1).view(at::kByte).sum();
+  }
+
+  at::Tensor flags;
+
+ private:
+  static constexpr std::int64_t kRunBytes = 512;
+  at::Tensor bytes_;
+};
+
+// Sets `repeats` to how many of the call's pairs each counted one stands for.
+at::Tensor count_in_entries(at::Tensor mask, const AttentionSizes& sizes, std::int64_t& repeats) {
+  while (mask.dim() < 2) mask = mask.unsqueeze(0);
+  mask = unexpanded(mask, mask.dim());
+  const auto& [left, right, bottom_right] = sizes.band;
+  c10::DimVector shape(mask.sizes());
+  std::int64_t& rows = shape[shape.size() - 2];
+  if (left || right) {
+    rows = sizes.q_len;
+    shape.back() = sizes.kv_len;
+    mask = mask.expand(shape);
+  }
+  repeats = sizes.heads * sizes.q_len * sizes.kv_len / mask.numel();
+
+  const std::int64_t farthest = sizes.q_len + sizes.kv_len;
+  const std::int64_t at_once = std::max<std::int64_t>(kFlagsAtOnce / (mask.numel() / rows), 1);
+  at::Tensor total;
+  for (std::int64_t first = 0; first < mask.size(-2); first += at_once) {
+    const at::Tensor part = mask.slice(-2, first, first + at_once);
+    Flags visible(part.sizes(), part.device());
+    if (part.scalar_type() == at::kBool) {
+      visible.flags.copy_(part);
+    } else {
+      at::gt_out(visible.flags, part, kHighestHiding);
+    }
+    const std::int64_t diagonal = first + (bottom_right ? sizes.kv_len - sizes.q_len : 0);
+    if (right) visible.flags.tril_(diagonal + std::min(*right, farthest));
+    if (left) visible.flags.triu_(diagonal - std::min(*left, farthest));
+    total = total.defined() ? total.add_(visible.count()) : visible.count();
+  }
+  return total;
+}
+
+at::Tensor count_in_summary(const at::Tensor& summary, const AttentionSizes& sizes) {
+  using Side = std::optional<std::int64_t>;
+  static const auto op =
+      c10::Dispatcher::singleton()
+          .findSchemaOrThrow("tilewave::_count_pairs", "")
+          .typed<at::Tensor(const at::Tensor&, std::int64_t, std::int64_t, Side, Side, bool)>();
+  const auto& [left, right, bottom_right] = sizes.band;
+  return op.call(summary, sizes.q_len, sizes.kv_len, left, right, bottom_right);
+}
+
+DeviceValues count_anew(const at::Tensor& mask, const AttentionSizes& sizes) {
+  if (!DeviceValues::can_read(mask.device())) return {};
+  const Unobserved unobserved;
+  if (sizes.heads == 0 || sizes.q_len == 0 || sizes.kv_len == 0) {
+    return DeviceValues::of({at::zeros({}, at::kLong)});
+  }
+  std::int64_t repeats = 1;
+  at::Tensor count;
+  if (mask.scalar_type() == at::kInt) {
+    repeats = sizes.heads / (mask.size(0) * mask.size(1));
+    count = count_in_summary(mask, sizes);
+  } else {
+    count = count_in_entries(mask, sizes, repeats);
+  }
+  return DeviceValues::of({repeats == 1 ? count : count.mul_(repeats)});
+}
+
+}  // namespace
+
+at::Tensor count_true(const at::Tensor& flags) {
+  const Unobserved unobserved;
+  Flags copy(flags.sizes(), flags.device());
+  copy.flags.copy_(flags);
+  return copy.count();
+}
+
+DeviceValues count_visible(const at::Tensor& mask, const AttentionSizes& sizes, Reuse reuse,
+                           const at::Tensor& query) {
+  const Band& band = sizes.band;
+  const MaskState state(query.defined() ? Tensors{mask, query} : Tensors{mask},
+                        {sizes.heads, sizes.q_len, sizes.kv_len, band.left.value_or(-1),
+                         band.right.value_or(-1), band.bottom_right ? 1 : 0});
+  DeviceValues count = reuse == Reuse::kAllowed ? state.find() : DeviceValues();
+  if (!count) {
+    count = count_anew(mask, sizes);
+    state.keep(count);
+  }
+  return count;
+}
+
+void depend_on_pairs(Entry& entry, Flops useful_per_pair, std::function<DeviceValues()> count) {
+  entry.dependence = {
+      .values = std::move(count),
+      .work =
+          [=, bound = entry.work, executed = entry.executed_per_pair](const Integers& values) {
+            const auto pairs = static_cast<Flops>(values[0][0]);
+            return Work{.useful = pairs * useful_per_pair,
+                        .conventional = bound.conventional,
+                        .executed = executed != 0 ? pairs * executed : bound.executed};
+          },
+      .if_unread = Basis::kUnreadMask};
+}
+
+}  // namespace tilewave::binding::meter
