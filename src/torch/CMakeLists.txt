@@ -48,6 +48,7 @@ set(meter_sources
   meter/pairs.cpp
   meter/python_calls.cpp
   meter/python_stack.cpp
+  meter/recomputation.cpp
   meter/recorder.cpp
   meter/shared_counts.cpp
   meter/streams.cpp

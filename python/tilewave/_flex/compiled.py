@@ -83,6 +83,15 @@ _define(
 )
 
 
+def _copy_with_strides(counts: Tensor) -> Tensor:
+    """PyTorch's kernels read the counts of full blocks by these strides, even if one is 0."""
+    last = sum(
+        (size - 1) * stride for size, stride in zip(counts.shape, counts.stride(), strict=True)
+    )
+    memory = counts.as_strided([last + 1 if counts.numel() else 0], [1]).clone()
+    return memory.as_strided(counts.shape, counts.stride())
+
+
 def _on_pytorch(
     counts: Tensor,
     inputs: list[Tensor],
@@ -104,7 +113,7 @@ def _on_pytorch(
             is_fused=True,
             identity=([*lists, *tensors] if is_lasting else [], f"{source} {block} {numbers}"),
         )
-    return counts.clone()
+    return _copy_with_strides(counts)
 
 
 _ON_PYTORCH = "tilewave::_flex_on_pytorch"
@@ -114,7 +123,9 @@ torch.library.define(
     f"{_LAST_ARGUMENTS}) -> Tensor",
 )
 torch.library.impl(_ON_PYTORCH, "default", _on_pytorch)
-torch.library.register_fake(_ON_PYTORCH, lambda counts, *_: counts.clone())
+torch.library.register_fake(
+    _ON_PYTORCH, lambda counts, *_: counts.new_empty_strided(counts.shape, counts.stride())
+)
 
 
 def _last_arguments(

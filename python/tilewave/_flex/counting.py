@@ -28,11 +28,13 @@ def record(
     pairs = _Pairs(identity[0], f"{identity[1]} {q.shape[:3]} {k.size(2)}")
     if mask is not None and q.numel() and k.numel() and pairs.is_wanted(q):
         with torch.no_grad():
-            pairs.set(_visible_pairs(mask, q, k))
+            pairs.set(_visible_pairs(mask, q, k, follows_lists=is_fused))
     pairs.record(inputs, is_backward, is_masked, is_fused)
 
 
-def _visible_pairs(mask: BlockMask, q: Tensor, k: Tensor) -> Tensor:
+def _visible_pairs(mask: BlockMask, q: Tensor, k: Tensor, *, follows_lists: bool) -> Tensor:
+    """PyTorch's unfused FlexAttention ignores the lists."""
+
     def up_to(end: int) -> Tensor:
         return torch.arange(end, dtype=torch.int32, device=q.device)
 
@@ -47,7 +49,9 @@ def _visible_pairs(mask: BlockMask, q: Tensor, k: Tensor) -> Tensor:
         return matrix[batch % matrix.size(0), head % matrix.size(1)].index_select(2, columns)
 
     partial, counts = listed(mask.partial), []
-    if mask.full is not None:
+    if not follows_lists:
+        partial.fill_(True)
+    elif mask.full is not None:
         counts.append(listed(mask.full).sum(2).index_select(1, rows).sum())
     at_once = max(_PAIRS_AT_ONCE // (len(planes) * len(keys)), 1)
     for first in range(0, len(queries), at_once):

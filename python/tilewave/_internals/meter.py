@@ -22,6 +22,10 @@ recomputation_hook = PART.declare("torch.utils.checkpoint:_recomputation_hook")
 compiled_graph = PART.declare("torch._inductor.output_code:CompiledFxGraph")
 is_in_bad_fork = PART.declare("torch.cuda:_is_in_bad_fork")
 is_profiler_on = PART.declare("torch.autograd:_profiler_enabled")
+observe_operators = PART.declare("torch.autograd:_enable_record_function")
+# Every profiler calls this as it starts.
+PREPARE_PROFILER = "_prepare_trace"
+PART.declare(f"torch.autograd.profiler:profile.{PREPARE_PROFILER}")
 # Whether this process uses a GPU. Asking it anything else would start a context on it.
 has_context: Callable[[int], bool] = (
     PART.declare("torch._C:_cuda_hasPrimaryContext").peek()

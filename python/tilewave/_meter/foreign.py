@@ -5,8 +5,10 @@ compile again at each meter.
 """
 
 import re
+import sys
 from collections.abc import Callable
 from functools import cache, partial, wraps
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -57,7 +59,11 @@ def _name_entry_points(pattern: str, module: Any) -> None:
     if not names:
         raise AttributeError(pattern)  # It is still being imported.
     for name in filter(lambda name: callable(getattr(module, name)), names):
+        original = getattr(module, name)
         _wrap(module, name, partial(call, f"{module.__name__}.{name}"))
+        for other in list(sys.modules.values()):  # These may have imported it by its name.
+            if type(other) is ModuleType and vars(other).get(name) is original:
+                setattr(other, name, getattr(module, name))
 
 
 @never_compiled

@@ -19,7 +19,7 @@ from tilewave._meter.ledger import Account, Interval, Ledger
 from tilewave._meter.native import COUNTS, Count, Recorder, Tally, as_rows, new_tally, total
 from tilewave._meter.peaks import GivenPeaks, Peaks
 from tilewave._meter.plot import plot_history
-from tilewave._meter.profiling import Profiling, summarise_profile
+from tilewave._meter.profiling import TOO_FEW_STEPS, Profiling, summarise_profile
 from tilewave._meter.rates import Rating, rated_devices
 from tilewave._meter.summary import summarise
 from tilewave._meter.watchers import displaced_operators, watchers
@@ -44,7 +44,7 @@ class _Block:
             undo.callback(self._recorder.close)
             Recorder.install()
             if profiling is not None:
-                undo.callback(profiling.cancel)
+                undo.callback(profiling.finish, TOO_FEW_STEPS)
             self.event_counts = watchers.event_counts()
             self.start = Instant()
             self._peeked: Tally | None = None
@@ -85,7 +85,7 @@ class FlopMeter:
         model: gives the split by module. Work outside it is counted too.
         peak_tflops: the device's dense peak, as one number or as a dict by dtype. The default is
             TILEWAVE_PEAK_TFLOPS, or else the known peak of the GPU.
-        warm_up_steps: how many first steps to leave out of the mean. Steps in which
+        warm_up_steps: how many first steps to leave out of the steady step. Steps in which
             `torch.compile` compiled something, or a CUDA graph was captured, are always left
             out.
         model_flops: the useful FLOPs of one step, to take MFU from in place of the count.

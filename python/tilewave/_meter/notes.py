@@ -81,7 +81,6 @@ def _on_counts(summary: dict[str, Any], ledger: Ledger, rows: Sequence[Row]) -> 
         )
     if ledger.ran_compiled_code or any(row.in_compiled_backward for row in rows):
         yield (
-            "Compiled code ran. The recomputation in its backward is estimated, and a compiled "
-            "optimizer or compiled autograd counts as forward. If you use those, give model_flops "
-            "from an eager run."
+            "Compiled code ran. If it checkpoints frozen weights that autocast casts, or holds an "
+            "optimizer or compiled autograd, give model_flops from an eager run."
         )

@@ -6,12 +6,12 @@ from fractions import Fraction
 from typing import Any
 
 from tilewave._meter.bounds import bounds_of_counts
+from tilewave._meter.graphs import UNKNOWN_REPLAY
 from tilewave._meter.ledger import Account, Ledger
 from tilewave._meter.native import COUNTS, Row, as_rows, total
 from tilewave._meter.notes import notes_on
 from tilewave._meter.peaks import device_name
 from tilewave._meter.rates import rated_devices
-from tilewave._meter.watchers import UNKNOWN_REPLAY
 
 FORMAT_VERSION = 2
 

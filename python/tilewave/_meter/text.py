@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 
 from tilewave._commands.terminal import figures_table
-from tilewave._meter.bounds import SHARES, marked
+from tilewave._meter.bounds import SHARES, in_words, marked
 from tilewave._meter.native import COUNTS
 from tilewave._meter.summary import OUTSIDE_THE_MODEL, Json
 from tilewave._meter.units import duration, plural, printable, scaled
@@ -43,7 +43,9 @@ def render(summary: Json) -> str:
         console.print(f"Left out of it: {plural(stalls, 'stall')}, which lost {lost}")
     console.print("", _counts_table(summary, section))
     if section["by_op"]:
-        console.print("", _splits_table(section, "per step" if steps else "in all"))
+        console.print(
+            "", _splits_table(section, "per step" if steps else "in all", summary["bounds"])
+        )
     console.print()
     for note in summary["notes"]:
         console.print(_item("-", note))
@@ -116,8 +118,12 @@ def _profile_table(profile: Json) -> Table:
     return table
 
 
-def _splits_table(section: Json, covers: str) -> Table:
-    table = figures_table("Split", f"useful {covers}", f"executed {covers}", "of executed")
+def _splits_table(section: Json, covers: str, bounds: Json) -> Table:
+    headings = (
+        f"{count} {covers}{f', {in_words(bounds[count])}' if count in bounds else ''}"
+        for count in ("useful", "executed")
+    )
+    table = figures_table("Split", *headings, "of executed")
     splits = {name: section[f"by_{name}"] for name in ("phase", "op", "dtype")}
     if len(section["by_device"]) > 1:
         splits["device"] = section["by_device"]

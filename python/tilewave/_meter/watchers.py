@@ -6,9 +6,8 @@ The watchers are in place while any meter is open. Afterwards these are as they 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache, wraps
+from functools import lru_cache
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 
@@ -18,15 +17,13 @@ from tilewave._internals.attention import DYNAMO
 from tilewave._locks import state_lock
 from tilewave._meter.clock import is_capturing
 from tilewave._meter.foreign import name_call, watch_other_libraries
+from tilewave._meter.graphs import Graphs
 from tilewave._meter.inductor import uncounted_kernels
-from tilewave._meter.native import Recorder, Tally
+from tilewave._meter.native import Recorder
+from tilewave._meter.wrapping import wrap_method
 from tilewave._untraced import never_compiled
 
 _mark_recomputing = Recorder.mark_recomputing
-
-UNKNOWN_REPLAY = "a replay of a CUDA graph"
-# For the packed lengths and the counts of masks of one graph. Any past these are upper bounds.
-_LOG_VALUES = 1 << 18
 
 
 class EventCounts(NamedTuple):
@@ -35,29 +32,6 @@ class EventCounts(NamedTuple):
     compile_ns: float
     compiled_calls: int
     captures: int
-
-
-def _wrap(undo: ExitStack, owner: type, name: str, around: Callable[..., Any]) -> None:
-    """Have a method call `around` with the original and its arguments."""
-    original = getattr(owner, name)
-    is_inherited = name not in vars(owner)
-
-    @wraps(original)
-    @never_compiled
-    def wrapper(*args: object, **kwargs: object) -> object:
-        return around(original, *args, **kwargs)
-
-    def restore() -> None:
-        # If another library has wrapped ours meanwhile, both stay. Ours does no harm.
-        if vars(owner).get(name) is not wrapper:
-            return
-        if is_inherited:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
-
-    setattr(owner, name, wrapper)
-    undo.callback(restore)
 
 
 def _watch_recomputation(undo: ExitStack) -> None:
@@ -74,61 +48,8 @@ def _watch_recomputation(undo: ExitStack) -> None:
         _mark_recomputing(False)
         return original(hook, *exception)
 
-    _wrap(undo, internals.recomputation_hook.get(), "__enter__", begin)
-    _wrap(undo, internals.recomputation_hook.get(), "__exit__", end)
-
-
-class _Graphs:
-    """A replay calls no operator, so each one adds the tally of the graph's capture."""
-
-    def __init__(self) -> None:
-        self.captures = 0
-        self._recorders: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
-        # A graph writes to its log at each replay, with or without a meter.
-        self._logs: WeakKeyDictionary[object, torch.Tensor] = WeakKeyDictionary()
-        self._tallies: WeakKeyDictionary[object, Tally] = WeakKeyDictionary()
-
-    def are_being_captured(self) -> bool:
-        return bool(self._recorders)
-
-    def watch(self, undo: ExitStack) -> None:
-        _wrap(undo, torch.cuda.CUDAGraph, "capture_begin", self._begin)
-        _wrap(undo, torch.cuda.CUDAGraph, "capture_end", self._end)
-        _wrap(undo, torch.cuda.CUDAGraph, "replay", self._replay)
-        undo.callback(self._recorders.clear)
-
-    @never_compiled
-    def _begin(
-        self, original: Callable[..., None], graph: object, *args: Any, **kwargs: Any
-    ) -> None:
-        with state_lock:  # So none begins while a meter acts on having found none.
-            # It is made first, since Inductor lets nothing else stay in a graph's memory pool.
-            device = "cuda" if internals.uses_a_gpu() else "cpu"
-            log = torch.empty(_LOG_VALUES, dtype=torch.int64, device=device)
-            original(graph, *args, **kwargs)
-            self.captures += 1
-            self._tallies.pop(graph, None)
-            self._logs[graph], self._recorders[graph] = log, Recorder(False, log)
-
-    @never_compiled
-    def _end(self, original: Callable[..., None], graph: object) -> None:
-        try:
-            original(graph)
-        finally:
-            if (recorder := self._recorders.pop(graph, None)) is not None:
-                recorder.close()
-                self._tallies[graph] = recorder.cut()
-                if not recorder.uses_log():
-                    del self._logs[graph]
-
-    @never_compiled
-    def _replay(self, original: Callable[..., None], graph: object) -> None:
-        original(graph)
-        if (tally := self._tallies.get(graph)) is None:
-            Recorder.forget_counts()
-            name_call(UNKNOWN_REPLAY)
-        else:
-            tally.replay()
+    wrap_method(undo, internals.recomputation_hook.get(), "__enter__", begin)
+    wrap_method(undo, internals.recomputation_hook.get(), "__exit__", end)
 
 
 class _Compiler:
@@ -144,7 +65,7 @@ class _Compiler:
         if not self._counts_calls and (graph := internals.compiled_graph.peek()) is not None:
             self._counts_calls = True
             undo.callback(setattr, self, "_counts_calls", False)
-            _wrap(undo, graph, "__call__", self._call)
+            wrap_method(undo, graph, "__call__", self._call)
 
     def _begins(self, event: Any) -> None:
         # The calls in the recording of a CUDA graph are those of its replays.
@@ -181,7 +102,7 @@ class _Watchers:
     def __init__(self) -> None:
         self._meters = 0
         self._undo = ExitStack()
-        self._graphs = _Graphs()
+        self._graphs = Graphs()
         self._compiler = _Compiler(self._watch_compiler)
 
     @contextmanager

@@ -4,7 +4,6 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
-#include <algorithm>
 #include <string>
 #include <string_view>
 #include <typeinfo>
@@ -64,31 +63,11 @@ void record_forward(Entry& entry) {
     Labels::write(newest_node(), [&](Label& label, bool is_new) {
       // An operator on frozen inputs makes no node, and finds that of an earlier one.
       if (is_new) label.module = entry.key.module;
-      if (!is_in_function || !is_product(entry)) return;
-      const bool is_alike = label.forward_products == 0 || label.form == entry.form;
-      label.form = is_alike ? entry.form : ProductForm{};
-      label.forward_products += entry.work.executed;
+      if (is_in_function && is_product(entry)) label.products.add(entry);
     });
   }
   if (AttentionScope* scope = AttentionScope::current()) scope->claim(entry);
   Recorder::record(entry);
-}
-
-// The backward of a Python function, such as a compiled graph or a head that works in chunks, has
-// its recomputation mixed in. This gives that part of a product's work.
-Flops recomputed_part(Label& label, const Entry& entry) {
-  const Flops flops = entry.work.executed;
-  // No gradient has the form of the forward's products, if that is one and the same. The compiler
-  // changes layouts, so it is not judged by them.
-  if (!entry.key.in_compiled_backward && label.form.terms != 0 && label.form == entry.form &&
-      label.repeated_products + flops <= label.forward_products) {
-    label.repeated_products += flops;
-    return flops;
-  }
-  // The gradients of a product cost at most twice as much as it did.
-  const Flops spent = std::min(flops, (2 * label.forward_products) - label.backward_products);
-  label.backward_products += spent;
-  return flops - spent;
 }
 
 void record_backward(Entry& entry, const torch::autograd::Node& node) {
@@ -96,12 +75,12 @@ void record_backward(Entry& entry, const torch::autograd::Node& node) {
   Labels::visit(id_of(node), [&](Label& label) {
     const int task = torch::autograd::get_current_graph_task_id();
     const bool is_first_of_run = std::exchange(label.graph_task, task) != task;
-    if (is_first_of_run) label.backward_products = label.repeated_products = 0;
+    if (is_first_of_run) label.products.begin_backward();
     entry.key.module = label.module;
     if (label.attention) {
       (is_first_of_run ? *label.attention : ModelAttention{}).give_to(entry);
-    } else if (label.forward_products > 0 && is_product(entry) && is_python_function(node)) {
-      recomputed = recomputed_part(label, entry);
+    } else if (!label.products.is_empty() && is_product(entry) && is_python_function(node)) {
+      recomputed = label.products.recomputed(entry);
     }
   });
   if (entry.key.module != 0 && at::GradMode::is_enabled()) {  // For a second derivative.

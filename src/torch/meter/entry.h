@@ -52,21 +52,12 @@ inline DataDependence dependence_on(std::vector<at::Tensor> tensors,
   return {[tensors = std::move(tensors)] { return DeviceValues::of(tensors); }, std::move(work)};
 }
 
-// How a matrix product reads its operands. Each of its gradients transposes one of them.
-struct ProductForm {
-  std::int64_t terms = 0;  // In each sum. 0 if the form is unknown.
-  bool left_by_rows = false;
-  bool right_by_rows = false;
-
-  bool operator==(const ProductForm&) const = default;
-};
-
 struct Entry {
   Key key;
   Work work;  // With a dependence, its upper bound.
   DataDependence dependence = {};
   Flops executed_per_pair = 0;  // For an attention kernel that skips the pairs that a mask hides.
-  ProductForm form = {};
+  at::Tensor right = {};  // Of a matrix product: its second operand, which is usually a weight.
   bool is_forward_op = false;  // No derivative uses the operator, so a backward only repeats it.
   bool is_container = false;   // It has only a basis to give. The operators inside it are counted.
 };

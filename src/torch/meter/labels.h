@@ -13,6 +13,7 @@
 #include "common/state_lock.h"
 #include "meter/attention_scope.h"
 #include "meter/entry.h"
+#include "meter/recomputation.h"
 
 namespace tilewave::binding::meter {
 
@@ -24,13 +25,9 @@ struct Label {
   std::optional<ModelAttention> attention;
 
   // The matrix products in the forward of a custom function, such as a compiled graph.
-  Flops forward_products = 0;
-  ProductForm form;  // If they all have the same.
+  ForwardProducts products;
 
-  // A node runs again if its graph is kept. These describe its latest run.
-  int graph_task = -1;
-  Flops backward_products = 0;
-  Flops repeated_products = 0;
+  int graph_task = -1;  // Of its latest run. A node runs again if its graph is kept.
 };
 
 // The labels of the newest nodes.

@@ -37,14 +37,16 @@ const Interpreter* python = nullptr;
 
 using Reference = std::unique_ptr<void, decltype([](void* object) { python->drop(object); })>;
 
-// Null unless the frame is that of a known module.
-void* module_of(void* frame) {
-  if (Reference(python->code_of(frame)).get() != python->module_code) return nullptr;
+// 0 unless the frame is that of a known module.
+std::int64_t module_of(void* frame) {
+  if (Reference(python->code_of(frame)).get() != python->module_code) return 0;
   const Reference locals(python->attribute(frame, python->f_locals));
   const Reference module(locals ? python->item(locals.get(), python->self) : nullptr);
   const Reference id(module ? python->id_of(module.get()) : nullptr);
   if (!id) python->clear_error();
-  return id && python->contains(python->known, id.get()) == 1 ? module.get() : nullptr;
+  return id && python->contains(python->known, id.get()) == 1
+             ? std::bit_cast<std::int64_t>(module.get())
+             : 0;
 }
 
 }  // namespace
@@ -57,17 +59,17 @@ void describe_module_frames(std::int64_t code, std::int64_t known, std::int64_t 
 
 std::int64_t running_module() {
   const int gil_state = python->take_gil();
-  void* module = nullptr;
+  std::int64_t module = 0;
   {
     Reference caller;  // The top frame is only borrowed.
     for (void* frame = python->top_frame(); frame != nullptr; frame = caller.get()) {
       module = module_of(frame);
-      if (module != nullptr) break;
+      if (module != 0) break;
       caller.reset(python->caller_of(frame));
     }
   }
   python->release_gil(gil_state);
-  return std::bit_cast<std::int64_t>(module);
+  return module;
 }
 
 }  // namespace tilewave::binding::meter

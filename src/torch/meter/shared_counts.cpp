@@ -30,7 +30,9 @@ MaskState::MaskState(const std::vector<at::Tensor>& tensors, std::vector<std::in
                      std::string text)
     : numbers_(std::move(numbers)), text_(std::move(text)) {
   for (const at::Tensor& tensor : tensors) {
-    has_versions_ = has_versions_ && !tensor.is_inference() && tensor.has_storage();
+    // Memory that cannot be resized is shared with another library, such as NumPy.
+    has_versions_ = !tensor.is_inference() && tensor.has_storage() &&
+                    (tensor.is_cuda() || tensor.storage().resizable());
     if (!has_versions_) return;
     storages_.push_back(tensor.storage().getWeakStorageImpl());
     numbers_.insert(numbers_.end(), {tensor._version(), tensor.storage_offset(), tensor.dim(),

@@ -56,6 +56,13 @@ def test_compiled_steps_count_as_eager_ones(backend, checkpointed):
     assert "Compiled code ran" not in notes(train(model, 1))
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_recomputation_with_frozen_weights_is_told_in_compiled_code(backend):
+    model = Block(checkpointed=True).requires_grad_(False)
+    compiled = train(torch.compile(model, backend=backend, fullgraph=True), 2)
+    assert split(compiled, "phase", "useful") == split(train(model, 1), "phase", "useful")
+
+
 def test_the_compilation_of_either_pass_makes_a_step_a_warm_up():
     model = torch.compile(stack_of_linears(1), backend="aot_eager")
     with FlopMeter() as meter:

@@ -96,17 +96,23 @@ def test_a_kernel_in_place_of_the_meters_makes_a_bound():
     assert metered(product).to_dict()["bounds"] == {}
 
 
-def test_a_library_that_is_imported_later_has_its_products_named(python, tmp_path):
+def test_a_librarys_products_are_named_however_it_is_imported(python, tmp_path):
+    (tmp_path / "deep_gemm.py").write_text("fp8_gemm_nt = len\n")
     (tmp_path / "grouped_gemm_backend.py").write_text("gmm = abs\nsort = abs\n")
     script = """
 import tilewave
+from deep_gemm import fp8_gemm_nt
 with tilewave.FlopMeter() as meter:
+    assert fp8_gemm_nt([]) == 0
     import grouped_gemm_backend as backend
     assert (backend.gmm(-1), backend.sort(-2)) == (1, 2)
 assert backend.gmm(-3) == 3
 print(meter.to_dict()["uncounted"])
 """
-    assert python("-c", script).stdout == "{'grouped_gemm_backend.gmm': 1}\n"
+    assert (
+        python("-c", script).stdout
+        == "{'deep_gemm.fp8_gemm_nt': 1, 'grouped_gemm_backend.gmm': 1}\n"
+    )
 
 
 @pytest.fixture
@@ -297,6 +303,27 @@ def test_logits_that_a_head_computes_again_are_not_useful(is_frozen):
     gradients = once if is_frozen else 2 * once
     assert split(meter, "phase") == {"forward": once, "recompute": once, "backward": gradients}
     assert meter.total() == once + gradients
+
+
+@pytest.mark.parametrize("sizes", [(12, 8, 8), (8, 8, 16)], ids=str)
+def test_gradients_whose_operands_are_copied_into_one_layout_stay_useful(sizes):
+    def multiply(left, right):  # As FP8's products need them.
+        return left.contiguous() @ right.T.contiguous().T
+
+    class Linear(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return multiply(x, weight.T)
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, weight = ctx.saved_tensors
+            return multiply(grad, weight), multiply(grad.T, x)
+
+    tokens, width, columns = sizes
+    x, weight = (torch.ones(rows, width, requires_grad=True) for rows in (tokens, columns))
+    assert measure(Linear.apply, x, weight).backward == alike(2 * 2 * tokens * width * columns)
 
 
 def test_gradients_with_the_form_of_a_forward_product_stay_useful():

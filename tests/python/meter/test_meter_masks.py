@@ -131,7 +131,7 @@ def test_a_mask_that_layers_share_is_counted_once_and_with_no_wait(device):
     assert meter.total() == 2 * layers * sum(useful_of(passes_of(seen, 96, 96)))
 
 
-@pytest.mark.parametrize("between", ["nothing", "backward", "step", "inference"])
+@pytest.mark.parametrize("between", ["nothing", "backward", "step", "inference", "numpy"])
 def test_a_refilled_mask_is_counted_again(between):
     masks = [torch.rand(12, 12) < share for share in (0.3, 0.8)]
     tensors, expected = inputs(12, 12, "cpu"), 0
@@ -139,7 +139,10 @@ def test_a_refilled_mask_is_counted_again(between):
         mask = torch.empty(12, 12, dtype=torch.bool)
         for seen in masks:
             # Through `data`, the mask's version does not change.
-            (mask.data if between in ("backward", "step") else mask).copy_(seen)
+            if between == "numpy":
+                mask.numpy()[:] = seen.numpy()
+            else:
+                (mask.data if between in ("backward", "step") else mask).copy_(seen)
             out = sdpa(*tensors, mask)
             expected += passes_of(seen, 12, 12)[0].useful * (3 if between == "backward" else 1)
             if between == "backward":
@@ -223,6 +226,34 @@ def test_flex_attention(device, name, way):
     assert useful_of(reading.passes[: len(expected)]) == useful_of(expected)
     assert "compiled" not in way or reading.passes[: len(expected)] == expected
     assert not reading.is_upper_bound
+
+
+@either_device
+@pytest.mark.parametrize("lists", ["sliced", "expanded"])
+def test_a_meter_leaves_flex_attentions_result_alone(device, lists):
+    whole = flex.create_block_mask(lambda b, h, q, k: q >= k, BATCH, HEADS, 512, 512, device)
+    parts = whole.kv_num_blocks, whole.kv_indices, whole.full_kv_num_blocks, whole.full_kv_indices
+    if lists == "expanded":
+        parts = [each[:1, :1].expand_as(each) for each in parts]
+    parts = [each[:, :, 2:] if each.dim() == 3 else each[:, :, 2:].contiguous() for each in parts]
+    block_mask = flex.BlockMask.from_kv_blocks(*parts, mask_mod=lambda b, h, q, k: q + 256 >= k)
+    tensors = inputs(256, 512, device, needs_grad=False)
+    seen = visible(256, 512, right=0, from_end=True)
+    with FlopMeter() as meter:
+        out = torch.compile(flex.flex_attention)(*tensors, block_mask=block_mask)
+    torch.testing.assert_close(out, sdpa(*tensors, seen.to(device)), atol=0.02, rtol=0)
+    assert meter.total() == passes_of(seen, 256, 512)[0].useful
+
+
+def test_unfused_flex_attention_is_counted_as_it_runs_without_the_lists():
+    counts, columns = (
+        torch.ones(1, 1, 2, dtype=torch.int32),
+        torch.arange(2).repeat(1, 1, 2, 1).int(),
+    )
+    block_mask = flex.BlockMask.from_kv_blocks(counts, columns)
+    tensors = inputs(256, 256, "cpu", needs_grad=False)
+    forward = measure(flex.flex_attention, *tensors, block_mask=block_mask).forward
+    assert forward.useful == forward.conventional
 
 
 @either_device

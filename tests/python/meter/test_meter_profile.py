@@ -92,7 +92,7 @@ def test_the_math_backends_backward_is_attention():
     with sdpa_kernel(SDPBackend.MATH):
         torch.nn.functional.scaled_dot_product_attention(q.sin(), q, q).mT.cos().sum().backward()
     recording.stop()
-    operators = recording.trace().operators
+    operators = recording.traces()[0].operators
 
     def parts_of(name):
         ids = [operator.id for operator in operators if operator.name == name]
@@ -174,11 +174,12 @@ def test_a_meter_profiles_three_steps_and_leaves_them_out_of_its_rates():
     meter = FlopMeter(profile=True, warm_up_steps=1)
     summary = train(meter, 10)
     profile = summary["profile"]
-    assert (summary["steps"], summary["warm_up_steps"], profile["steps"]) == (6, 4, 3)
+    assert (summary["steps"], summary["warm_up_steps"], profile["steps"]) == (5, 5, 3)
     assert {part for part, seconds in profile["parts"].items() if seconds} >= {
         "products",
         "optimizer",
     }
+    assert sum(profile["parts"].values()) == pytest.approx(profile["seconds"])
     assert set(profile["tflops"]) == {"products"}
     assert "The optimizer is unfused" in meter.report()
     assert json.loads(meter.to_json()) == summary
@@ -196,13 +197,40 @@ def test_skipped_work_is_no_part_of_a_profile():
 
 def test_a_report_says_why_it_has_no_profile():
     train(meter := FlopMeter(profile=True), 2)
-    assert "There is no profile: it takes 3 steps or more" in notes(meter)
+    assert "There is no profile: it takes 6 steps" in notes(meter)
     with torch.profiler.profile(acc_events=True) as theirs, FlopMeter(profile=True) as meter:
         for _ in range(6):
             product()
             meter.step()
     assert "another profiler was running" in notes(meter)
     assert sum(event.name == "aten::mm" for event in theirs.events()) == 6
+
+
+def test_a_profiler_that_the_user_starts_later_takes_over():
+    def run(steps):
+        for _ in range(steps):
+            product()
+            meter.step()
+
+    with FlopMeter(profile=True) as meter:
+        run(3)
+        with torch.profiler.profile(acc_events=True) as theirs:
+            run(4)
+    assert sum(event.name == "aten::mm" for event in theirs.events()) == 4
+    assert meter.to_dict()["profile"]["steps"] == 1
+
+
+def test_steps_that_end_inside_the_optimizers_range_keep_their_optimizer():
+    weight = torch.ones(300, 300, requires_grad=True)
+    optimizer = torch.optim.Adam([weight])
+    optimizer.register_step_post_hook(lambda *_: meter.step())
+    with FlopMeter(profile=True) as meter:
+        for _ in range(6):
+            weight.grad = weight.detach()
+            optimizer.step()
+    profile = meter.to_dict()["profile"]
+    assert profile["steps"] == 3
+    assert profile["parts"]["other kernels"] < profile["parts"]["optimizer"] / 20
 
 
 @pytest.mark.gpu

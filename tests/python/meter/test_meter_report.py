@@ -140,6 +140,14 @@ def test_longer_batches_and_small_delays_are_no_stalls(host):
     assert run_steps(host, [0.001, 0.001, 0.009]).to_dict()["stalls"]["steps"] == 0
 
 
+@pytest.mark.parametrize("period", [2, 4, 10])
+def test_a_delay_at_every_nth_step_is_part_of_the_work(host, period):
+    seconds = [*[1] * (period - 1), 3] * 10
+    assert run_steps(host, seconds).to_dict()["stalls"]["steps"] == 0
+    seconds[2 * period - 1] = 20
+    assert run_steps(host, seconds).to_dict()["stalls"] == {"steps": 1, "seconds": 17}
+
+
 def test_a_run_that_slows_down_for_good_does_not_stall_for_good(host):
     assert run_steps(host, [1] * 300 + [2] * 300).to_dict()["stalls"]["steps"] < 32
 

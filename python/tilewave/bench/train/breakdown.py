@@ -38,4 +38,4 @@ def profile_step(step: Callable[[], object], device: torch.device) -> Breakdown:
         step()
     finally:
         recording.stop()
-    return Breakdown.of(recording.trace())
+    return Breakdown.of(recording.traces()[0])

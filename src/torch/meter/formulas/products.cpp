@@ -114,9 +114,7 @@ Entry product(const at::Tensor& left, Flops columns) {
 
 Entry product(const at::Tensor& left, const at::Tensor& right) {
   Entry entry = product(left, right.size(-1));
-  if (left.layout() == at::kStrided && right.layout() == at::kStrided) {
-    entry.form = {left.size(-1), left.stride(-1) == 1, right.stride(-1) == 1};
-  }
+  entry.right = right;
   return entry;
 }
 
