@@ -79,8 +79,8 @@ class _Compiler:
     @never_compiled
     def _call(self, original: Callable[..., object], graph: Any, *args: object) -> object:
         self.calls += 1
-        if (names := getattr(graph, "_tilewave_uncounted", None)) is None:
-            names = graph._tilewave_uncounted = uncounted_kernels(internals.source_of(graph))
+        if (names := getattr(graph, "tilewave_uncounted", None)) is None:
+            names = graph.tilewave_uncounted = uncounted_kernels(internals.source_of(graph))
         for name in names:
             name_call(name)
         return original(graph, *args)
