@@ -70,8 +70,8 @@ def _name_entry_points(pattern: str, module: Any) -> None:
 def _launch_triton(original: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     kernel = original(*args, **kwargs)
     if kernel is not None and not kwargs.get("warmup"):
-        if (multiplies := getattr(kernel, "_tilewave_multiplies", None)) is None:
-            multiplies = kernel._tilewave_multiplies = _has_products(kernel)
+        if (multiplies := getattr(kernel, "tilewave_multiplies", None)) is None:
+            multiplies = kernel.tilewave_multiplies = _has_products(kernel)
         if multiplies:
             name_call(f"Triton kernel {kernel.name}")
     return kernel
