@@ -54,6 +54,14 @@ struct Barrier {
     }
   }
 
+  // Keeps the phase open until TMA has delivered this many bytes. CUDA 12's cuda::ptx lacks it.
+  __device__ __forceinline__ void expect(std::uint32_t bytes) {
+    asm volatile(
+        "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&state)),
+        "r"(bytes)
+        : "memory");
+  }
+
   // As arrive(), but keeps the phase open until TMA has also delivered this many bytes.
   __device__ __forceinline__ void arrive_expecting(std::uint32_t bytes) {
     if constexpr (kArrivalsPerWarp > 1) cuda::ptx::mbarrier_arrive(&state, kArrivalsPerWarp - 1);

@@ -71,8 +71,7 @@ struct RowFloats {
                                        sm90::Barrier& filled) const {
     namespace ptx = cuda::ptx;
     const std::uint32_t bytes = count * 16 * sizeof(float);
-    ptx::mbarrier_expect_tx(ptx::sem_relaxed, ptx::scope_cta, ptx::space_shared, &filled.state,
-                            bytes);
+    filled.expect(bytes);
     ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, target, head(origin) + origin.row,
                        bytes, &filled.state);
   }
