@@ -13,10 +13,7 @@ if(TILEWAVE_BUILD_TORCH)
 endif()
 include(cmake/choose_kernels.cmake)
 if(TILEWAVE_HAS_KERNELS)
-  # The kernels choose their architecture, sm_90a, themselves: see src/CMakeLists.txt.
-  set(CMAKE_CUDA_ARCHITECTURES OFF)
-  enable_language(CUDA)
-  find_package(CUDAToolkit REQUIRED)
+  include(cmake/enable_cuda.cmake)
 endif()
 
 if(NOT CMAKE_BUILD_TYPE)

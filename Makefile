@@ -4,6 +4,7 @@
 #               Run the Python tests on the newest release of torch.      ARGS="-k layout"
 # make install  Only build, and install into .venv.
 # make wheel    Build a wheel in dist/.
+# make release  Build the manylinux wheel for every torch, in dist/release. ARGS="2.11 2.12"
 # make test-install
 #               Install from wheel, sdist and git, and the meter alone.   ARGS="wheel sdist"
 # make example  Build and run examples/cpp against the installed core.
@@ -12,7 +13,7 @@
 #
 # Each target sets up what it needs. A new .venv reuses the packages of PYTHON if that has torch.
 # CMAKE_ARGS passes options to CMake, and CMAKE_PREFIX_PATH can point it at a GoogleTest.
-# With nvcc on PATH a build fails sooner than go without the kernels, unless TILEWAVE_KERNELS=0.
+# With nvcc on PATH, a torch without CUDA is not reused, unless TILEWAVE_KERNELS is 0 or auto.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -26,6 +27,8 @@ BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(abspath $(VENV))/reused-bin:$(PATH)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 export TILEWAVE_KERNELS ?= $(if $(shell command -v nvcc),1,auto)
+# The torch to build for is always that of the environment.
+unexport TILEWAVE_PYTHON
 # A build of the same sources in another folder then finds them in ccache.
 export CCACHE_BASEDIR ?= $(CURDIR)
 
@@ -41,7 +44,7 @@ set_up = $(BASE_PYTHON) tools/set_up_venv.py $(VENV) $(1)
 pip = $(BIN)/python -m pip $(1) --no-build-isolation --no-deps --no-index \
 	--config-settings=build-dir=$(BUILD) --config-settings=cmake.define.TILEWAVE_BUILD_TESTS=$(2) .
 
-.PHONY: demo test test-python test-newest test-install install wheel example lint format clean
+.PHONY: demo test test-python test-newest test-install install wheel release example lint format clean
 .NOTPARALLEL:
 
 demo:
@@ -62,7 +65,7 @@ test-python:
 	$(call pip,install,OFF)
 	$(PYTEST) $(ARGS)
 
-# The core knows no torch, so ccache has it. A torch for another CUDA gets the meter alone.
+# The core knows no torch, so ccache has it.
 test-newest:
 	[ -x $(NEWEST_VENV)/bin/pip ] || $(BASE_PYTHON) -m venv $(NEWEST_VENV)
 	$(NEWEST_VENV)/bin/pip install --upgrade '$(NEWEST_TORCH)'
@@ -79,6 +82,10 @@ wheel:
 	$(call set_up)
 	rm -f dist/tilewave-*.whl
 	$(call pip,wheel --wheel-dir=dist,OFF)
+
+release:
+	$(call set_up,release)
+	$(BIN)/python tools/release.py $(ARGS)
 
 example: install
 	rm -rf $(EXAMPLE)

@@ -1,32 +1,30 @@
 # Decides whether the kernels are built, and sets TILEWAVE_HAS_KERNELS. If they are, it has chosen
 # CMAKE_CUDA_COMPILER. If not, TILEWAVE_OBSTACLE says why, and TILEWAVE_REMEDY what to do.
 #
-# Only a toolkit that is absent or of the wrong version leaves them out. One that fails is an error.
+# Only a request or a torch without CUDA leaves them out. A missing toolkit is an error.
 
-set(TILEWAVE_KERNELS auto CACHE STRING "Build the kernels: 1 (or fail), 0, or auto (if possible)")
-set(TILEWAVE_OLDEST_CUDA 13)
+set(TILEWAVE_KERNELS auto CACHE STRING "Build the kernels: 1, 0, or auto (if torch has CUDA)")
 
-function(tilewave_find_nvcc result)
-  if(CMAKE_CUDA_COMPILER)
-    set(name "${CMAKE_CUDA_COMPILER}")
-  elseif(NOT "$ENV{CUDACXX}" STREQUAL "")
-    set(name "$ENV{CUDACXX}")
+function(tilewave_choose_nvcc)
+  if(NOT TILEWAVE_BUILD_TORCH)
+    # The core alone needs no Python, and takes any toolkit that is new enough.
+    if("$ENV{CUDACXX}" STREQUAL "")
+      find_program(CMAKE_CUDA_COMPILER nvcc PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda
+                   PATH_SUFFIXES bin REQUIRED)
+    endif()
+    return()
   endif()
-  if(DEFINED name)
-    find_program(program "${name}" NO_CACHE REQUIRED)
-  else()
-    find_program(program nvcc NO_CACHE PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda
-                 PATH_SUFFIXES bin)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -B "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../tools/locate_nvcc.py"
+            ${TILEWAVE_TORCH_CUDA} ${CMAKE_CUDA_COMPILER}
+    OUTPUT_VARIABLE nvcc OUTPUT_STRIP_TRAILING_WHITESPACE
+    ERROR_VARIABLE problem ERROR_STRIP_TRAILING_WHITESPACE
+    RESULT_VARIABLE status)
+  if(NOT status EQUAL 0)
+    message(FATAL_ERROR "The kernels cannot be built: ${problem} For the meter alone, set "
+                        "TILEWAVE_KERNELS=0.")
   endif()
-  set(${result} "${program}" PARENT_SCOPE)
-endfunction()
-
-function(tilewave_cuda_major_of nvcc result)
-  execute_process(COMMAND "${nvcc}" --version OUTPUT_VARIABLE banner ERROR_VARIABLE banner)
-  if(NOT banner MATCHES "release ([0-9]+)\\.")
-    message(FATAL_ERROR "${nvcc} --version names no release of CUDA: ${banner}")
-  endif()
-  set(${result} "${CMAKE_MATCH_1}" PARENT_SCOPE)
+  set(CMAKE_CUDA_COMPILER "${nvcc}" CACHE FILEPATH "The CUDA compiler")
 endfunction()
 
 function(tilewave_choose_kernels)
@@ -34,32 +32,16 @@ function(tilewave_choose_kernels)
   if(NOT wish MATCHES "^(auto|1|on|0|off|)$")
     message(FATAL_ERROR "TILEWAVE_KERNELS must be auto, 1 or 0, got '${TILEWAVE_KERNELS}'")
   endif()
-  set(cuda ${TILEWAVE_OLDEST_CUDA})
-  if(TILEWAVE_BUILD_TORCH)
-    set(cuda ${TILEWAVE_TORCH_CUDA})
-  endif()
-
   if(wish MATCHES "^(0|off)$")
     set(obstacle "TILEWAVE_KERNELS was ${TILEWAVE_KERNELS}")
     set(remedy "Unset TILEWAVE_KERNELS")
-  elseif(cuda LESS TILEWAVE_OLDEST_CUDA)
-    set(obstacle "torch ${TILEWAVE_TORCH_VERSION} is not for CUDA ${TILEWAVE_OLDEST_CUDA} or later")
-    set(remedy "Install a torch for CUDA ${TILEWAVE_OLDEST_CUDA}, and that CUDA's toolkit")
-  else()
-    tilewave_find_nvcc(nvcc)
-    set(remedy "Put the nvcc of a CUDA ${cuda} toolkit first on PATH")
-    if(NOT nvcc)
-      set(obstacle "no nvcc was found")
-    else()
-      tilewave_cuda_major_of("${nvcc}" nvcc_cuda)
-      if(nvcc_cuda LESS cuda OR (TILEWAVE_BUILD_TORCH AND nvcc_cuda GREATER cuda))
-        set(obstacle "${nvcc} is from CUDA ${nvcc_cuda}, not ${cuda}")
-      endif()
-    endif()
+  elseif(TILEWAVE_BUILD_TORCH AND TILEWAVE_TORCH_CUDA EQUAL 0)
+    set(obstacle "torch ${TILEWAVE_TORCH_VERSION} has no CUDA")
+    set(remedy "Install a torch for CUDA")
   endif()
 
   if(NOT DEFINED obstacle)
-    set(CMAKE_CUDA_COMPILER "${nvcc}" CACHE FILEPATH "The CUDA compiler")
+    tilewave_choose_nvcc()
     set(TILEWAVE_HAS_KERNELS ON PARENT_SCOPE)
   elseif(NOT TILEWAVE_BUILD_TORCH)
     message(FATAL_ERROR "The kernels cannot be built: ${obstacle}. ${remedy}.")

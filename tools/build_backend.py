@@ -1,40 +1,70 @@
-"""scikit-build-core's backend, and what a build and its wheel require of torch.
+"""scikit-build-core's backend, and what a build and its wheel require of torch and CUDA.
 
-A build asks for torch only where there is none. Its wheel requires the minor release that it found.
+A build asks for torch and for nvcc only where there is none. Its wheel requires the minor release
+of torch that it found.
 """
 
-import runpy
-import subprocess
+import os
+import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import locate_torch
+from build_needs import find_torch, missing_toolkit
 from scikit_build_core import build as _backend
 
-_LOCATOR = Path(__file__).with_name("locate_torch.py")
-_CONSTANTS = runpy.run_path(str(_LOCATOR))
+_UNKNOWN_ENVIRONMENT = """\
+tilewave must be built for the torch that will load it, but this tool builds in an environment of
+its own, and no other is active. Name the Python that you install into, and run the command again:
+
+    export TILEWAVE_PYTHON="$(command -v python3)"
+"""
 
 
-def _torch_version() -> str | None:
-    found = subprocess.run([sys.executable, _LOCATOR], capture_output=True, text=True, check=False)
-    if found.returncode == _CONSTANTS["MISSING"]:
-        return None
-    if found.returncode != 0:
-        sys.exit(found.stderr.strip())
-    return found.stdout.split(";")[-2]
+def _hides_torch() -> bool:
+    """Unlike pip, uv, Poetry and `python -m build` put the backend in a virtual environment."""
+    is_own = sys.prefix != sys.base_prefix and Path(_backend.__file__).is_relative_to(sys.prefix)
+    return is_own and not os.environ.get("TILEWAVE_PYTHON") and find_torch(sys.executable) is None
 
 
-def _torch_if_missing() -> list[str]:
-    return [] if _torch_version() else [_CONSTANTS["DEFAULT"]]
+def _users_python() -> str | None:
+    """The one that `uv pip` installs into: the active environment's, or the nearest .venv's."""
+    # Such a tool points VIRTUAL_ENV at its own environment, but only adds to PATH.
+    others = [
+        folder for folder in os.get_exec_path() if not Path(folder).is_relative_to(sys.prefix)
+    ]
+    if python := shutil.which("python", path=os.pathsep.join(others)):
+        prefix = Path(python).parent.parent
+        is_conda = os.environ.get("CONDA_PREFIX") == str(prefix)
+        is_base = os.environ.get("CONDA_DEFAULT_ENV") == "base"
+        if (prefix / "pyvenv.cfg").exists() or (is_conda and not is_base):
+            return python
+    here = Path(os.environ.get("PWD", ""))
+    nearby = (shutil.which(f"{folder}/.venv/bin/python") for folder in (here, *here.parents))
+    return next(filter(None, nearby), None)
+
+
+def _missing() -> list[str]:
+    if _hides_torch():
+        sys.exit(_UNKNOWN_ENVIRONMENT)
+    if (torch := find_torch(sys.executable)) is None:
+        return [locate_torch.DEFAULT, *missing_toolkit(sys.executable, locate_torch.DEFAULT_CUDA)]
+    return missing_toolkit(sys.executable, torch.cuda)
+
+
+# Each hook runs in a process of its own, and CMake inherits the variable.
+if _hides_torch() and (_python := _users_python()):
+    os.environ["TILEWAVE_PYTHON"] = _python
 
 
 def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:
-    return _backend.get_requires_for_build_wheel(config_settings) + _torch_if_missing()
+    return _backend.get_requires_for_build_wheel(config_settings) + _missing()
 
 
 def get_requires_for_build_editable(config_settings: dict[str, Any] | None = None) -> list[str]:
-    return _backend.get_requires_for_build_editable(config_settings) + _torch_if_missing()
+    return _backend.get_requires_for_build_editable(config_settings) + _missing()
 
 
 def __getattr__(hook: str) -> Any:
@@ -52,9 +82,9 @@ class TorchRelease:
 
     def dynamic_metadata(self, _settings: object, _project: object) -> dict[str, list[str]]:
         # Where torch is missing, CMake goes on to say so.
-        if self._is_for_sdist or (version := _torch_version()) is None:
+        if self._is_for_sdist or (torch := find_torch(sys.executable)) is None:
             return {"dependencies": []}
-        major, minor = version.split(".")[:2]
+        major, minor = torch.version.split(".")[:2]
         return {"dependencies": [f"torch=={major}.{minor}.*"]}
 
     def dynamic_wheel(self, _settings: object) -> Mapping[str, bool]:

@@ -6,7 +6,6 @@ Run clang-tidy on every C++ and CUDA file of a build, and on the project's heade
 import json
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +21,7 @@ def cuda_flags(nvcc_command: str) -> list[str]:
     )
     shared = [word for word in words if word.startswith(("-I", "-D", "-isystem"))]
     # nvcc names its toolkit when asked what it would run.
-    plan = subprocess.getoutput(f"{shutil.which('nvcc')} --dryrun -E -x cu /dev/null")
+    plan = subprocess.getoutput(f"{shlex.quote(words[0])} --dryrun -E -x cu /dev/null")
     toolkit = next(line for line in plan.splitlines() if " TOP=" in line).partition("=")[2]
     return [
         *("-x", "cuda", "-std=c++20", "--cuda-host-only", "--cuda-gpu-arch=sm_90a"),

@@ -9,7 +9,6 @@ EXTRA-optional, is installed as far as it can be.
 import importlib.util
 import os
 import re
-import runpy
 import shlex
 import shutil
 import site
@@ -19,14 +18,16 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import locate_nvcc
+import locate_torch
+from build_needs import find_torch, missing_toolkit
+
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     from pip._vendor import tomli as tomllib
 
 ROOT = Path(__file__).resolve().parent.parent
-LOCATOR = ROOT / "tools" / "locate_torch.py"
-DEFAULT_TORCH = runpy.run_path(str(LOCATOR))["DEFAULT"]
 OLDEST_CMAKE = (3, 25)
 
 
@@ -36,7 +37,8 @@ def succeeds(*command: str | Path) -> bool:
 
 def has_suitable_torch(python: str | Path) -> bool:
     """One without CUDA will do, unless the build is to insist on the kernels."""
-    found = subprocess.run([python, LOCATOR], capture_output=True, text=True, check=False)
+    line = [python, locate_torch.__file__]
+    found = subprocess.run(line, capture_output=True, text=True, check=False)
     needs_cuda = os.environ.get("TILEWAVE_KERNELS", "").lower() in ("1", "on")
     return found.returncode == 0 and not (needs_cuda and found.stdout.strip().endswith(";0"))
 
@@ -116,11 +118,14 @@ def main() -> int:
     config = tomllib.loads((ROOT / "pyproject.toml").read_text())
     needed = requirements(config, extras)
     if not has_suitable_torch(python):
-        needed.append(DEFAULT_TORCH)
+        needed.append(locate_torch.DEFAULT)
     if not is_installed(python, *needed):
         status = subprocess.run(pip(python, "install", *needed), check=False).returncode
         if status != 0:
             return status
+    if (torch := find_torch(python)) and (toolkit := missing_toolkit(python, torch.cuda)):
+        target = f"--target={folder / locate_nvcc.FETCHED}"
+        subprocess.run(pip(python, "install", target, *toolkit), check=True)
     add_torchrun(folder)
     for extra in extras:
         for package in config["project"]["optional-dependencies"].get(f"{extra}-optional", ()):

@@ -6,8 +6,14 @@ checkout, and run `tilewave demo` there. The environment borrows this Python's t
   wheel     the wheel in dist/
   sdist     an sdist of the working tree
   git       the last commit, from a git+file URL
-  meter     the working tree, with nvcc out of sight: the meter alone
-  no-torch  an sdist, where there is no torch yet. It fetches one, so it runs only if named
+  meter     the working tree, with TILEWAVE_KERNELS=0
+
+These run only if named:
+
+  release   the wheel in dist/release, with no compiler on PATH
+  no-nvcc   an sdist, with nvcc out of sight. It fetches one
+  uv        an sdist, by `uv pip install`
+  no-torch  an sdist, where there is no torch yet. It fetches one
 """
 
 import os
@@ -104,21 +110,27 @@ def make_sdist(folder: Path) -> Path:
     return next(folder.glob("tilewave-*.tar.gz"))
 
 
-def find_wheel() -> Path:
-    wheels = list((ROOT / "dist").glob("tilewave-*.whl"))
+def find_wheel(folder: str = "dist", target: str = "wheel") -> Path:
+    wheels = list((ROOT / folder).glob("tilewave-*.whl"))
     if len(wheels) != 1:
-        sys.exit(f"error: dist/ holds {len(wheels)} wheels of tilewave, not one: run `make wheel`")
+        sys.exit(f"error: {folder} holds {len(wheels)} wheels, not one: run `make {target}`")
     return wheels[0]
 
 
 def wheel_has_kernels() -> bool:
     """Without them, the record of the build goes on to say why."""
     with ZipFile(find_wheel()) as wheel:
-        return len(wheel.read("tilewave/built_for.txt").splitlines()) == 1
+        record = next(name for name in wheel.namelist() if name.endswith("/built_for.txt"))
+        return len(wheel.read(record).splitlines()) == 1
 
 
 def from_wheel(trial: Trial) -> None:
     trial.install(find_wheel().as_uri())
+
+
+def from_release(trial: Trial) -> None:
+    trial.variables["PATH"] = str(trial.programs)
+    trial.install(find_wheel("dist/release", "release").as_uri())
 
 
 def from_sdist(trial: Trial) -> None:
@@ -130,23 +142,41 @@ def from_git(trial: Trial) -> None:
     trial.install("git+" + ROOT.as_uri().replace("file://", "file://localhost", 1))
 
 
-def without_nvcc(trial: Trial) -> None:
-    variables = trial.variables
-    for name in ("CUDACXX", "CUDA_HOME", "CUDA_PATH", "TILEWAVE_KERNELS"):
-        variables.pop(name, None)
-    folders = [*os.get_exec_path(), "/usr/local/cuda/bin"]
-    hidden = ";".join(folder for folder in folders if shutil.which("nvcc", path=folder))
-    variables["CMAKE_ARGS"] = shlex.quote(f"-DCMAKE_IGNORE_PATH={hidden}")
-    variables |= {"CCACHE_BASEDIR": str(ROOT), "SKBUILD_BUILD_DIR": "build/meter"}
+def meter_alone(trial: Trial) -> None:
+    trial.variables |= {
+        "TILEWAVE_KERNELS": "0",
+        "CCACHE_BASEDIR": str(ROOT),
+        "SKBUILD_BUILD_DIR": "build/meter",
+    }
     shutil.rmtree(ROOT / "build" / "meter", ignore_errors=True)
     trial.install(ROOT.as_uri())
+
+
+def without_nvcc(trial: Trial) -> None:
+    folders = [folder for folder in os.get_exec_path() if not shutil.which("nvcc", path=folder)]
+    trial.variables |= dict.fromkeys(("CUDACXX", "CUDA_HOME", "CUDA_PATH"), str(trial.folder))
+    trial.variables["PATH"] = os.pathsep.join(folders)
+    from_sdist(trial)
+
+
+def with_uv(trial: Trial) -> None:
+    trial.run("pip", "install", "uv")
+    trial.variables["VIRTUAL_ENV"] = str(trial.programs.parent)
+    trial.variables["PATH"] = os.pathsep.join([str(trial.programs), *os.get_exec_path()])
+    # uv sees no borrowed package, and would fetch torch again.
+    wanted = f"tilewave @ {make_sdist(trial.folder).as_uri()}"
+    trial.run("uv", "pip", "install", "--no-cache", "--no-deps", wanted)
+    trial.run("pip", "install", "tilewave[demo]")  # Only what it needs: it is there.
 
 
 ROUTES: dict[str, Callable[[Trial], None]] = {
     "wheel": from_wheel,
     "sdist": from_sdist,
     "git": from_git,
-    "meter": without_nvcc,
+    "meter": meter_alone,
+    "release": from_release,
+    "no-nvcc": without_nvcc,
+    "uv": with_uv,
     "no-torch": from_sdist,
 }
 
@@ -155,7 +185,7 @@ def main() -> None:
     routes = sys.argv[1:] or DEFAULT_ROUTES
     if unknown := [route for route in routes if route not in ROUTES]:
         sys.exit(f"error: there is no route {unknown[0]!r}; choose from {', '.join(ROUTES)}")
-    # The routes must give what make gives. It insists on the kernels where there is an nvcc.
+    # The routes must give what make gives.
     kernels = wheel_has_kernels()
     for route in routes:
         print(f"Route: {route}", flush=True)

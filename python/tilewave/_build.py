@@ -1,7 +1,12 @@
-"""What the compiled library was built for, as the build recorded it beside the library."""
+"""What each binding was built for, as the build recorded it beside the binding."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
 
 
 class Build(NamedTuple):
@@ -17,21 +22,10 @@ class Build(NamedTuple):
         versions, *texts = (folder / "built_for.txt").read_text().splitlines()
         return cls(versions, None, *texts) if texts else cls(*versions.split())
 
-    def check_torch(self, version: str, cuda: str | None) -> None:
-        """Raise ImportError unless the library fits this torch.
-
-        torch's C++ interface changes with every minor release.
-        """
-        same_release = self.torch.split(".")[:2] == version.split(".")[:2]
-        if same_release and self.cuda in (None, cuda and cuda.split(".")[0]):
-            return
-        found = f"torch {version}"
-        if self.cuda is not None:
-            found += f" with CUDA {cuda}" if cuda else " without CUDA"
-        raise ImportError(
-            f"tilewave was built for {self.target()}, but this is {found}: "
-            "build and install tilewave again."
-        )
+    def fits(self, version: str, cuda: str | None) -> bool:
+        """torch's C++ interface changes with every minor release."""
+        same_cuda = self.cuda in (None, cuda and cuda.split(".")[0])
+        return same_cuda and _release(self.torch) == _release(version)
 
     def target(self) -> str:
         return f"torch {self.torch}" + (f" with CUDA {self.cuda}" if self.cuda else "")
@@ -45,3 +39,19 @@ class Build(NamedTuple):
     def advice(self) -> str:
         """A sentence on how to get them."""
         return f"{self.remedy}, then build and install tilewave again."
+
+
+def choose(builds: Collection[Build], version: str, cuda: str | None) -> Build:
+    """The one that fits this torch. A build from source has one, and the release wheel several."""
+    for build in builds:
+        if build.fits(version, cuda):
+            return build
+    *older, newest = sorted(builds, key=lambda build: _release(build.torch))
+    found, remedy = f"torch {version}", "build and install tilewave again"
+    if newest.cuda is not None:
+        found += f" with CUDA {cuda}" if cuda else " without CUDA"
+    if older:
+        releases = ("{}.{}".format(*_release(build.torch)) for build in (older[0], newest))
+        newest = newest._replace(torch=" to ".join(releases))
+        remedy = "install one of those, or build tilewave from source"
+    raise ImportError(f"tilewave was built for {newest.target()}, but this is {found}: {remedy}.")

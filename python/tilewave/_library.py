@@ -5,17 +5,20 @@ from pathlib import Path
 
 import torch
 
-from tilewave._build import Build
+from tilewave._build import Build, choose
 
-_FOLDER = Path(__file__).parent
+# The core, and a folder for each release of torch that has a binding.
+_FOLDER = Path(__file__).with_name("lib")
 
 
 def _load() -> Build:
-    library = _FOLDER / "libtilewave_torch.so"
-    if not library.exists():
-        raise ImportError(f"tilewave in {_FOLDER} is not built: install it with pip or make.")
-    built = Build.read(_FOLDER)
-    built.check_torch(torch.__version__, torch.version.cuda)
+    bindings = {Build.read(folder): folder for folder in _FOLDER.glob("torch-*")}
+    if not bindings:
+        raise ImportError(
+            f"tilewave in {_FOLDER.parent} is not built: install it with pip or make."
+        )
+    built = choose(bindings, torch.__version__, torch.version.cuda)
+    library = bindings[built] / "libtilewave_torch.so"
     try:
         torch.ops.load_library(str(library))  # type: ignore[no-untyped-call]
     except OSError as error:  # torch leaves the loader's own words in the cause.

@@ -1,5 +1,16 @@
 # The PyTorch binding: one shared library that registers operators and is built without Python.
 
+# It loads the core as a library of its own, which bindings for several releases of torch can share.
+add_library(tilewave_shared_core SHARED $<TARGET_OBJECTS:tilewave_core>)
+set_target_properties(tilewave_shared_core PROPERTIES OUTPUT_NAME tilewave_core)
+target_include_directories(tilewave_shared_core INTERFACE "${PROJECT_SOURCE_DIR}/include")
+target_link_options(tilewave_shared_core PRIVATE LINKER:-Bsymbolic)
+if(TILEWAVE_HAS_KERNELS)
+  find_package(Threads REQUIRED)
+  target_link_libraries(tilewave_shared_core PUBLIC CUDA::cudart
+                        PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+endif()
+
 set(attention_sources
   attention/allocation.cpp
   attention/attend.cpp
@@ -92,25 +103,33 @@ set_target_properties(tilewave_torch PROPERTIES
   UNITY_BUILD ON
   UNITY_BUILD_MODE GROUP
   CXX_VISIBILITY_PRESET hidden
-  VISIBILITY_INLINES_HIDDEN ON)
+  VISIBILITY_INLINES_HIDDEN ON
+  INSTALL_RPATH $ORIGIN/..)
 # With no path of the checkout in its messages, ccache can reuse an object in another folder.
 target_compile_options(tilewave_torch PRIVATE -Wall -Wextra
                        "-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=")
 target_include_directories(tilewave_torch PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(tilewave_torch SYSTEM PRIVATE "${TILEWAVE_TORCH_INCLUDE}")
-# `import torch` has loaded these and the CUDA runtime before this library is, so it has no RPATH.
+# `import torch` has loaded these and the CUDA runtime before this library is, so they need no RPATH.
 list(TRANSFORM torch_libraries REPLACE ".+" "${TILEWAVE_TORCH_DIR}/lib/lib\\0.so")
-target_link_libraries(tilewave_torch PRIVATE tilewave::core ${torch_libraries} ${CMAKE_DL_LIBS})
-target_link_options(tilewave_torch PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+target_link_libraries(tilewave_torch PRIVATE tilewave_shared_core ${torch_libraries}
+                      ${CMAKE_DL_LIBS})
+foreach(library IN ITEMS tilewave_shared_core tilewave_torch)
+  target_link_options(${library} PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+endforeach()
 
 if(TILEWAVE_HAS_KERNELS AND TILEWAVE_BUILD_TESTS)
   # Never built: it puts the other build's file among the compile commands, for clang-tidy.
   add_library(tilewave_lint_no_kernels OBJECT EXCLUDE_FROM_ALL no_kernels.cpp)
-  target_include_directories(tilewave_lint_no_kernels PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_include_directories(tilewave_lint_no_kernels PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}
+                             "${PROJECT_SOURCE_DIR}/include")
   target_include_directories(tilewave_lint_no_kernels SYSTEM PRIVATE "${TILEWAVE_TORCH_INCLUDE}")
 endif()
 
 # Read by python/tilewave/_build.py.
 file(CONFIGURE OUTPUT built_for.txt CONTENT "@built_for@\n" @ONLY)
-install(TARGETS tilewave_torch DESTINATION tilewave COMPONENT python)
-install(FILES "${CMAKE_CURRENT_BINARY_DIR}/built_for.txt" DESTINATION tilewave COMPONENT python)
+string(REGEX MATCH "^[0-9]+\\.[0-9]+" release "${TILEWAVE_TORCH_VERSION}")
+set(folder "tilewave/lib/torch-${release}")
+install(TARGETS tilewave_shared_core DESTINATION tilewave/lib COMPONENT python)
+install(TARGETS tilewave_torch DESTINATION "${folder}" COMPONENT python)
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/built_for.txt" DESTINATION "${folder}" COMPONENT python)

@@ -1,27 +1,27 @@
-"""When the build leaves out the kernels, and which torch it asks for."""
+"""When the build leaves out the kernels, and which nvcc it takes."""
 
-import runpy
 import shutil
 import subprocess
 import sys
-import venv
 from pathlib import Path
 
 import pytest
 
+from made_up_installs import add_nvcc
+
 ROOT = Path(__file__).parents[3]
 
-needs_cmake = pytest.mark.skipif(shutil.which("cmake") is None, reason="needs cmake on PATH")
+pytestmark = pytest.mark.skipif(shutil.which("cmake") is None, reason="needs cmake on PATH")
 
 
 @pytest.fixture
 def choose(tmp_path):
-    """Runs the choice as a script of CMake's, with a made-up nvcc of this release, or with none."""
+    """Runs the choice as a script of CMake's, with made-up releases of nvcc in these places."""
 
-    def run(nvcc, cuda=13, wish="auto", with_torch="ON"):
-        if nvcc:
-            (tmp_path / "nvcc").write_text(f"#!/bin/sh\necho 'Cuda tools, release {nvcc}, V1'\n")
-            (tmp_path / "nvcc").chmod(0o755)
+    def run(cuda=13, wish="auto", with_torch="ON", named=None, **releases):
+        places = {name: tmp_path / name for name in ("cxx", "path", "home", "pypi")}
+        for name, release in releases.items():
+            add_nvcc(places[name] / ("nvidia/cu13" if name == "pypi" else ""), release)
         script = tmp_path / "script.cmake"
         script.write_text(
             "cmake_minimum_required(VERSION 3.25)\n"
@@ -29,93 +29,68 @@ def choose(tmp_path):
             'message("kernels ${TILEWAVE_HAS_KERNELS} ${CMAKE_CUDA_COMPILER}")'
         )
         settings = {
-            "CMAKE_IGNORE_PATH": "/usr/local/cuda/bin",
+            "Python_EXECUTABLE": f"{Path(sys.executable).resolve()}",
             "TILEWAVE_BUILD_TORCH": with_torch,
             "TILEWAVE_KERNELS": wish,
             "TILEWAVE_TORCH_CUDA": cuda,
             "TILEWAVE_TORCH_VERSION": "2.11.0",
+        } | ({"CMAKE_CUDA_COMPILER": places[named] / "bin/nvcc"} if named else {})
+        variables = {
+            "CUDACXX": places["cxx"] / "bin/nvcc" if "cxx" in releases else "",
+            "PATH": places["path"] / "bin",
+            "CUDA_HOME": places["home"],
+            "PYTHONPATH": places["pypi"],
         }
         line = [shutil.which("cmake"), *(f"-D{n}={v}" for n, v in settings.items()), "-P", script]
-        done = subprocess.run(
-            line, env={"CUDA_HOME": str(tmp_path)}, capture_output=True, text=True, check=False
-        )
-        return done.returncode, " ".join(done.stderr.split())
+        done = subprocess.run(line, env=variables, capture_output=True, text=True, check=False)
+        return done.returncode, " ".join(done.stderr.replace(f"{tmp_path}/", "").split())
 
     return run
 
 
-@needs_cmake
-@pytest.mark.parametrize("wish", ["auto", "1"])
-def test_a_toolkit_that_fits_gives_the_kernels(wish, choose, tmp_path):
-    assert choose("13.2", wish=wish) == (0, f"kernels ON {tmp_path}/nvcc")
-
-
-@needs_cmake
 @pytest.mark.parametrize(
-    ("nvcc", "cuda", "reason"),
+    ("options", "place"),
     [
-        (None, 13, "no nvcc was found"),
-        ("12.8", 13, "is from CUDA 12, not 13"),
-        ("14.0", 13, "is from CUDA 14, not 13"),
-        ("12.8", 12, "torch 2.11.0 is not for CUDA 13"),
-        ("13.0", 0, "torch 2.11.0 is not for CUDA 13"),
+        ({"cxx": "13.0", "path": "13.1", "home": "13.2", "pypi": "13.0"}, "cxx"),
+        ({"path": "13.1", "home": "13.2", "pypi": "13.0", "wish": "1"}, "path"),
+        ({"path": "12.8", "home": "13.2", "pypi": "13.0"}, "home"),
+        ({"path": "14.0", "home": "12.9", "pypi": "13.0"}, "pypi/nvidia/cu13"),
+        ({"path": "13.0", "home": "12.8", "cuda": 12}, "home"),
+        ({"path": "12.6", "home": "12.10", "cuda": 12}, "home"),
+        ({"path": "13.0", "home": "13.0", "named": "home"}, "home"),
+        ({"home": "12.8", "with_torch": "OFF"}, "home"),
     ],
+    ids=str,
 )
-def test_an_obstacle_leaves_the_meter_or_with_the_switch_is_an_error(nvcc, cuda, reason, choose):
-    status, text = choose(nvcc, cuda)
-    assert (status, reason in text, text.endswith("kernels OFF")) == (0, True, True)
-    status, text = choose(nvcc, cuda, wish="1")
-    assert (status, reason in text) == (1, True)
+def test_the_first_nvcc_that_fits_builds_the_kernels(options, place, choose):
+    assert choose(**options) == (0, f"kernels ON {place}/bin/nvcc")
 
 
-@needs_cmake
 @pytest.mark.parametrize(
-    ("options", "expected_status", "words"),
+    ("options", "cause", "remedy"),
     [
-        ({"nvcc": "13.0", "wish": "0"}, 0, "TILEWAVE_KERNELS was 0"),
-        ({"nvcc": "13.0", "wish": "yes"}, 1, "must be auto, 1 or 0, got 'yes'"),
-        ({"nvcc": "unknown"}, 1, "names no release of CUDA"),
-        ({"nvcc": None, "with_torch": "OFF"}, 1, "cannot be built: no nvcc"),
+        ({}, "for CUDA 13, but no nvcc was found", "Leave build isolation on"),
+        ({"path": "12.8"}, "path/bin/nvcc is from CUDA 12.8", "a CUDA 13 toolkit"),
+        ({"path": "13.0", "home": "12.8", "named": "home"}, "is from CUDA 12.8", "CUDA 13 toolkit"),
+        ({"cuda": 12}, "no nvcc was found", "cuda-nvcc cuda-version=12.8"),
+        ({"cuda": 12, "path": "12.6"}, "is from CUDA 12.6", "CUDA 12.8, or of a later 12.x"),
+        ({"cuda": 14, "path": "13.0"}, "is from CUDA 13.0", "CUDA 14.0, or of a later 14.x"),
+        ({"cuda": 0, "wish": "1"}, "torch 2.11.0 has no CUDA", "Install a torch for CUDA"),
+        ({"path": "unknown"}, "names no release of CUDA", "TILEWAVE_KERNELS=0"),
+        ({"wish": "yes"}, "got 'yes'", "must be auto, 1 or 0"),
     ],
+    ids=str,
 )
-def test_other_settings(options, expected_status, words, choose):
+def test_an_obstacle_is_an_error_that_says_what_to_do(options, cause, remedy, choose):
     status, text = choose(**options)
-    assert (status, words in text) == (expected_status, True)
+    assert status == 1
+    assert cause in text
+    assert remedy in text
 
 
-@pytest.fixture
-def backend(monkeypatch, tmp_path):
-    """The build backend, for a Python with a made-up torch of this version, or with none."""
-    pytest.importorskip("scikit_build_core")
-
-    def load(version):
-        venv.create(tmp_path, symlinks=True)
-        if version:
-            folder = next(tmp_path.glob("lib/python*/site-packages")) / "torch"
-            folder.mkdir()
-            (folder / "__init__.py").touch()
-            (folder / "version.py").write_text(f"__version__, cuda = {version!r}, None")
-        monkeypatch.chdir(ROOT)
-        monkeypatch.delenv("PYTHONPATH", raising=False)
-        monkeypatch.setattr(sys, "executable", str(tmp_path / "bin" / "python"))
-        return runpy.run_path("tools/build_backend.py")
-
-    return load
-
-
-@pytest.mark.parametrize(("version", "expected"), [(None, ["torch==2.11.0"]), ("2.14.1+cpu", [])])
-def test_a_build_asks_for_torch_only_where_there_is_none(version, expected, backend):
-    asked = backend(version)["get_requires_for_build_wheel"]()
-    assert [package for package in asked if package.startswith("torch")] == expected
-
-
-@pytest.mark.parametrize(("state", "expected"), [("wheel", ["torch==2.14.*"]), ("sdist", [])])
-def test_only_a_wheel_is_tied_to_a_release(state, expected, backend):
-    provider = backend("2.14.1+cpu")["TorchRelease"]()
-    provider.build_state(state)
-    assert provider.dynamic_metadata({}, {}) == {"dependencies": expected}
-
-
-def test_an_old_torch_is_refused_and_not_replaced(backend):
-    with pytest.raises(SystemExit, match=r"torch 2\.9\.1 is installed, but tilewave needs 2\.11"):
-        backend("2.9.1")["get_requires_for_build_wheel"]()
+@pytest.mark.parametrize(
+    ("options", "reason"), [({"wish": "0"}, "TILEWAVE_KERNELS was 0"), ({"cuda": 0}, "has no CUDA")]
+)
+def test_the_meter_alone_is_for_a_torch_without_cuda_or_on_request(options, reason, choose):
+    status, text = choose(path="13.0", **options)
+    assert (status, reason in text, text.endswith("kernels OFF")) == (0, True, True)

@@ -11,17 +11,21 @@ from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 import tilewave
 from tilewave import _library
-from tilewave._build import Build
+from tilewave._build import Build, choose
 from tilewave._device import why_no_kernels
 
-LIBRARY = Path(tilewave.__file__).with_name("libtilewave_torch.so")
+PACKAGE = Path(tilewave.__file__).parent
+RELEASE = ".".join(torch.__version__.split(".")[:2])
+CORE = PACKAGE / "lib" / "libtilewave_core.so"
+BINDING = PACKAGE / "lib" / f"torch-{RELEASE}" / "libtilewave_torch.so"
 
 
-def readelf(option):
-    command = ["readelf", "--wide", option, LIBRARY]
+def readelf(option, library):
+    command = ["readelf", "--wide", option, library]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
@@ -40,16 +44,18 @@ def test_public_names():
     assert re.fullmatch(r"\d+\.\d+\.\d+", tilewave.__version__)
 
 
-def test_library_uses_no_python_api():
-    symbols = readelf("--dyn-syms")
+@pytest.mark.parametrize("library", [CORE, BINDING], ids=["core", "binding"])
+def test_library_needs_no_python_no_driver_and_no_path_of_the_build_machine(library):
+    symbols, dynamic = readelf("--dyn-syms", library), readelf("--dynamic", library)
     assert " UND " in symbols
     assert re.findall(r" UND (_?Py\w*)", symbols) == []
+    assert re.findall(r"libcuda\.so|libtorch_python", dynamic) == []
+    assert set(re.findall(r"PATH.*\[(.*)\]", dynamic)) <= {"$ORIGIN/.."}
 
 
-def test_library_needs_no_driver_and_no_path_of_the_build_machine():
-    dynamic = readelf("--dynamic")
-    assert "libtorch_cpu.so" in dynamic
-    assert re.findall(r"libcuda\.so|libtorch_python|RPATH|RUNPATH", dynamic) == []
+def test_only_the_binding_needs_torch():
+    assert "libtorch_cpu.so" in readelf("--dynamic", BINDING)
+    assert re.findall(r"libtorch|libc10", readelf("--dynamic", CORE)) == []
 
 
 @pytest.mark.parametrize(
@@ -57,34 +63,48 @@ def test_library_needs_no_driver_and_no_path_of_the_build_machine():
 )
 def test_another_torch_is_refused_in_one_sentence(version, cuda):
     build = Build("2.11.0+cu130", "13")
-    build.check_torch("2.11.1+cu132", "13.2")
+    assert choose([build], "2.11.1+cu132", "13.2") is build
     with pytest.raises(
         ImportError, match=rf"built for torch 2\.11\.0.*is torch {re.escape(version)}"
     ):
-        build.check_torch(version, cuda)
+        choose([build], version, cuda)
+
+
+def test_of_several_bindings_the_one_that_fits_is_chosen():
+    builds = [Build(f"2.{minor}.0+cu130", "13") for minor in (12, 100, 11)]
+    assert choose(builds, "2.12.1+cu132", "13.2") is builds[0]
+    assert choose(builds, "2.11.0a0+git1234", "13.0") is builds[2]
+    sentence = r"torch 2\.11 to 2\.100 with CUDA 13, but this is torch 3\.0\.0 .*from source\.$"
+    with pytest.raises(ImportError, match=sentence):
+        choose(builds, "3.0.0", "13.0")
 
 
 def test_a_build_without_kernels_fits_any_torch_of_its_release():
     build = Build("2.11.0+cu130", obstacle="no nvcc was found", remedy="Get one")
-    build.check_torch("2.11.0+cpu", None)
-    build.check_torch("2.11.1+cu128", "12.8")
+    assert build.fits("2.11.0+cpu", None)
+    assert build.fits("2.11.1+cu128", "12.8")
     with pytest.raises(
         ImportError, match=r"for torch 2\.11\.0\+cu130, but this is torch 2\.12\.0:"
     ):
-        build.check_torch("2.12.0", "13.0")
+        choose([build], "2.12.0", "13.0")
 
 
-def test_the_package_requires_the_release_that_it_was_built_for():
-    major, minor = torch.__version__.split(".")[:2]
-    assert f"torch=={major}.{minor}.*" in metadata.requires("tilewave")
+def test_the_package_requires_a_release_that_it_has_a_binding_for():
+    needs = [
+        need for need in map(Requirement, metadata.requires("tilewave")) if need.name == "torch"
+    ]
+    releases = [f"2.{minor}" for minor in range(50)]
+    allowed = {name for name in releases if all(f"{name}.1" in need.specifier for need in needs)}
+    assert allowed == {path.name.removeprefix("torch-") for path in CORE.parent.glob("torch-*")}
 
 
 @pytest.fixture
 def run_with_another_torch(tmp_path):
     """Runs Python with a copy of the package that was built for an older torch."""
     copy = tmp_path / "tilewave"
-    shutil.copytree(LIBRARY.parent, copy, ignore=shutil.ignore_patterns("__pycache__"))
-    (copy / "built_for.txt").write_text("2.10.0+cu128 12\n")
+    shutil.copytree(PACKAGE, copy, ignore=shutil.ignore_patterns("__pycache__", "lib"))
+    (binding := copy / "lib" / "torch-2.10").mkdir(parents=True)
+    (binding / "built_for.txt").write_text("2.10.0+cu128 12\n")
 
     def run(*arguments):
         variables = os.environ | {"PYTHONPATH": str(tmp_path)}
@@ -116,8 +136,8 @@ def test_another_program_can_catch_the_error(run_with_another_torch, tmp_path):
 
 
 def test_a_library_that_does_not_load_says_why_and_what_to_do(monkeypatch, tmp_path):
-    (tmp_path / LIBRARY.name).write_text("cut short")
-    (tmp_path / "built_for.txt").write_text(LIBRARY.with_name("built_for.txt").read_text())
+    copy = shutil.copytree(BINDING.parent, tmp_path / BINDING.parent.name)
+    (copy / BINDING.name).write_text("cut short")
     monkeypatch.setattr(_library, "_FOLDER", tmp_path)
     with pytest.raises(ImportError, match=r"did not load \(.*too short\): build and install"):
         _library._load()
