@@ -35,7 +35,9 @@ class Graphs:
     def watch(self, undo: ExitStack) -> None:
         wrap_method(undo, torch.cuda.CUDAGraph, "capture_begin", self._begin)
         wrap_method(undo, torch.cuda.CUDAGraph, "capture_end", self._end)
-        wrap_method(undo, torch.cuda.CUDAGraph, "replay", self._replay)
+        # On the C++ class, which a method that was bound earlier calls too: `step = graph.replay`.
+        innermost = [owner for owner in torch.cuda.CUDAGraph.__mro__ if "replay" in vars(owner)][-1]
+        wrap_method(undo, innermost, "replay", self._replay)
         undo.callback(self._recorders.clear)
 
     @never_compiled

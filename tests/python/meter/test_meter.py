@@ -107,7 +107,7 @@ def test_a_meter_that_is_entered_again_goes_on():
 
 
 def pytorchs_state():
-    classes = (torch.cuda.CUDAGraph, checkpoint._recomputation_hook, torch.nn.Module)
+    classes = (*torch.cuda.CUDAGraph.__mro__[:2], checkpoint._recomputation_hook, torch.nn.Module)
     hooks = (optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks)
     return [dict(vars(each)) for each in classes], [dict(each) for each in hooks]
 

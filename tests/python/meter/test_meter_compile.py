@@ -136,19 +136,22 @@ def test_a_compiled_optimizer_stays_one_graph():
 
 
 def test_a_replay_adds_its_capture_or_is_listed(monkeypatch):
-    for method in ("capture_begin", "capture_end", "replay"):
-        monkeypatch.setattr(torch.cuda.CUDAGraph, method, lambda *args, **kwargs: None)
+    class Native:
+        capture_begin = capture_end = replay = lambda *args, **kwargs: None
 
-    class Graph:
-        pass
+    class Graph(Native):
+        def replay(self):
+            super().replay()
 
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     known, unknown = Graph(), Graph()
+    bound_earlier = [known.replay, unknown.replay]
     with FlopMeter() as meter:
-        torch.cuda.CUDAGraph.capture_begin(known, pool=None)
+        known.capture_begin(pool=None)
         product()  # The CPU does its work at once, and a replay does not repeat it.
-        torch.cuda.CUDAGraph.capture_end(known)
-        for graph in (known, unknown, unknown):
-            torch.cuda.CUDAGraph.replay(graph)
+        known.capture_end()
+        for replay in (*bound_earlier, unknown.replay):
+            replay()
             meter.step()
     assert (meter.to_dict()["steps"], meter.to_dict()["warm_up_steps"]) == (2, 1)
     assert (meter.total(), meter.to_dict()["unknown_replays"]) == (PRODUCT, 2)
