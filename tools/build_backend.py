@@ -17,9 +17,10 @@ from scikit_build_core import build as _backend
 
 _UNKNOWN_ENVIRONMENT = """\
 tilewave must be built for the torch that will load it, but this tool builds in an environment of
-its own, and no other is active. Name the Python that you install into, and run the command again:
+its own, and no other is active. Activate the environment that you install into, or name its
+Python, and run the command again:
 
-    export TILEWAVE_PYTHON="$(command -v python3)"
+    export TILEWAVE_PYTHON=.venv/bin/python    # For --system: "$(command -v python3)"
 """
 
 
@@ -29,21 +30,15 @@ def _hides_torch() -> bool:
     return is_own and not os.environ.get("TILEWAVE_PYTHON") and find_torch(sys.executable) is None
 
 
-def _users_python() -> str | None:
-    """The one that `uv pip` installs into: the active environment's, or the nearest .venv's."""
-    # Such a tool points VIRTUAL_ENV at its own environment, but only adds to PATH.
-    others = [
-        folder for folder in os.get_exec_path() if not Path(folder).is_relative_to(sys.prefix)
-    ]
-    if python := shutil.which("python", path=os.pathsep.join(others)):
-        prefix = Path(python).parent.parent
-        is_conda = os.environ.get("CONDA_PREFIX") == str(prefix)
-        is_base = os.environ.get("CONDA_DEFAULT_ENV") == "base"
-        if (prefix / "pyvenv.cfg").exists() or (is_conda and not is_base):
-            return python
-    here = Path(os.environ.get("PWD", ""))
-    nearby = (shutil.which(f"{folder}/.venv/bin/python") for folder in (here, *here.parents))
-    return next(filter(None, nearby), None)
+def _active_python() -> str | None:
+    """Such a tool points VIRTUAL_ENV at its own environment, but only adds to PATH."""
+    others = [path for path in os.get_exec_path() if not Path(path).is_relative_to(sys.prefix)]
+    if (python := shutil.which("python", path=os.pathsep.join(others))) is None:
+        return None
+    prefix = Path(python).parent.parent
+    is_conda = os.environ.get("CONDA_PREFIX") == str(prefix)
+    is_base = os.environ.get("CONDA_DEFAULT_ENV") == "base"  # uv does not install into that.
+    return python if (prefix / "pyvenv.cfg").exists() or (is_conda and not is_base) else None
 
 
 def _missing() -> list[str]:
@@ -55,7 +50,7 @@ def _missing() -> list[str]:
 
 
 # Each hook runs in a process of its own, and CMake inherits the variable.
-if _hides_torch() and (_python := _users_python()):
+if _hides_torch() and (_python := _active_python()):
     os.environ["TILEWAVE_PYTHON"] = _python
 
 

@@ -8,7 +8,6 @@ import runpy
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 OLDEST = (2, 11)
@@ -25,21 +24,27 @@ print(getattr(importlib.util.find_spec("torch"), "origin", None) or "")
 """
 
 
-def pythons() -> Iterator[list[str]]:
-    if named := os.environ.get("TILEWAVE_PYTHON"):
-        # A build runs in a folder of the installer's choice. PWD is still the user's.
-        path = Path(os.environ.get("PWD", ""), named)
-        if (python := shutil.which(str(path))) is None:
-            sys.exit(f"TILEWAVE_PYTHON must be the path of a Python, but {path} is no program.")
-        yield [python, "-E"]
-    yield [sys.executable]
-    # pip's build isolation hides the user's packages through variables that -E ignores.
-    yield [sys.executable, "-E"]
+def origin_for(*python: str) -> str:
+    return subprocess.check_output([*python, "-c", _ASK], text=True).strip()
+
+
+def find_origin() -> str:
+    if not (named := os.environ.get("TILEWAVE_PYTHON")):
+        # pip's build isolation hides the user's packages through variables that -E ignores.
+        return origin_for(sys.executable) or origin_for(sys.executable, "-E")
+    # A build runs in a folder of the installer's choice. PWD is still the user's.
+    path = str(Path(os.environ.get("PWD", ""), named))
+    if shutil.which(path) is None:
+        sys.exit(f"TILEWAVE_PYTHON must be the path of a Python, but {path} is no program.")
+    # The default is not fetched: it would replace the torch of an environment that was meant.
+    return origin_for(path, "-E") or sys.exit(
+        f"{path} has no torch to build for. Install torch there first, or set TILEWAVE_PYTHON to "
+        "the Python of the environment that you install into."
+    )
 
 
 def main() -> None:
-    answers = (subprocess.check_output([*python, "-c", _ASK], text=True) for python in pythons())
-    if (origin := next(filter(None, map(str.strip, answers)), None)) is None:
+    if not (origin := find_origin()):
         print("torch is not installed. Install torch 2.11 or later first.", file=sys.stderr)
         sys.exit(MISSING)
     folder = Path(origin).parent.resolve()

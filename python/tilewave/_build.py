@@ -38,7 +38,7 @@ class Build(NamedTuple):
 
     def advice(self) -> str:
         """A sentence on how to get them."""
-        return f"{self.remedy}, then build and install tilewave again."
+        return f"{self.remedy}, then build and install tilewave again, with --no-cache-dir."
 
 
 def choose(builds: Collection[Build], version: str, cuda: str | None) -> Build:
@@ -47,7 +47,7 @@ def choose(builds: Collection[Build], version: str, cuda: str | None) -> Build:
         if build.fits(version, cuda):
             return build
     *older, newest = sorted(builds, key=lambda build: _release(build.torch))
-    found, remedy = f"torch {version}", "build and install tilewave again"
+    found, remedy = f"torch {version}", "build and install tilewave again, with --no-cache-dir"
     if newest.cuda is not None:
         found += f" with CUDA {cuda}" if cuda else " without CUDA"
     if older:

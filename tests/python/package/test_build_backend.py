@@ -84,7 +84,6 @@ def test_an_old_torch_is_refused_and_not_replaced(build, tmp_path):
 @pytest.mark.parametrize(
     ("options", "release"),
     [
-        ({}, "2.12"),
         ({"active": ["active"]}, "2.13"),
         ({"active": ["active"], "TILEWAVE_PYTHON": "../../named one/bin/python"}, "2.14"),
     ],
@@ -97,12 +96,14 @@ def test_a_tool_with_its_own_environment_builds_for_the_users(options, release, 
     assert build("uv", PWD=below, **options) == ([], [f"torch=={release}.*"])
 
 
-def test_such_a_tool_fetches_torch_if_the_user_has_none(build, tmp_path):
-    make_environment(tmp_path / ".venv")
-    assert build("uv")[0] == ["torch==2.11.0", TOOLKIT]
+@pytest.mark.parametrize("options", [{"active": ["bare"]}, {"TILEWAVE_PYTHON": "bare/bin/python"}])
+def test_such_a_tool_stops_if_that_environment_has_no_torch(options, build, tmp_path):
+    make_environment(tmp_path / "bare")
+    assert "bare/bin/python has no torch to build for" in build("uv", **options)
 
 
-def test_such_a_tool_stops_at_once_if_it_cannot_know_the_torch(build):
+def test_such_a_tool_stops_at_once_if_none_is_active(build, tmp_path):
+    make_environment(tmp_path / ".venv", "2.12.0")  # The install may be into another.
     assert "export TILEWAVE_PYTHON=" in build("uv")
 
 

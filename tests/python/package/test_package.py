@@ -122,7 +122,7 @@ def run_with_another_torch(tmp_path):
 def test_the_command_says_in_one_line_that_it_cannot_load(command, run_with_another_torch):
     done = run_with_another_torch(*command, "doctor")
     assert (done.returncode, done.stdout) == (1, "")
-    assert re.fullmatch(r"tilewave: tilewave was built for torch 2\.10\.0.*again\.\n", done.stderr)
+    assert re.fullmatch(r"tilewave: tilewave was built for torch 2\.10\.0.*-dir\.\n", done.stderr)
 
 
 def test_another_program_can_catch_the_error(run_with_another_torch, tmp_path):

@@ -12,7 +12,7 @@ from tilewave._build import Build
 from tilewave.cli import main
 
 WHY = "tilewave was built without its kernels, since no nvcc was found."
-ADVICE = "Get one, then build and install tilewave again."
+ADVICE = "Get one, then build and install tilewave again, with --no-cache-dir."
 REASON = "built without kernels"
 
 real_build = pytest.mark.skipif(_library.has_kernels, reason="this build has the kernels")
