@@ -304,8 +304,9 @@ def test_run_takes_an_executable_script(monkeypatch, tmp_path):
     assert started == [str(script)]
 
 
-def test_a_venv_without_torchrun_gets_one_that_starts_its_own_python(tmp_path):
-    tool = runpy.run_path(str(Path(__file__).parents[3] / "tools" / "set_up_venv.py"))
+def test_a_venv_without_torchrun_gets_one_that_starts_its_own_python(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tools := Path(__file__).parents[3] / "tools")
+    tool = runpy.run_path(str(tools / "set_up_venv.py"))
     programs = tmp_path / "my venv" / "bin"
     programs.mkdir(parents=True)
     (programs / "python").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
