@@ -25,7 +25,7 @@ Python, and run the command again:
 
 
 def _hides_torch() -> bool:
-    """Unlike pip, uv, Poetry and `python -m build` put the backend in a virtual environment."""
+    """Whether the build has a virtual environment of its own, as under uv, with no torch in it."""
     is_own = sys.prefix != sys.base_prefix and Path(_backend.__file__).is_relative_to(sys.prefix)
     return is_own and not os.environ.get("TILEWAVE_PYTHON") and find_torch(sys.executable) is None
 

@@ -16,7 +16,7 @@ DEFAULT = "torch==2.11.0"
 DEFAULT_CUDA = 13
 MISSING = 3
 
-# Without the working folder on its path, where a `torch` is no installed one.
+# The working folder is left off the path: a folder named torch there is not the installed package.
 _ASK = """
 import importlib.util, sys
 sys.path = list(filter(None, sys.path))
@@ -36,7 +36,7 @@ def find_origin() -> str:
     path = str(Path(os.environ.get("PWD", ""), named))
     if shutil.which(path) is None:
         sys.exit(f"TILEWAVE_PYTHON must be the path of a Python, but {path} is no program.")
-    # The default is not fetched: it would replace the torch of an environment that was meant.
+    # If this is the wrong Python, a wheel for the default release would replace the user's torch.
     return origin_for(path, "-E") or sys.exit(
         f"{path} has no torch to build for. Install torch there first, or set TILEWAVE_PYTHON to "
         "the Python of the environment that you install into."
