@@ -17,6 +17,7 @@ _dynamo_state = PART.declare("torch._dynamo:symbolic_convert.tls")
 _install_guard = PART.declare("torch._dynamo.guards:install_guard")
 _equals_match = PART.declare("torch._dynamo.guards:GuardBuilder.EQUALS_MATCH")
 _AttrSource = PART.declare("torch._dynamo.source:AttrSource")
+_GetItemSource = PART.declare("torch._dynamo.source:GetItemSource")
 _choose_saved = PART.declare("torch._functorch.partitioners:choose_saved_values_set")
 _must_recompute = PART.declare("torch._functorch.partitioners:must_recompute")
 
@@ -38,6 +39,16 @@ def guard_on(module: str, name: str, attribute: str) -> None:
     if (translator := _translator()) is not None:
         source = _AttrSource(_AttrSource(translator.import_source(module), name), attribute)
         _install_guard(source.make_guard(_equals_match.get()))
+
+
+def guard_on_sizes(dims_of: Callable[[Any], list[int]]) -> None:
+    """Have Dynamo trace the frame again when one of these sizes of an input so far changes."""
+    if (translator := _translator()) is None:
+        return
+    for each in translator.output.tracked_fakes:
+        for dim in dims_of(each.fake):
+            source = _GetItemSource(_AttrSource(each.source, "shape"), dim)
+            _install_guard(source.make_guard(_equals_match.get()))
 
 
 def wrap_backend(wrap: Callable[[Any], Any]) -> None:

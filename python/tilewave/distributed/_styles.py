@@ -32,6 +32,13 @@ from tilewave.distributed._ops import check_shard
 _MUST_FIX_UNEVEN_LENGTHS = torch.__version__.startswith("2.11.")
 
 
+def _guard_if_compiling() -> None:
+    if torch.compiler.is_compiling():  # The import loads Dynamo, which eager code is spared.
+        from tilewave.distributed._guards import guard_on_whole_lengths
+
+        guard_on_whole_lengths()
+
+
 def _checked(name: str, bands: int | None) -> int | None:
     value: int | None = unboxed(bands)[0]
     if (problem := bands_problem(value)) is not None:
@@ -115,7 +122,9 @@ def _unfused_input(
     if dim is not None and x.shape[dim] % mesh.size() != 0:
         if _MUST_FIX_UNEVEN_LENGTHS:
             operator.index(x.shape[dim])
+        _guard_if_compiling()
         return _contiguous(x.redistribute(placements=desired))
+    _guard_if_compiling()
     if dim is not None:  # The whole length may be a guess from this rank's alone.
         shard = check_shard(x.to_local(), dim, None, mesh.get_group().group_name)
         if torch.compiler.is_compiling():  # The gather must follow the check in the graph too.
@@ -175,6 +184,7 @@ def _colwise_input(
             return x
         x = DTensor.from_local(x, mesh, layouts, run_check=False)
     if _gathered_dim(layer, x, mesh) is not None:
+        _guard_if_compiling()
         return x
     return _unfused_input(layouts, (Replicate(),), layer, (x,), mesh)
 

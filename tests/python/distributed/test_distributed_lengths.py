@@ -68,7 +68,9 @@ class Run:
 
     def __init__(self, setup):
         self.setup, names = setup, setup.layers.split()
-        self.mesh = DeviceMesh.from_group(dist.new_group(), device())
+        group = dist.new_group()
+        # PyTorch's caches would give some ranks an earlier mesh that compares equal, and its group.
+        self.mesh = DeviceMesh.from_group(group, device(), mesh_dim_names=(group.group_name,))
         known = layers_and_plans(setup.is_local)
         self.model = Layers({name: known[name][0] for name in names}).to(device(), torch.float64)
         self.whole_model = copy.deepcopy(self.model)
@@ -150,6 +152,14 @@ def test_dtensors_of_any_length_are_right(pool, layers, batch):
 def test_compiled_dtensors_of_any_length_are_right(pool, layers):
     setup = Setup(layers, is_local=False, backend="aot_eager")
     assert pool.run(train, setup, (511, 8, 7, 9)) == [[], []]
+
+
+@on(GLOO_2)
+@pytest.mark.parametrize("layers", ["up down", "up_unfused down"])
+@pytest.mark.parametrize("lengths", [(511, 512), (512, 511, 512)], ids=str)
+def test_compiled_code_tells_apart_lengths_that_give_a_rank_the_same_shard(pool, layers, lengths):
+    setup = Setup(layers, is_local=False, backend="aot_eager")
+    assert pool.run(train, setup, lengths) == [[], []]
 
 
 @on(GLOO_2)
