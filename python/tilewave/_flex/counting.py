@@ -1,17 +1,17 @@
 """Tells the FLOP meter of the FlexAttention calls that PyTorch runs, which no operator shows."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewave._flex.mask import BlockList, BlockMask
-from tilewave._meter.native import Recorder
 
 _Pairs: Any = torch.classes.tilewave.BlockMaskPairs
 # To pick out the partial blocks would take a wait for the GPU, so `mask_mod` runs on all pairs.
-_PAIRS_AT_ONCE = 1 << 24
+_PAIRS_AT_ONCE = 1 << 25
 
 
 def record(
@@ -39,13 +39,15 @@ def _visible_pairs(mask: BlockMask, q: Tensor, k: Tensor, *, follows_lists: bool
         return torch.arange(end, dtype=torch.int32, device=q.device)
 
     batches, heads = mask.leading_sizes(q)
-    planes, queries, keys = up_to(batches * heads), up_to(q.size(2)), up_to(k.size(2))
+    q_len, kv_len = q.size(2), k.size(2)
+    planes, queries = up_to(batches * heads), up_to(q_len)
+    keys = up_to(-(-kv_len // 8) * 8).clamp_(max=kv_len - 1)  # To fill whole words of flags.
     batch, head = planes // heads, planes % heads
-    rows, columns = queries // mask.block[0], keys // mask.block[1]
+    rows, columns = queries // mask.block[0], keys[:kv_len] // mask.block[1]
 
     def listed(each: BlockList) -> Tensor:
         """[planes, rows of blocks, keys]"""
-        matrix = each.as_matrix(-(-len(keys) // mask.block[1]))
+        matrix = each.as_matrix(-(-kv_len // mask.block[1]))
         return matrix[batch % matrix.size(0), head % matrix.size(1)].index_select(2, columns)
 
     partial, counts = listed(mask.partial), []
@@ -53,14 +55,27 @@ def _visible_pairs(mask: BlockMask, q: Tensor, k: Tensor, *, follows_lists: bool
         partial.fill_(True)
     elif mask.full is not None:
         counts.append(listed(mask.full).sum(2).index_select(1, rows).sum())
-    at_once = max(_PAIRS_AT_ONCE // (len(planes) * len(keys)), 1)
-    for first in range(0, len(queries), at_once):
-        some, their_rows = queries[first : first + at_once], rows[first : first + at_once]
-        visible = mask.rule(
-            batch.view(-1, 1, 1),
-            head.view(-1, 1, 1),
-            some.view(1, -1, 1).expand(len(planes), -1, -1),
-            keys.expand(len(planes), 1, -1),
-        )
-        counts.append(Recorder.count_true(visible.bool() & partial.index_select(1, their_rows)))
+    places = batch.view(-1, 1, 1), head.view(-1, 1, 1)
+    for first, end, group in _runs(q_len, mask.block[0], len(planes) * len(keys)):
+        some = queries[first:end].view(1, -1, 1).expand(len(planes), -1, -1)
+        visible = mask.rule(*places, some, keys.expand(len(planes), 1, -1)).bool()
+        flags = visible.expand(len(planes), end - first, len(keys)).contiguous()
+        # PyTorch would sum booleans by way of an int64 copy. These are added as a word's bytes.
+        words = flags.view(-1).view(torch.int64).view(-1, group, len(keys) // 8)
+        sums = words.sum(1).view(torch.uint8).view(len(planes), -1, len(keys))
+        counts.append((sums[..., :kv_len] * partial.index_select(1, rows[first:end:group])).sum())
     return torch.stack(counts).sum() * (q.size(0) * q.size(1) // len(planes))
+
+
+def _runs(q_len: int, block_rows: int, pairs_per_query: int) -> Iterator[tuple[int, int, int]]:
+    """The start and end of each run of queries, and the size of the groups that it is summed in.
+
+    A group lies in one row of blocks, and is too short for a byte to overflow.
+    """
+    most = max(_PAIRS_AT_ONCE // pairs_per_query, 1)
+    group = math.gcd(block_rows, 128, 1 << (most.bit_length() - 1))
+    whole, at_once = q_len // group * group, most // group * group
+    for first in range(0, whole, at_once):
+        yield first, min(first + at_once, whole), group
+    if whole < q_len:
+        yield whole, q_len, q_len - whole

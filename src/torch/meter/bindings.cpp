@@ -105,8 +105,7 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
       .def_static("forget_counts", &forget_counts)
       .def_static("displaced_operators", &displaced_operators)
       .def_static("record_uncounted", &record_foreign_call)
-      .def_static("record_products", &record_foreign_products)
-      .def_static("count_true", &count_true);
+      .def_static("record_products", &record_foreign_products);
   library.class_<BlockMaskPairs>("BlockMaskPairs")
       .def(torch::init<std::vector<at::Tensor>, std::string>())
       .def("is_wanted", &BlockMaskPairs::is_wanted)

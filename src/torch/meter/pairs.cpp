@@ -108,13 +108,6 @@ DeviceValues count_anew(const at::Tensor& mask, const AttentionSizes& sizes) {
 
 }  // namespace
 
-at::Tensor count_true(const at::Tensor& flags) {
-  const Unobserved unobserved;
-  Flags copy(flags.sizes(), flags.device());
-  copy.flags.copy_(flags);
-  return copy.count();
-}
-
 DeviceValues count_visible(const at::Tensor& mask, const AttentionSizes& sizes, Reuse reuse,
                            const at::Tensor& query) {
   const Band& band = sizes.band;

@@ -11,9 +11,6 @@
 
 namespace tilewave::binding::meter {
 
-// The true elements of a boolean tensor, as an int64 tensor.
-at::Tensor count_true(const at::Tensor& flags);
-
 enum class Reuse : std::uint8_t { kAllowed, kForbidden };
 
 // One value, for all heads. The mask is boolean, additive, or the kernels' summary of one.

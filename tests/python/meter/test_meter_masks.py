@@ -20,6 +20,8 @@ import tilewave
 from checks import either_device
 from flop_counts import fused, measure, visible
 from tilewave import FlopMeter
+from tilewave._flex import counting
+from tilewave._flex.mask import BlockList, BlockMask
 from waits import no_waits
 
 pytestmark = [
@@ -243,6 +245,24 @@ def test_a_meter_leaves_flex_attentions_result_alone(device, lists):
         out = torch.compile(flex.flex_attention)(*tensors, block_mask=block_mask)
     torch.testing.assert_close(out, sdpa(*tensors, seen.to(device)), atol=0.02, rtol=0)
     assert meter.total() == passes_of(seen, 256, 512)[0].useful
+
+
+@pytest.mark.parametrize("block", [(128, 128), (256, 64), (48, 20), (33, 7)], ids=str)
+@pytest.mark.parametrize(("q_len", "kv_len"), [(1, 1), (300, 77), (512, 512), (131, 9)])
+@pytest.mark.parametrize("at_once", [1, 20_000, 1 << 25])
+def test_the_pairs_of_a_block_mask_are_counted_in_runs_of_any_size(
+    monkeypatch, block, q_len, kv_len, at_once
+):
+    monkeypatch.setattr(counting, "_PAIRS_AT_ONCE", at_once)
+
+    def rule(batch, _head, query, key):
+        return (query + batch >= key) & (key % 5 != 3) | (query > 255)
+
+    lists = flex.create_block_mask(rule, 2, None, q_len, kv_len, "cpu", BLOCK_SIZE=block).as_tuple()
+    mask = BlockMask(BlockList(*lists[2:4]), BlockList(*lists[4:6]), block, rule, [True, False])
+    q, k = torch.empty(2, 3, q_len, 1), torch.empty(2, 3, kv_len, 1)
+    expected = flex.create_mask(rule, 2, 3, q_len, kv_len, "cpu").sum()
+    assert counting._visible_pairs(mask, q, k, follows_lists=True) == expected
 
 
 def test_unfused_flex_attention_is_counted_as_it_runs_without_the_lists():

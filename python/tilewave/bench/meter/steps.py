@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tilewave
 from tilewave._commands.terminal import import_optional
-from tilewave.bench.gpu import synchronize, wall_seconds
+from tilewave.bench.gpu import wall_seconds
 from tilewave.bench.output import Json
 from tilewave.bench.turns import take_turns
 
@@ -72,7 +72,7 @@ class Training:
         self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6, fused=True)
 
     def turn(self, meter: tilewave.FlopMeter | None) -> None:
-        """A few steps, and a meter's rates for the last."""
+        """A few steps, and a meter's latest rates, which a logger would ask for with no wait."""
         for _ in range(_STEPS_PER_TURN):
             logits = self.model(input_ids=self._tokens, attention_mask=self._mask).logits
             loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), self._tokens.flatten())
@@ -82,9 +82,7 @@ class Training:
             if meter is not None:
                 meter.step()
         if meter is not None:
-            synchronize(self._tokens.device)
-            if (meter.last_step() or {}).get("useful", 0) == 0:
-                raise RuntimeError("the meter counted nothing")
+            meter.last_step()
 
 
 @contextmanager
@@ -96,11 +94,12 @@ def _flop_counter() -> Iterator[None]:
 def measure_job(job: Job, rounds: int, begin: Callable[[str], None]) -> Json:
     """Each contender's step time, and its cost over the plain turn of the same round."""
     training = Training(job)
+    meter, naming_meter = tilewave.FlopMeter(), tilewave.FlopMeter(training.model)
     contenders: dict[str, Callable[[], AbstractContextManager[tilewave.FlopMeter | None]]] = {
         PLAIN: nullcontext,
         "no meter, again": nullcontext,
-        "FlopMeter()": tilewave.FlopMeter,
-        "FlopMeter(model)": lambda: tilewave.FlopMeter(training.model),
+        "FlopMeter()": lambda: meter,
+        "FlopMeter(model)": lambda: naming_meter,
         "FlopCounterMode": _flop_counter,
     }
     flop_counter_turns = itertools.count()
@@ -110,12 +109,14 @@ def measure_job(job: Job, rounds: int, begin: Callable[[str], None]) -> Json:
             begin(job.name)
         if name == "FlopCounterMode" and next(flop_counter_turns) > _FLOP_COUNTER_TURNS:
             return None
-        with contenders[name]() as meter:
-            seconds = wall_seconds(partial(training.turn, meter), torch.device(job.device))
+        with contenders[name]() as opened:
+            seconds = wall_seconds(partial(training.turn, opened), torch.device(job.device))
         return seconds / _STEPS_PER_TURN
 
     turns = {name: partial(seconds_per_step, name) for name in contenders}
     times = take_turns(turns, rounds=1 + job.rounds(rounds), seed=job.name)
+    if meter.total() == 0 or naming_meter.total() == 0:
+        raise RuntimeError("a meter counted nothing")
     results = {}
     for name, (_, *seconds) in times.items():  # The first round warms up.
         costs = [ours / plain - 1 for ours, plain in zip(seconds, times[PLAIN][1:], strict=False)]
