@@ -42,26 +42,31 @@ struct FusedProduct {
   // For all-to-all: the rows for and from each rank. Both empty for even shares.
   std::span<const std::int64_t> send_rows;
   std::span<const std::int64_t> receive_rows;
+  // For all-gather: leave each band [i, j) of the shares as [R, j - i] rows from row R i of
+  // `staging`. NCCL's own all-gather can do that. Putting each row in its place takes sends
+  // instead, and for those NCCL keeps buffers for every peer: R - 1 times the memory.
+  bool stages_by_band = false;
 };
 
 // A rank's part in a group, on the device that is current when it is made. It makes communicators
 // of its own, so construction and all calls are collective: every rank makes them in one order.
 //
 // If NCCL reports an error, or a call makes no progress within `timeout`, the communicators are
-// aborted. The results of unfinished calls are then NaN, and later calls throw std::runtime_error.
+// aborted. On every rank, a result of `run` that lacks anything is then NaN, and later calls throw
+// std::runtime_error.
 class Overlap {
  public:
   // For the ranks of `comm`, which is not used afterwards.
   Overlap(ncclComm* comm, std::chrono::milliseconds timeout);
   // `id` comes from new_nccl_id() on one of the ranks.
   Overlap(const NcclUniqueId& id, int rank, int ranks, std::chrono::milliseconds timeout);
-  // Waits for the calls under way.
+  // Waits for the calls under way, but not for the other ranks to end theirs.
   ~Overlap();
   Overlap(const Overlap&) = delete;
   Overlap& operator=(const Overlap&) = delete;
 
   // Later work on `stream` sees the result. It waits for the device only on the first use of a
-  // plan's comm_sms, and cannot be captured in a graph. Bad input throws std::invalid_argument
+  // limit on SMs, and cannot be captured in a graph. Bad input throws std::invalid_argument
   // before anything is enqueued.
   void run(const FusedProduct& fused, const Plan& plan, cudaStream_t stream);
 
@@ -69,6 +74,14 @@ class Overlap {
   // measuring a LinkCurve. The matrices are dense; for an all-reduce they may be the same.
   void communicate(Collective collective, const MatrixView& source, const MatrixView& target,
                    int comm_sms, cudaStream_t stream);
+
+  // Each limit on SMs has a communicator, which holds device memory. This keeps one for each of
+  // `comm_sms`, which must not be empty, and frees the others until a call needs them again. It
+  // waits for the calls under way.
+  void keep_only(std::span<const int> comm_sms);
+
+  // Fails the group now, as the timeout would. It is not collective, and any thread may call it.
+  void abort();
 
   // Throws what a call would throw after a failure.
   void check() const;

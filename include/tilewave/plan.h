@@ -17,6 +17,9 @@ struct Plan {
   // and otherwise those of one rank's share; the last is all of them. An all-to-all with uneven
   // shares cuts each share in these proportions.
   std::vector<std::int64_t> band_ends;
+  // The same limit for the last band, which is sent after the product; an all-gather has no such
+  // band. 0 is NCCL's own choice, which the model assumes, and whose connections take most memory.
+  int last_sms = 0;
 
   bool operator==(const Plan&) const = default;
 };

@@ -14,9 +14,14 @@ constexpr std::int64_t kMaxRows = std::int64_t{1} << 30;
 
 }  // namespace
 
+void check_cap(const char* name, int sms) {
+  require(sms >= 2 && sms <= kMaxCommSms && sms % 2 == 0, "overlap: ", name, " is ", sms,
+          ", but must be even, from 2 to ", kMaxCommSms);
+}
+
 void check_plan(const Plan& plan, std::int64_t length) {
-  require(plan.comm_sms >= 2 && plan.comm_sms <= kMaxCommSms && plan.comm_sms % 2 == 0,
-          "overlap: comm_sms is ", plan.comm_sms, ", but must be even, from 2 to ", kMaxCommSms);
+  check_cap("comm_sms", plan.comm_sms);
+  if (plan.last_sms != 0) check_cap("last_sms", plan.last_sms);
   require(!plan.band_ends.empty() && plan.band_ends.size() <= kMaxBands, "overlap: the plan has ",
           plan.band_ends.size(), " bands, but must have from 1 to ", kMaxBands);
   std::int64_t previous = 0;
@@ -101,12 +106,15 @@ std::vector<RowRun> own_runs(const Sharding& sharding, int rank, std::int64_t sh
   return runs;
 }
 
-std::vector<RowRun> gathered_runs(const Sharding& sharding, int rank, Rows share_rows) {
+std::vector<RowRun> gathered_runs(const Sharding& sharding, int rank, Rows share_rows,
+                                  bool by_band) {
   std::vector<RowRun> runs;
   for (const Rows& piece : sharding.pieces(share_rows)) {
     for (int peer = 0; peer < sharding.ranks; ++peer) {
       const std::int64_t row = sharding.whole_row(peer, piece.begin);
-      if (peer != rank) runs.push_back({row, row, piece.count(), 0});
+      const std::int64_t staged = (share_rows.begin * sharding.ranks) +
+                                  (peer * share_rows.count()) + (piece.begin - share_rows.begin);
+      if (peer != rank) runs.push_back({by_band ? staged : row, row, piece.count(), 0});
     }
   }
   return runs;

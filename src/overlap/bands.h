@@ -19,6 +19,9 @@ struct Rows {
   std::int64_t count() const { return end - begin; }
 };
 
+// Throws std::invalid_argument unless NCCL can be held to so many SMs.
+void check_cap(const char* name, int sms);
+
 // Throws std::invalid_argument unless the plan is well formed and, if `length` is not negative, its
 // bands end there.
 void check_plan(const Plan& plan, std::int64_t length);
@@ -57,6 +60,8 @@ BandedProduct for_all_to_all(BandEnds ends, std::span<const std::int64_t> send_r
 
 // For an all-gather: a rank's own rows, from its share, and the other ranks', from the whole.
 std::vector<RowRun> own_runs(const Sharding& sharding, int rank, std::int64_t share_length);
-std::vector<RowRun> gathered_runs(const Sharding& sharding, int rank, Rows share_rows);
+// With `by_band`, those of band [a, b) lie as [ranks, b - a] rows from row ranks x a.
+std::vector<RowRun> gathered_runs(const Sharding& sharding, int rank, Rows share_rows,
+                                  bool by_band = false);
 
 }  // namespace tilewave::overlap

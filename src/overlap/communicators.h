@@ -9,6 +9,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <string>
 #include <thread>
 
@@ -16,7 +17,7 @@
 
 namespace tilewave::overlap {
 
-// In pinned memory: the device counts the calls that have ended, and the host tells it of failure.
+// In pinned memory: the device counts the calls that have ended. Either side may find a failure.
 struct Health {
   std::uint32_t ended_calls;
   std::uint32_t failed;
@@ -24,10 +25,16 @@ struct Health {
 
 class Communicators {
  public:
-  using Maker = std::function<nccl::Comm(nccl::Config&)>;
+  // Starts to make a communicator, whose address NCCL writes to `made`. A split names its parent.
+  struct Maker {
+    std::function<nccl::Status(nccl::Comm* made, nccl::Config*)> start;
+    nccl::Comm parent = nullptr;
+  };
+  static Maker split_of(nccl::Comm parent);
 
   // `make_first` makes the one without a cap. It runs on another thread, which may outlive this.
   Communicators(const Maker& make_first, std::chrono::milliseconds timeout);
+  // Waits for this rank's calls, but not for the other ranks to close theirs.
   ~Communicators();
   Communicators(const Communicators&) = delete;
   Communicators& operator=(const Communicators&) = delete;
@@ -44,15 +51,21 @@ class Communicators {
   // Within a call: the one that is held to so many blocks, or to none by 0. NCCL fixes the cap when
   // a communicator is made, so a first use makes one, after the earlier calls have ended and before
   // this one enqueues any work. Throws after a failure.
-  nccl::Comm capped_at(int blocks);
+  nccl::Connection capped_at(int blocks);
 
+  // Waits for the calls under way, makes those of `caps` that are missing, and destroys the others.
+  void keep_only(std::span<const int> caps);
+
+  // The watchdog then aborts the communicators. Any thread may call it.
+  void fail(const std::string& reason);
   void check() const;
 
  private:
   nccl::Comm make(const Maker& maker, int blocks) const;
   bool is_idle() const;
-  void fail(const std::string& reason);
-  std::string async_error() const;
+  void wait_until_ended(std::uint32_t call) const;
+  nccl::Comm find_or_split(int blocks, std::uint32_t last_enqueued_call);
+  std::string async_error();
   void watch();
   void abort_all();
 

@@ -4,6 +4,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <thread>
 
 namespace tilewave {
 namespace {
@@ -26,7 +27,8 @@ nccl::Library load() {
       look_up(all.async_error, "ncclCommGetAsyncError") && look_up(all.abort, "ncclCommAbort") &&
       look_up(all.destroy, "ncclCommDestroy") && look_up(all.group_start, "ncclGroupStart") &&
       look_up(all.group_end, "ncclGroupEnd") && look_up(all.all_reduce, "ncclAllReduce") &&
-      look_up(all.reduce_scatter, "ncclReduceScatter") && look_up(all.send, "ncclSend") &&
+      look_up(all.reduce_scatter, "ncclReduceScatter") &&
+      look_up(all.all_gather, "ncclAllGather") && look_up(all.send, "ncclSend") &&
       look_up(all.receive, "ncclRecv");
   if (!found) throw std::runtime_error("overlap: the process has not loaded NCCL 2.18 or later");
   return all;
@@ -55,6 +57,15 @@ const nccl::Library& nccl::library() {
 void nccl::check(Status status, const char* call) {
   if (status == 0) return;
   throw std::runtime_error(std::string(call) + " failed: " + library().error_string(status));
+}
+
+void nccl::Connection::finish(Status status, const char* call) const {
+  while (status == kInProgress) {
+    throw_if_given_up();
+    std::this_thread::yield();
+    check(library().async_error(comm, &status), "ncclCommGetAsyncError");
+  }
+  check(status, call);
 }
 
 }  // namespace tilewave

@@ -8,6 +8,7 @@
 
 #include <climits>
 #include <cstddef>
+#include <functional>
 
 #include "tilewave/overlap.h"
 
@@ -17,7 +18,9 @@ using Comm = ncclComm*;
 using Status = int;
 
 inline constexpr int kOldestVersion = 21800;
+inline constexpr Status kInProgress = 7;
 inline constexpr int kSum = 0;
+inline constexpr int kUint64 = 5;
 constexpr int type_of(DType dtype) { return dtype == DType::kFloat16 ? 6 : 9; }
 
 // ncclConfig_t as of the oldest version. Newer ones read its size, and fill in the rest.
@@ -48,6 +51,7 @@ struct Library {
   Status (*group_end)();
   Status (*all_reduce)(const void*, void*, std::size_t, int type, int op, Comm, cudaStream_t);
   Status (*reduce_scatter)(const void*, void*, std::size_t, int type, int op, Comm, cudaStream_t);
+  Status (*all_gather)(const void*, void*, std::size_t, int type, Comm, cudaStream_t);
   Status (*send)(const void*, std::size_t, int type, int peer, Comm, cudaStream_t);
   Status (*receive)(void*, std::size_t, int type, int peer, Comm, cudaStream_t);
 };
@@ -55,5 +59,16 @@ struct Library {
 // Both throw std::runtime_error.
 const Library& library();
 void check(Status status, const char* call);
+
+// A communicator in use. Ours ask to block, but NCCL_COMM_BLOCKING=0 overrides that. A call may
+// then return while a thread of NCCL's still makes it, and nothing else may be enqueued until it is
+// done.
+struct Connection {
+  Comm comm;
+  std::function<void()> throw_if_given_up;
+
+  // Waits for the call that returned `status`, and checks its outcome.
+  void finish(Status status, const char* call) const;
+};
 
 }  // namespace tilewave::nccl

@@ -1,6 +1,7 @@
 #include "tilewave/overlap.h"
 
 #include <array>
+#include <optional>
 #include <vector>
 
 #include "gemm/arguments.h"
@@ -36,9 +37,11 @@ BandedProduct banded_product(Collective collective, const Transfer& transfer, Ba
 class Overlap::State {
  public:
   State(const Communicators::Maker& make_first, std::chrono::milliseconds timeout)
-      : comms_(make_first, timeout) {}
+      : comms_(make_first, timeout) {
+    ender_ = std::make_unique<CallEnder>(comms_);
+  }
 
-  const Communicators& comms() const { return comms_; }
+  Communicators& comms() { return comms_; }
 
   // One launch signals each band but the last to the side stream. The last follows the product on
   // the caller's stream, where all SMs are free.
@@ -64,7 +67,8 @@ class Overlap::State {
         .free_sms = last > 0 ? plan.comm_sms : 0, .runs = banded.runs, .signals = {}};
     if (!banded.runs.empty()) check_gemm(product, options);
 
-    enqueue({result}, stream, [&] {
+    enqueue({result}, plan.last_sms, stream, [&] {
+      comms_.capped_at(plan.last_sms);
       if (last > 0) {
         comms_.capped_at(plan.comm_sms);
         options.signals = side_.new_signals(banded.needed[last - 1]);
@@ -76,7 +80,7 @@ class Overlap::State {
         transfer.enqueue(plan.band_ends, band, comms_.capped_at(plan.comm_sms), side_.get());
       }
       if (last > 0) side_.hold_back(stream);
-      transfer.enqueue(plan.band_ends, last, comms_.capped_at(0), stream);
+      transfer.enqueue(plan.band_ends, last, comms_.capped_at(plan.last_sms), stream);
     });
   }
 
@@ -96,13 +100,20 @@ class Overlap::State {
     std::vector<std::vector<RowRun>> theirs;
     for (int band = 0; band < bands; ++band) {
       const Rows rows = band_of_share(plan.band_ends, band, share.rows);
-      theirs.push_back(gathered_runs(transfer.sharding(), comms_.rank(), rows));
+      theirs.push_back(
+          gathered_runs(transfer.sharding(), comms_.rank(), rows, fused.stages_by_band));
       check_gemm(others, {.runs = theirs.back(), .signals = {}});
     }
 
-    enqueue({others.out, others.a}, stream, [&] {
+    enqueue({others.out, others.a}, plan.comm_sms, stream, [&] {
+      const nccl::Connection over = comms_.capped_at(plan.comm_sms);
       const auto gather = [&](int band) {
-        transfer.enqueue(plan.band_ends, band, comms_.capped_at(plan.comm_sms), side_.get());
+        comms_.check();
+        if (fused.stages_by_band) {
+          transfer.enqueue(plan.band_ends, band, over, side_.get());
+        } else {
+          transfer.enqueue_messages(plan.band_ends, band, over, side_.get());
+        }
         gathered_[band % 2].record(side_.get());
       };
       side_.wait_for(stream);
@@ -125,13 +136,16 @@ class Overlap::State {
                    cudaStream_t stream) {
     const Plan whole{.comm_sms = comm_sms, .band_ends = {transfer.length()}};
     if (comm_sms != 0) check_plan(whole, transfer.length());
-    enqueue({target}, stream,
+    // Receipts would add to the time that is being measured.
+    enqueue({target}, std::nullopt, stream,
             [&] { transfer.enqueue(whole.band_ends, 0, comms_.capped_at(comm_sms), stream); });
   }
 
  private:
+  // The ranks exchange their receipts (end_call.h) on the communicator of `receipt_sms`.
   template <class Work>
-  void enqueue(const Results& results, cudaStream_t stream, Work work) {
+  void enqueue(const Results& results, std::optional<int> receipt_sms, cudaStream_t stream,
+               Work work) {
     int device = 0;
     check_cuda(cudaGetDevice(&device), "cudaGetDevice");
     require(device == comms_.device(), "overlap: the current device is ", device,
@@ -151,7 +165,9 @@ class Overlap::State {
         side_.hold_back(stream);  // The caller may free the buffers that earlier bands still use.
         throw;
       }
-      end_call(comms_.health(), call, results, stream);
+      std::optional<nccl::Connection> over;
+      if (receipt_sms) over = comms_.capped_at(*receipt_sms);
+      ender_->enqueue(call, results, over ? &*over : nullptr, stream);
       previous_call_.record(stream);
     });
   }
@@ -159,34 +175,37 @@ class Overlap::State {
   SideStream side_;
   Event previous_call_;
   std::array<Event, 2> gathered_;
-  Communicators comms_;  // Last, since its end waits for the calls that use the rest.
+  std::unique_ptr<CallEnder> ender_;  // Made after comms_, which knows the ranks.
+  Communicators comms_;               // Last, since its end waits for the calls that use the rest.
 };
 
 Overlap::Overlap(ncclComm* comm, std::chrono::milliseconds timeout) {
   require(comm != nullptr, "overlap: the communicator is null");
-  const auto split = [comm](nccl::Config& config) {
-    int rank = 0;
-    nccl::check(nccl::library().user_rank(comm, &rank), "ncclCommUserRank");
-    nccl::Comm own = nullptr;
-    nccl::check(nccl::library().split(comm, 0, rank, &own, &config), "ncclCommSplit");
-    return own;
-  };
-  state_ = std::make_unique<State>(split, timeout);
+  state_ = std::make_unique<State>(Communicators::split_of(comm), timeout);
 }
 
 Overlap::Overlap(const NcclUniqueId& id, int rank, int ranks, std::chrono::milliseconds timeout) {
   require(rank >= 0 && rank < ranks, "overlap: rank is ", rank, ", but must be from 0 to ",
           ranks - 1);
-  const auto connect = [=](nccl::Config& config) {
-    nccl::Comm own = nullptr;
-    nccl::check(nccl::library().init_rank(&own, ranks, id, rank, &config),
-                "ncclCommInitRankConfig");
-    return own;
+  const auto connect = [=](nccl::Comm* made, nccl::Config* config) {
+    return nccl::library().init_rank(made, ranks, id, rank, config);
   };
-  state_ = std::make_unique<State>(connect, timeout);
+  state_ = std::make_unique<State>(Communicators::Maker{connect}, timeout);
 }
 
 Overlap::~Overlap() = default;
+
+void Overlap::keep_only(std::span<const int> comm_sms) {
+  require(!comm_sms.empty(),
+          "overlap: comm_sms is empty, but one communicator must stay. To free all, destroy the "
+          "Overlap");
+  for (const int sms : comm_sms) {
+    if (sms != 0) check_cap("comm_sms", sms);
+  }
+  state_->comms().keep_only(comm_sms);
+}
+
+void Overlap::abort() { state_->comms().fail("it was aborted"); }
 
 void Overlap::check() const { state_->comms().check(); }
 

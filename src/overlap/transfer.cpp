@@ -71,7 +71,6 @@ Transfer::Transfer(Collective collective, const MatrixView& source, const Matrix
   if (is_all_to_all) send_rows_ = receive_rows_ = std::vector(ranks, length_);
 }
 
-// An all-gather is made of these too: ncclAllGather could not put a band's rows in their places.
 std::vector<Transfer::Message> Transfer::messages(BandEnds ends, int band) const {
   std::vector<Message> all;
   if (collective_ == Collective::kAllGather) {
@@ -95,36 +94,47 @@ std::vector<Transfer::Message> Transfer::messages(BandEnds ends, int band) const
   return all;
 }
 
-void Transfer::enqueue(BandEnds ends, int band, nccl::Comm comm, cudaStream_t stream) const {
-  const nccl::Library& nccl = nccl::library();
-  const int type = nccl::type_of(source_.dtype);
-  const auto elements = [&](std::int64_t rows) {
-    return static_cast<std::size_t>(rows * source_.columns);
-  };
-
-  if (collective_ == Collective::kAllReduce || collective_ == Collective::kReduceScatter) {
-    const bool scatters = collective_ == Collective::kReduceScatter;
-    const Rows rows = band_of_share(ends, band, length_);
-    const auto reduce = scatters ? nccl.reduce_scatter : nccl.all_reduce;
-    nccl::check(
-        reduce(row_of(source_, rows.begin * (scatters ? sharding_.ranks : 1)),
-               row_of(target_, rows.begin), elements(rows.count()), type, nccl::kSum, comm, stream),
-        scatters ? "ncclReduceScatter" : "ncclAllReduce");
+void Transfer::enqueue(BandEnds ends, int band, const nccl::Connection& over,
+                       cudaStream_t stream) const {
+  if (collective_ == Collective::kAllToAll) {
+    enqueue_messages(ends, band, over, stream);
     return;
   }
+  const nccl::Library& nccl = nccl::library();
+  const int type = nccl::type_of(source_.dtype);
+  const Rows rows = band_of_share(ends, band, length_);
+  const auto count = static_cast<std::size_t>(rows.count() * source_.columns);
+  const std::int64_t staged_row = rows.begin * sharding_.ranks;
+  if (collective_ == Collective::kAllGather) {
+    over.finish(nccl.all_gather(row_of(source_, rows.begin), row_of(target_, staged_row), count,
+                                type, over.comm, stream),
+                "ncclAllGather");
+    return;
+  }
+  const bool scatters = collective_ == Collective::kReduceScatter;
+  const auto reduce = scatters ? nccl.reduce_scatter : nccl.all_reduce;
+  over.finish(reduce(row_of(source_, scatters ? staged_row : rows.begin),
+                     row_of(target_, rows.begin), count, type, nccl::kSum, over.comm, stream),
+              scatters ? "ncclReduceScatter" : "ncclAllReduce");
+}
 
+void Transfer::enqueue_messages(BandEnds ends, int band, const nccl::Connection& over,
+                                cudaStream_t stream) const {
+  const nccl::Library& nccl = nccl::library();
+  const int type = nccl::type_of(source_.dtype);
   const std::vector<Message> all = messages(ends, band);
   nccl::check(nccl.group_start(), "ncclGroupStart");
   nccl::Status status = 0;
   for (const auto& [is_sent, peer, row, rows] : all) {
-    status = is_sent ? nccl.send(row_of(source_, row), elements(rows), type, peer, comm, stream)
-                     : nccl.receive(row_of(target_, row), elements(rows), type, peer, comm, stream);
+    const auto count = static_cast<std::size_t>(rows * source_.columns);
+    status = is_sent ? nccl.send(row_of(source_, row), count, type, peer, over.comm, stream)
+                     : nccl.receive(row_of(target_, row), count, type, peer, over.comm, stream);
     if (status != 0) break;
   }
   // The group must end even after an error, or it would swallow the thread's later calls.
   const nccl::Status ending = nccl.group_end();
   nccl::check(status, "ncclSend or ncclRecv");
-  nccl::check(ending, "ncclGroupEnd");
+  over.finish(ending, "ncclGroupEnd");
 }
 
 }  // namespace tilewave::overlap

@@ -21,7 +21,12 @@ class Transfer {
   const Sharding& sharding() const { return sharding_; }
   std::span<const std::int64_t> send_rows() const { return send_rows_; }
 
-  void enqueue(BandEnds ends, int band, nccl::Comm comm, cudaStream_t stream) const;
+  // An all-gather puts band [a, b) at row ranks x a of the target, as [ranks, b - a] rows.
+  void enqueue(BandEnds ends, int band, const nccl::Connection& over, cudaStream_t stream) const;
+
+  // For an all-to-all, or an all-gather that puts each row in its place: a message to every peer.
+  void enqueue_messages(BandEnds ends, int band, const nccl::Connection& over,
+                        cudaStream_t stream) const;
 
  private:
   // Rows for or from one peer.

@@ -26,7 +26,8 @@ using OutDtype = std::optional<at::ScalarType>;
 Counter gemms_served("gemm.served"), gemms_handed_back("gemm.handed_back");
 
 // The paths of tilewave.distributed, which Python counts.
-Counter signalled("overlap.signalled"), baseline("overlap.baseline"), plain("overlap.plain");
+Counter signalled("overlap.signalled"), chunked("overlap.chunked"), baseline("overlap.baseline"),
+    plain("overlap.plain");
 
 // Writes a @ b + bias to `out`, or adds it. A product that is added has no bias.
 void multiply(const at::Tensor& a, const at::Tensor& b, const Bias& bias, at::Tensor out, bool adds,

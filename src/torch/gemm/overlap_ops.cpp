@@ -71,14 +71,14 @@ std::int64_t result_rows(Collective collective, std::int64_t rows, std::int64_t 
   return receive_rows.empty() ? rows : std::reduce(receive_rows.begin(), receive_rows.end());
 }
 
-// Returns the result and, for an all-gather, the gathered operand. Staging comes from the caching
-// allocator. The one-GPU link brings its own `sink` for the result.
+// Returns the result and, for an all-gather, the gathered operand, band by band. Staging comes from
+// the caching allocator. The one-GPU link brings its own `sink` for the result.
 std::tuple<at::Tensor, at::Tensor> fused(const at::Tensor& a, const at::Tensor& b,
                                          const std::optional<at::Tensor>& bias, std::int64_t ranks,
                                          std::int64_t handle, std::int64_t collective_index,
                                          std::int64_t outer, at::IntArrayRef send_rows,
                                          at::IntArrayRef receive_rows, std::int64_t comm_sms,
-                                         at::IntArrayRef band_ends,
+                                         at::IntArrayRef band_ends, std::int64_t last_sms,
                                          const std::optional<at::Tensor>& sink) {
   const c10::cuda::CUDAGuard on_device(a.device());
   const std::shared_ptr<Overlap> overlap = Overlaps::instance().find(handle);
@@ -98,8 +98,9 @@ std::tuple<at::Tensor, at::Tensor> fused(const at::Tensor& a, const at::Tensor& 
                           .staging = {staging.mutable_data_ptr(), staging.nbytes()},
                           .outer = outer,
                           .send_rows = {send_rows.data(), send_rows.size()},
-                          .receive_rows = {receive_rows.data(), receive_rows.size()}};
-  const Plan plan{static_cast<int>(comm_sms), band_ends.vec()};
+                          .receive_rows = {receive_rows.data(), receive_rows.size()},
+                          .stages_by_band = true};
+  const Plan plan{static_cast<int>(comm_sms), band_ends.vec(), static_cast<int>(last_sms)};
   call_core([&] { overlap->run(work, plan, c10::cuda::getCurrentCUDAStream()); });
   return {sink ? at::Tensor() : unpadded(out, b.size(1)),
           gathers ? unpadded(staging, a.size(1)) : at::Tensor()};
@@ -123,11 +124,19 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   library.def("_open_overlap", &open_overlap);
   library.def("_check_overlap",
               [](std::int64_t handle) { Overlaps::instance().find(handle)->check(); });
+  library.def("_abort_overlap",
+              [](std::int64_t handle) { Overlaps::instance().find(handle)->abort(); });
+  library.def("_keep_communicators",
+              [](std::int64_t handle, const std::vector<std::int64_t>& caps) {
+                const std::vector<int> comm_sms(caps.begin(), caps.end());
+                call_core([&] { Overlaps::instance().find(handle)->keep_only(comm_sms); });
+              });
   library.def("_close_overlap",
               [](std::int64_t handle) { Overlaps::instance().find(handle, /*remove=*/true); });
   library.def(
       "_fused(Tensor a, Tensor b, Tensor? bias, int ranks, int overlap, int collective, int outer, "
-      "int[] send_rows, int[] receive_rows, int comm_sms, int[] band_ends, Tensor(a!)? sink) -> "
+      "int[] send_rows, int[] receive_rows, int comm_sms, int[] band_ends, int last_sms, "
+      "Tensor(a!)? sink) -> "
       "(Tensor, Tensor)");
   library.impl("_fused", c10::DispatchKey::CUDA, TORCH_FN(fused));
   library.def(

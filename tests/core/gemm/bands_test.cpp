@@ -223,6 +223,24 @@ TEST(Bands, AllGatherComputesOwnRowsFirstAndOthersAsTheyArrive) {
   });
 }
 
+TEST(Bands, AllGatherFindsRowsWhereNcclsOwnLeavesThem) {
+  for_each_case([](const Case& c, test::Random& random) {
+    const int rank = random.between(0, c.ranks - 1);
+    std::vector<Stored> out(c.ranks * c.length());
+    std::int64_t staged = 0;  // NCCL fills staging band by band, and in a band rank by rank.
+    for (int band = 0; band < c.bands(); ++band) {
+      const Rows rows = c.band(band);
+      store(gathered_runs(c.sharding(), rank, rows, /*by_band=*/true), std::ssize(out), out);
+      for (int peer = 0; peer < c.ranks; ++peer) {
+        const Numbers share = c.share(peer);
+        for (std::int64_t row = rows.begin; row < rows.end; ++row, ++staged) {
+          ASSERT_EQ(out[share[row]].a_row, peer == rank ? -1 : staged);
+        }
+      }
+    }
+  });
+}
+
 TEST(Bands, APlanMustBeWellFormed) {
   const auto checking = [](const Plan& plan, int length = -1) {
     return [=] { check_plan(plan, length); };

@@ -133,6 +133,13 @@ TEST_F(ProductsGpu, OverlapTakesTheCallersCommunicator) {
     EXPECT_TRUE(operands.out.download() == expected) << static_cast<int>(collective);
   }
   EXPECT_NO_THROW(overlap.check());
+
+  // The communicator that the others were split from can go, and come back.
+  overlap.keep_only(std::vector{4});
+  overlap.keep_only(std::vector{0, 2});
+  EXPECT_THROW(overlap.keep_only({}), std::invalid_argument);
+  overlap.abort();
+  EXPECT_THROW(overlap.check(), std::runtime_error);
 }
 
 }  // namespace
