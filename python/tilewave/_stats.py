@@ -18,6 +18,7 @@ class Calls(TypedDict):
 
 class OverlapCalls(TypedDict):
     signalled: int
+    chunked: int
     baseline: int
     plain: int
 
@@ -45,7 +46,7 @@ def stats(reset: bool = False) -> Stats:
     PyTorch, each as {"forward": int, "backward": int}. "reasons" splits the latter by reason.
     "copies" counts tensors that were copied because the kernels cannot address them in place.
     "gemm" counts the products of `gemm()`, as {"served", "handed_back"}, and "overlap" the calls of
-    `tilewave.distributed` by path, as {"signalled", "baseline", "plain"}.
+    `tilewave.distributed` by path, as {"signalled", "chunked", "baseline", "plain"}.
     Like "gemm", "layers" counts the calls of layers that `fuse()` has fused, and "optimizer" those
     of fused AdamW on CUDA tensors under `enable()`.
 

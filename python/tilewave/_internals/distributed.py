@@ -21,10 +21,15 @@ is_view = PART.require("torch:Tensor._is_view")
 unsafe_view = PART.require("torch:ops.aten._unsafe_view.default")
 PART.require("torch.autograd.forward_ad:_current_level")
 forward_ad_level = partial(getattr, forward_ad, "_current_level")
+# The pair of hooks that now saves tensors for the backward pass, or None.
+saved_tensors_hooks = partial(
+    PART.require("torch._C._autograd:_top_saved_tensors_default_hooks"), True
+)
 
 resolve_process_group = PART.require("torch._C._distributed_c10d:_resolve_process_group")
 all_gather_into_tensor = PART.require("torch:ops._c10d_functional.all_gather_into_tensor")
 all_to_all_single = PART.require("torch:ops._c10d_functional.all_to_all_single")
+reduce_scatter_tensor = PART.require("torch:ops._c10d_functional.reduce_scatter_tensor")
 wait_tensor = PART.require("torch:ops._c10d_functional.wait_tensor")
 PART.require("torch.distributed:ProcessGroup._device_types")
 PART.require("torch.distributed:ProcessGroup._get_backend")
@@ -44,6 +49,10 @@ _lowerings = PART.declare("torch._inductor.lowering:lowerings")
 _register_lowering = PART.declare("torch._inductor.lowering:register_lowering")
 _new_collective = PART.declare("torch._inductor.ir:_CollectiveKernel.create_out_of_place")
 _boxed = PART.declare("torch._inductor.ir:TensorBox.create")
+
+
+def backends_of(group: ProcessGroup) -> list[Any]:
+    return [group._get_backend(device) for device in group._device_types]
 
 
 def timeout_seconds(group: ProcessGroup) -> float:

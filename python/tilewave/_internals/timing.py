@@ -8,6 +8,13 @@ PART = Part("tilewave's timing")
 
 # Keeps the current stream busy for so many clock cycles.
 gpu_sleep = PART.declare("torch.cuda:_sleep")
+# PyTorch's async tensor parallelism.
+async_all_gather_matmul = PART.declare(
+    "torch.distributed._symmetric_memory:_fused_all_gather_matmul"
+)
+async_matmul_reduce_scatter = PART.declare(
+    "torch.distributed._symmetric_memory:_fused_matmul_reduce_scatter"
+)
 lookup_backend = PART.declare("torch._dynamo:lookup_backend")
 _configured = PART.declare("torch._functorch.config:patch")
 without_donated_buffers = partial(_configured, donated_buffer=False)

@@ -6,10 +6,12 @@ from tilewave.distributed._functions import (
     matmul_all_to_all,
     matmul_reduce_scatter,
 )
+from tilewave.distributed._input_style import PrepareModuleInput
 from tilewave.distributed._styles import ColwiseParallel, RowwiseParallel
 
 __all__ = [
     "ColwiseParallel",
+    "PrepareModuleInput",
     "RowwiseParallel",
     "all_gather_matmul",
     "matmul_all_reduce",

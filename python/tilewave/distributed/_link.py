@@ -1,55 +1,54 @@
-"""A rank's connection to its group on one GPU: the two ways to run a call, and the link alone."""
+"""A rank's connection to its group on one GPU: the three ways to run a call, and the link alone."""
 
-import warnings
 import weakref
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from tilewave._library import ops
-from tilewave.distributed import _plain
+from tilewave.distributed import _chunked, _plain
 from tilewave.distributed._call import Call, Collective, Result
+from tilewave.distributed._communicators import Communicators
 from tilewave.distributed._group import Group
 from tilewave.distributed._model import COLLECTIVES, Plan, limits
+from tilewave.distributed._nccl import Use
 
 
-def _close(handle: int) -> None:
-    try:
-        ops._check_overlap(handle)
-    except RuntimeError as error:  # There may have been no later call to raise it.
-        warnings.warn(f"tilewave: {error}", RuntimeWarning, stacklevel=1)
-    finally:
-        ops._close_overlap(handle)
+def uses_of(collective: Collective, plan: Plan) -> set[Use]:
+    if plan.is_chunked:
+        return set()
+    last_sms = plan.comm_sms if collective == "all_gather" else plan.last_sms
+    return {(plan.comm_sms, collective), (last_sms, collective)}
 
 
 class Link:
-    """It makes its communicators when they are first needed, on all ranks together."""
+    """All ranks make it together. It makes its communicators when they are first needed."""
 
     name = "nccl"
 
     def __init__(self, group: Group, device: torch.device) -> None:
         self.group: Group = weakref.proxy(group)  # The group owns its links.
         self.device = device
+        self.communicators = Communicators(group, device)
         self._fused = ops._fused.default  # A build without the kernels has none, and makes no link.
-
-    @cached_property
-    def _handle(self) -> int:
-        group = self.group
-        identity = group.exchange(ops._new_nccl_id() if group.rank == 0 else None)[0]
-        timeout_ms = max(1, round(group.timeout_seconds * 1e3))
-        handle: int = ops._open_overlap(identity, group.rank, group.size, timeout_ms, self.device)
-        weakref.finalize(self, _close, handle)
-        return handle
 
     def check(self) -> None:
         """Raise if the group has failed."""
-        if "_handle" in self.__dict__:
-            ops._check_overlap(self._handle)
+        self.communicators.check()
+
+    def run(self, call: Call, plan: Plan | None) -> Result:
+        if plan is not None and not plan.is_chunked:
+            return self.signalled(call, plan)
+        self.check()
+        return self.baseline(call) if plan is None else self.chunked(call, plan)
 
     def baseline(self, call: Call) -> Result:
         return _plain.run(self.group.process_group, call)
+
+    def chunked(self, call: Call, plan: Plan) -> Result:
+        return _chunked.run(self.group.process_group, call, plan)
 
     def most_bands(self, call: Call) -> int:
         """With which the kernel can still address the ranks' shares where they lie."""
@@ -67,14 +66,25 @@ class Link:
             gathered = _plain.swap_blocks(gathered, ranks, outer)
         return Result(_plain.swap_blocks(out, ranks, outer), gathered)
 
-    def transfer(self, collective: Collective, rows: Tensor) -> Callable[[int], None]:
-        """The collective alone, given a cap on its SMs. `rows` is a rank's whole buffer."""
+    def transfer(self, collective: Collective, rows: Tensor) -> Callable[[int], object]:
+        """The collective alone, given a cap on its SMs. `rows` is a rank's whole buffer.
+
+        With a cap of 0 it is the process group's own, which is what the baseline runs.
+        """
         share = rows[: len(rows) // self.group.size]
         source = share.clone() if collective == "all_gather" else rows
         target = rows
         if collective in ("reduce_scatter", "all_to_all"):
             target = torch.empty_like(share if collective == "reduce_scatter" else rows)
-        return partial(self._communicate, collective, source, target)
+        call = Call(collective, source, source, None, 1, None, None, None, False)
+
+        def send(cap: int) -> None:
+            if cap == 0:
+                _plain.communicate(self.group.process_group, call, source)
+            else:
+                self.communicate(collective, source, target, cap)
+
+        return send
 
     def side_by_side(self, first: Callable[[], object], second: Callable[[], object]) -> None:
         """Enqueue both, the second on another stream, and join them."""
@@ -89,24 +99,28 @@ class Link:
     def _side_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
 
-    def _communicate(
-        self, collective: Collective, source: Tensor, target: Tensor, comm_sms: int
-    ) -> None:
-        ops._communicate(source, target, self._handle, COLLECTIVES[collective], comm_sms)
+    def communicate(self, collective: Collective, source: Tensor, target: Tensor, cap: int) -> None:
+        handle = self.communicators.handle_for({(cap, collective)})
+        ops._communicate(source, target, handle, COLLECTIVES[collective], cap)
 
     def _run(self, call: Call, plan: Plan, sink: Tensor | None = None) -> Result:
-        out, gathered = self._fused(
+        out, staged = self._fused(
             call.a,
             call.b,
             call.bias,
             self.group.size,
-            self._handle,
+            self.communicators.handle_for(uses_of(call.collective, plan)),
             COLLECTIVES[call.collective],
             call.outer,
             call.send_rows or (),
             call.receive_rows or (),
             plan.comm_sms,
             plan.band_ends,
+            plan.last_sms,
             sink,
         )
-        return Result(out, gathered if call.keep_gathered else None)
+        if not call.keep_gathered:
+            return Result(out, None)
+        return Result(
+            out, _chunked.in_row_order(staged, plan.band_ends, self.group.size, call.outer)
+        )

@@ -51,8 +51,13 @@ class Shape(NamedTuple):
 class Plan(NamedTuple):
     """The ends count the product's rows for an all-reduce, and otherwise a rank's share's."""
 
-    comm_sms: int
+    comm_sms: int  # 0 for a chunked plan: PyTorch's product, and the process group's collective.
     band_ends: tuple[int, ...]
+    last_sms: int = 0  # The cap for the band that follows the product. 0 is none.
+
+    @property
+    def is_chunked(self) -> bool:
+        return self.comm_sms == 0
 
     @classmethod
     def from_numbers(cls, numbers: list[int]) -> "Plan":
@@ -63,7 +68,8 @@ class Plan(NamedTuple):
 
     def __str__(self) -> str:
         sizes = [end - begin for begin, end in zip((0, *self.band_ends), self.band_ends)]  # noqa: B905
-        return f"bands of {', '.join(map(str, sizes))} rows, {self.comm_sms} SMs for NCCL"
+        way = "on PyTorch's product" if self.is_chunked else f"{self.comm_sms} SMs for NCCL"
+        return f"bands of {', '.join(map(str, sizes))} rows, {way}"
 
 
 def even_plan(shape: Shape, bands: int, comm_sms: int) -> Plan:

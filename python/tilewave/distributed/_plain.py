@@ -43,12 +43,15 @@ def _multiply(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
 
 
+def own_bias(process_group: ProcessGroup, call: Call) -> Tensor | None:
+    """Ahead of a sum, one rank adds it in its GEMM, which saves every rank a pass over the sum."""
+    is_sum = call.collective in ("all_reduce", "reduce_scatter")
+    return None if is_sum and process_group.rank() != 0 else call.bias
+
+
 def run(process_group: ProcessGroup, call: Call) -> Result:
-    bias = call.bias
+    bias = own_bias(process_group, call)
     if call.collective == "all_gather":
         gathered = communicate(process_group, call, call.a)
         return Result(_multiply(gathered, call.b, bias), gathered if call.keep_gathered else None)
-    # One rank adds it in its GEMM, which saves every rank a pass over the sum.
-    if bias is not None and call.collective != "all_to_all" and process_group.rank() != 0:
-        bias = None
     return Result(communicate(process_group, call, _multiply(call.a, call.b, bias)), None)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tilewave._library import ops
-from tilewave.distributed import _cache
+from tilewave.distributed import _cache, _nccl
 from tilewave.distributed._link import Link
 
 # These name a process or its log, and change no time.
@@ -41,7 +41,7 @@ def _versions() -> dict[str, Any]:
         "driver": _driver(),
         "settings": {
             name: value
-            for name, value in os.environ.items()
+            for name, value in (_nccl.variables() | dict(os.environ)).items()
             if name.startswith(("NCCL_", "CUDA_DEVICE_MAX_CONNECTIONS"))
             and not name.startswith(_NO_EFFECT)
         },

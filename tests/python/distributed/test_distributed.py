@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 from itertools import combinations
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -47,7 +49,7 @@ SPLITS = {
 
 
 def test_public_names():
-    styles = {"ColwiseParallel", "RowwiseParallel"}
+    styles = {"ColwiseParallel", "RowwiseParallel", "PrepareModuleInput"}
     assert set(tilewave.distributed.__all__) == {*OPERATIONS, *styles}
 
 
@@ -137,12 +139,73 @@ def calls_of(case):
     [
         (ALL_REDUCE, ["all_reduce"]),
         (REDUCE_SCATTER, ["reduce_scatter", "all_gather"]),
-        (ALL_GATHER, ["all_gather", "reduce_scatter"]),
+        (ALL_GATHER, ["all_gather"]),
         (ALL_TO_ALL, ["all_to_all"]),
     ],
 )
 def test_backward_passes_are_fused_with_the_same_bands(pool, operation, collectives):
     assert pool.run(calls_of, Case(operation, bands=3)) == [[(c, 3) for c in collectives]] * 2
+
+
+@on(GLOO_2)
+def test_with_a_frozen_weight_the_gathers_backward_is_fused(pool):
+    calls = pool.run(calls_of, Case(ALL_GATHER, bands=3, needs=("a",)))
+    assert calls == [[("all_gather", 3), ("reduce_scatter", 3)]] * 2
+
+
+class Sequence(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.mm.default or op.namespace != "aten":
+            self.names.append(op.__name__.partition(".")[0])
+        return op(*args, **(kwargs or {}))
+
+
+def sequence_of_backward():
+    a, b = (torch.ones(4, 4, requires_grad=True) for _ in range(2))
+    out = tilewave.distributed.all_gather_matmul(a, b)
+    with Sequence() as sequence:
+        out.sum().backward()
+    return sequence.names
+
+
+@on(GLOO_2)
+def test_the_gathers_backward_has_one_collective_under_each_product(pool):
+    """One of ours beside one of the process group's would compete for SMs, in no fixed order."""
+    expected = ["all_gather_into_tensor", "mm", "wait_tensor"]
+    expected += ["reduce_scatter_tensor", "mm", "wait_tensor"]
+    assert pool.run(sequence_of_backward) == [expected] * 2
+
+
+def starts_and_waits(operation):
+    """Each start and each wait in order, and the count of chunked calls."""
+    started = []
+    name = {
+        ALL_REDUCE: "all_reduce",
+        REDUCE_SCATTER: "reduce_scatter_tensor",
+        ALL_GATHER: "all_gather_into_tensor",
+        ALL_TO_ALL: "all_to_all_single",
+    }[operation]
+    start = getattr(dist, name)
+
+    def spy(*arguments, **options):
+        work = start(*arguments, **options)
+        started.append("start")
+        return SimpleNamespace(wait=lambda: started.append("wait") or work.wait())
+
+    tilewave.stats(reset=True)
+    with mock.patch.object(dist, name, spy):
+        check(Case(operation, (1024,), dtype=torch.float32, bands=4, needs=()))
+    return started, tilewave.stats()["overlap"]["chunked"]
+
+
+@on(GLOO_2, NCCL_2)
+@each_operation
+def test_without_our_gemm_every_band_starts_before_any_is_awaited(pool, operation):
+    assert pool.run(starts_and_waits, operation) == [(["start"] * 4 + ["wait"] * 4, 1)] * 2
 
 
 def check_in_place_change(case):

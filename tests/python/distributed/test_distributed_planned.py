@@ -1,6 +1,10 @@
 """What only real NCCL ranks show: calls that the planner measures, graphs, and a silent peer."""
 
+import gc
+import os
+import threading
 import time
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from unittest import mock
 
@@ -10,9 +14,10 @@ import torch.distributed as dist
 
 import tilewave
 import tilewave.distributed
-from fused_cases import ALL_GATHER, OPERATIONS, REDUCE_SCATTER, Case, check
+from fused_cases import ALL_GATHER, ALL_REDUCE, OPERATIONS, REDUCE_SCATTER, Case, check
 from ranks import NCCL_2, NCCL_4, on
-from tilewave.distributed import _calibration, _paths, _planner
+from tilewave.distributed import _calibration, _nccl, _paths, _planner
+from tilewave.distributed._group import group_named
 
 
 def integers(*shape):
@@ -27,24 +32,92 @@ def with_gradients(operation, m):
     return out, *torch.autograd.grad(out, (a, b), integers(*out.shape))
 
 
+def quick_planner(margin, chunked_bands=()):
+    """Over sockets no plan would win, unless the margin is negative."""
+    stack = ExitStack()
+    for module, values in [
+        (_planner, {"_TIMED_MARGIN": margin, "_PREDICTED_MARGIN": margin, "_ROUNDS": 1}),
+        (_planner, {"_CHUNKED_BANDS": chunked_bands}),
+        (_calibration, {"_LARGEST_BYTES": 0}),
+        (_nccl, {"CAPS": (8,)}),
+    ]:
+        stack.enter_context(mock.patch.multiple(module, **values))
+    return stack
+
+
+def compare_with_plain(operation, m, path):
+    tilewave.stats(reset=True)
+    planned = with_gradients(operation, m)
+    assert tilewave.stats()["overlap"][path] == 1
+    with mock.patch.object(_paths, "_may_overlap", return_value=False):
+        assert all(map(torch.equal, planned, with_gradients(operation, m)))
+
+
 def plan_and_compare(operation):
-    """Over sockets no plan would win, so here any does."""
-    with (
-        mock.patch.multiple(_planner, _TIMED_MARGIN=-100, _PREDICTED_MARGIN=-100, _ROUNDS=1),
-        mock.patch.multiple(_calibration, _LARGEST_BYTES=0, _CAPS=(0, 8)),
-    ):
+    with quick_planner(-100):
         for m in (2048, 2348):  # The first is timed, and the second predicted.
-            tilewave.stats(reset=True)
-            planned = with_gradients(operation, m)
-            assert tilewave.stats()["overlap"]["signalled"] == 1
-            with mock.patch.object(_paths, "_may_overlap", return_value=False):
-                assert all(map(torch.equal, planned, with_gradients(operation, m)))
+            compare_with_plain(operation, m, "signalled")
 
 
 @on(NCCL_2, NCCL_4)
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_planned_calls_and_gradients_match_the_plain_sequence(pool, operation):
     pool.run(plan_and_compare, operation)
+
+
+@contextmanager
+def new_planner(folder):
+    """In place of the one that the ranks' earlier tests have used."""
+    group = group_named(dist.group.WORLD.group_name)
+    with (
+        mock.patch.object(group, "overlaps", {}),
+        mock.patch.dict(os.environ, TILEWAVE_CACHE_DIR=folder),
+    ):
+        yield _paths.planner_for(group, torch.device("cuda", 0))
+
+
+def plan_without_our_gemm(folder):
+    with (
+        mock.patch.dict(os.environ, TILEWAVE_OVERLAP_GEMM="0"),
+        quick_planner(-100, (3,)),
+        new_planner(folder),
+    ):
+        for operation in OPERATIONS:
+            compare_with_plain(operation, 2048, "chunked")
+
+
+@on(NCCL_2)
+def test_a_hopper_gpu_can_be_made_to_plan_without_our_gemm(pool, tmp_path):
+    pool.run(plan_without_our_gemm, str(tmp_path))
+
+
+def lose_to_the_baseline(folder):
+    with quick_planner(10**6), new_planner(folder) as planner:
+        compare_with_plain(ALL_GATHER, 2048, "baseline")
+        return planner.link.communicators._handle
+
+
+@on(NCCL_2)
+def test_no_communicator_stays_when_the_baseline_wins(pool, tmp_path):
+    assert pool.run(lose_to_the_baseline, str(tmp_path)) == [None, None]
+
+
+def run_out_of_memory_on_rank_1(folder):
+    with quick_planner(-100), new_planner(folder):
+        gc.collect()
+        torch.cuda.empty_cache()
+        if dist.get_rank() == 1:  # Enough for the calls, but not for measuring.
+            most = torch.cuda.memory_reserved() + (180 << 20)
+            torch.cuda.set_per_process_memory_fraction(most / torch.cuda.mem_get_info()[1])
+        try:
+            compare_with_plain(ALL_REDUCE, 2048, "baseline")
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@on(NCCL_2)
+def test_a_rank_without_memory_to_measure_gives_all_the_baseline(pool, tmp_path):
+    pool.run(run_out_of_memory_on_rank_1, str(tmp_path))
 
 
 @on(NCCL_2)
@@ -60,7 +133,7 @@ def capture_and_replay():
     tilewave.stats(reset=True)
     with torch.cuda.graph(graph):
         out = tilewave.distributed.matmul_all_reduce(a, b, bands=4)
-    assert tilewave.stats()["overlap"] == {"signalled": 0, "baseline": 1, "plain": 0}
+    assert tilewave.stats()["overlap"] == {"signalled": 0, "chunked": 0, "baseline": 1, "plain": 0}
     a.copy_(integers(1024, 64))
     graph.replay()
     assert torch.equal(out, tilewave.distributed.matmul_all_reduce(a, b, bands=4))
@@ -87,3 +160,24 @@ def wait_for_a_silent_peer(seconds):
 @on(NCCL_2)
 def test_a_peer_that_never_calls_gives_nan_and_then_an_error(pool):
     pool.run(wait_for_a_silent_peer, 6)
+
+
+def abort_while_rank_0_waits():
+    group = dist.new_group(timeout=timedelta(seconds=60))
+    a, b = integers(1024, 64), integers(64, 64)
+    tilewave.distributed.matmul_all_reduce(a, b, group, bands=4).cpu()
+    if dist.get_rank() == 1:
+        return
+    start, timer = time.monotonic(), threading.Timer(0.5, group.abort)
+    out = tilewave.distributed.matmul_all_reduce(a, b, group, bands=4)
+    timer.start()
+    assert out.isnan().all()
+    timer.join()
+    assert time.monotonic() - start < 20
+    with pytest.raises(RuntimeError, match="it was aborted"):
+        tilewave.distributed.matmul_all_reduce(a, b, group, bands=4)
+
+
+@on(NCCL_2)
+def test_aborting_the_process_group_ends_our_calls(pool):
+    pool.run(abort_while_rank_0_waits)

@@ -17,7 +17,7 @@ from fused_cases import small_integers
 from ranks import GLOO_2, GLOO_4, NCCL_2, device, everywhere, fused_calls, on, signalling
 
 BOTH_SUMS = ["all_reduce", "all_reduce"]
-BOTH_PAIRS = ["all_gather", "reduce_scatter", "all_gather", "reduce_scatter"]
+BOTH_PAIRS = ["all_gather", "reduce_scatter", "all_gather"]  # The last is in the backward pass.
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from itertools import count
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
@@ -12,10 +13,10 @@ import torch
 import torch.distributed as dist
 
 from ranks import GLOO_2, GLOO_4, on
-from tilewave.distributed import _cache, _calibration, _model
+from tilewave.distributed import _cache, _calibration, _communicators, _model, _nccl
 from tilewave.distributed._call import Call
 from tilewave.distributed._group import group_named
-from tilewave.distributed._link import Link
+from tilewave.distributed._link import Link, uses_of
 from tilewave.distributed._model import COLLECTIVES, Curve, Model, Plan, Shape, even_plan, wave_ns
 from tilewave.distributed._planner import Planner
 
@@ -32,6 +33,8 @@ class Product(NamedTuple):
     k: int = 4096
     outer: int = 1
     bands: int | None = None
+    dtype: torch.dtype = torch.bfloat16
+    keeps: bool = False
 
     def call(self):
         ranks, rows, shares = dist.get_world_size(), self.m, None
@@ -40,18 +43,50 @@ class Product(NamedTuple):
             shares = (rows, *[0] * (ranks - 1))
         elif self.collective == "all_gather":
             rows //= ranks
-        a = torch.empty(rows, self.k, dtype=torch.bfloat16, device="meta")
+        a = torch.empty(rows, self.k, dtype=self.dtype, device="meta")
         b = a.new_empty(self.k, self.n)
-        return Call(self.collective, a, b, None, self.outer, shares, shares, self.bands, False)
+        return Call(self.collective, a, b, None, self.outer, shares, shares, self.bands, self.keeps)
+
+
+class Machine(NamedTuple):
+    gain: float = 1.4  # Of the best plan on our kernel, over the baseline.
+    cap: int | None = 8  # That plan's. None likes another for each n and k.
+    chunked_gain: float = 0.5
+    bytes_per_ns: int = 200
+    gpu: str = "H100"
+    can_signal: bool = True
+    # The rest is the last rank's alone.
+    variables: tuple[tuple[str, str], ...] = ()
+    free_bytes: int = 1 << 36
+    failing_allocation: int | None = None  # Counts from 0.
+
+
+class SimulatedLibrary:
+    """Keeps account of each communicator's cap, and of the collectives that it has connected."""
+
+    def __init__(self):
+        self.communicators = {}
+        self._new_nccl_id, self._check_overlap = list, lambda handle: None
+
+    def _open_overlap(self, *_):
+        assert not self.communicators
+        self.communicators = {0: set()}
+        return 1
+
+    def _keep_communicators(self, handle, caps):
+        self.communicators = {cap: self.communicators.get(cap, set()) for cap in caps}
+
+    def _close_overlap(self, handle):
+        self.communicators = {}
 
 
 class SimulatedLink(Link):
-    """Its calls only advance a clock. The best plan is `gain` times as fast as the baseline."""
+    """Its calls only advance a clock."""
 
-    def __init__(self, gain, cap, bytes_per_ns):
-        super().__init__(group_named(dist.group.WORLD.group_name), torch.device("meta"))
-        self.now = 0.0
-        self._gain, self._cap, self._bytes_per_ns = gain, cap, bytes_per_ns
+    def __init__(self, group, machine):
+        super().__init__(group, torch.device("meta"))
+        self.now, self.library = 0.0, SimulatedLibrary()
+        self._machine, self._bytes_per_ns = machine, machine.bytes_per_ns
         self._is_last = self.group.rank == self.group.size - 1
 
     def _spend(self, ns):
@@ -72,16 +107,31 @@ class SimulatedLink(Link):
     def baseline(self, call):
         self._spend(self._serial_ns(call))
 
+    def _connect(self, uses):
+        self.communicators.handle_for(uses)
+        for cap, collective in uses:
+            self.library.communicators.setdefault(cap, set()).add(collective)
+
     def signalled(self, call, plan):
         """Only the last rank, the slowest, has the true figures. The others like another cap."""
-        ns = self._serial_ns(call)
+        self._connect(uses_of(call.collective, plan))
+        ns, best = self._serial_ns(call), self._machine.cap or 2 << hash(call.b.shape) % 4
         if self._is_last:
-            self._spend(ns / self._gain * (1 if plan.comm_sms == self._cap else 1.1))
+            self._spend(ns / self._machine.gain * (1 if plan.comm_sms == best else 1.1))
         else:
-            self._spend(ns / (2 if plan.comm_sms == self._cap else 3))
+            self._spend(ns / (2 if plan.comm_sms == best else 3))
+
+    def chunked(self, call, plan):
+        slower = 1 if len(plan.band_ends) == 4 else 1.1
+        self._spend(self._serial_ns(call) / self._machine.chunked_gain * slower)
 
     def transfer(self, collective, rows):
-        return lambda comm_sms: self._spend(5000 + rows.nbytes / self._bytes_per_ns)
+        def send(cap):
+            if cap:
+                self._connect({(cap, collective)})
+            self._spend(5000 + rows.nbytes / self._bytes_per_ns)
+
+        return send
 
     def side_by_side(self, first, second):
         first()
@@ -99,15 +149,31 @@ class Outcome(NamedTuple):
     exchanges: list[int]
     cache_calls: int
     warnings: list[str]
+    communicators: dict  # Those that are left.
 
     @property
     def plans(self):
         return [decision.plan for decision in self.decisions]
 
 
-def plan_on_rank(folder, products, gain, cap, bytes_per_ns, gpu):
-    link = SimulatedLink(gain, cap, bytes_per_ns)
-    rank = link.group.rank
+def failing_at(index, make):
+    """`make`, whose call of that index finds no memory."""
+    calls = count()
+
+    def allocate(*arguments, **options):
+        if next(calls) == index:
+            raise torch.OutOfMemoryError
+        return make(*arguments, **options)
+
+    return allocate
+
+
+def plan_on_rank(folder, products, machine):
+    group = group_named(dist.group.WORLD.group_name)
+    rank, gpu = group.rank, machine.gpu
+    own = machine if rank == group.size - 1 else Machine()
+    with mock.patch.dict(os.environ, own.variables):
+        link = SimulatedLink(group, machine)
     properties = SimpleNamespace(name=gpu, multi_processor_count=132 - 2 * rank, pci_bus_id=rank)
     load, store = mock.Mock(wraps=_cache.load), mock.Mock(wraps=_cache.store)
     exchange = mock.Mock(wraps=link.group.exchange)
@@ -116,8 +182,10 @@ def plan_on_rank(folder, products, gain, cap, bytes_per_ns, gpu):
         mock.patch.multiple(_cache, load=load, store=store, _warned=set()),
         mock.patch.object(link.group, "exchange", exchange),
         mock.patch.object(_calibration, "ops", SimpleNamespace(_banded_gemm=link.multiply)),
+        mock.patch.object(_communicators, "ops", link.library),
         mock.patch.multiple(
             torch,
+            zeros=failing_at(own.failing_allocation, torch.zeros),
             mm=link.multiply,
             Generator=lambda device: SimpleNamespace(manual_seed=lambda seed: None),
         ),
@@ -125,6 +193,8 @@ def plan_on_rank(folder, products, gain, cap, bytes_per_ns, gpu):
             torch.cuda,
             Event=link.event,
             _sleep=mock.Mock(),
+            device=lambda device: nullcontext(),
+            mem_get_info=lambda device: (own.free_bytes, 1 << 37),
             current_stream=mock.Mock(),
             get_device_properties=lambda device: properties,
         ),
@@ -134,23 +204,25 @@ def plan_on_rank(folder, products, gain, cap, bytes_per_ns, gpu):
         warnings.simplefilter("always", RuntimeWarning)
         for patch in patches:
             stack.enter_context(patch)
-        planner = Planner(link)
+        planner = Planner(link, machine.can_signal)
         for product in products:
             link.now = 0
             exchange.reset_mock()
             decisions.append(planner.decide(product.call()))
             timed.append(link.now > 0)
             exchanges.append(exchange.call_count)
+        left = link.library.communicators
+        link.communicators.close()
     messages = [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
-    return Outcome(decisions, timed, exchanges, load.call_count + store.call_count, messages)
+    return Outcome(decisions, timed, exchanges, load.call_count + store.call_count, messages, left)
 
 
 @pytest.fixture
 def plan(pool, tmp_path):
     """Rank 0's outcome from a new Planner. The others must agree, and leave the cache alone."""
 
-    def run(*products, gain=1.4, cap=8, bytes_per_ns=200, gpu="H100", folder=tmp_path):
-        first, *others = pool.run(plan_on_rank, folder, products, gain, cap, bytes_per_ns, gpu)
+    def run(*products, folder=tmp_path, **machine):
+        first, *others = pool.run(plan_on_rank, folder, products, Machine(**machine))
         assert others == [first._replace(cache_calls=0, warnings=[])] * (pool.size - 1)
         return first
 
@@ -328,7 +400,120 @@ def test_pinned_bands_are_lowered_to_what_the_rows_allow(pool, plan):
     outcome = plan(*expected)
     assert [chosen.band_ends for chosen in outcome.plans] == list(expected.values())
     assert {why for _, why in outcome.decisions} == {"pinned"}
-    assert (any(outcome.timed), sum(outcome.exchanges), outcome.cache_calls) == (False, 0, 0)
+    # The one exchange is of NCCL's id.
+    assert (any(outcome.timed), sum(outcome.exchanges), outcome.cache_calls) == (False, 1, 0)
+    assert list(outcome.communicators) == [8]
+
+
+@on_gloo
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_only_an_adopted_plans_communicators_stay(plan, collective, tmp_path):
+    for folder in (tmp_path / "won", tmp_path / "won"):  # Timed, and then cached.
+        outcome = plan(Product(collective), cap=4, folder=folder)
+        (chosen,) = outcome.plans
+        assert (chosen.comm_sms, chosen.last_sms >= 8) == (4, True)
+        last = [] if collective == "all_gather" else [chosen.last_sms]
+        assert list(outcome.communicators) == [4, *last]
+    assert plan(Product(collective), gain=1.0).communicators == {}
+
+
+@on(GLOO_4)
+def test_connections_that_were_made_only_to_measure_do_not_stay(plan):
+    plan(Product("all_gather"))
+    outcome = plan(Product("all_gather"), Product("all_to_all"), gain=1.0)
+    assert [chosen is None for chosen in outcome.plans] == [False, True]
+    assert list(outcome.communicators) == [8]
+    assert "all_to_all" not in outcome.communicators[8]
+
+
+@on_gloo
+@pytest.mark.parametrize(
+    "lack",
+    [{"free_bytes": 300 << 20}, *({"failing_allocation": index} for index in (0, 3, 10, 11))],
+    ids=str,
+)
+def test_if_one_rank_lacks_memory_to_measure_all_take_the_baseline(pool, plan, lack, tmp_path):
+    outcome = plan(Product(), Product(m=16384), **lack)
+    assert outcome.decisions == [(None, f"rank {pool.size - 1} lacks the memory to measure")] * 2
+    assert (outcome.timed, outcome.communicators) == ([True, False], {})
+    assert plan(Product()).decisions[0].why == "timed at 1.40x"  # The cache has kept no verdict.
+
+
+@on(GLOO_2)
+def test_a_cached_plan_needs_memory_for_its_communicators(plan):
+    plan(Product())
+    outcome = plan(Product(), free_bytes=300 << 20)
+    assert (outcome.decisions, outcome.communicators) == ([(None, "rank 1 lacks the memory")], {})
+
+
+@on(GLOO_2)
+@pytest.mark.parametrize("name", ["NCCL_MIN_NCHANNELS", "NCCL_MAX_CTAS", "NCCL_MIN_P2P_NCHANNELS"])
+def test_a_cap_that_one_ranks_variables_void_is_left_out(plan, name):
+    (chosen,) = plan(Product(), cap=2, variables=((name, "6"),)).plans
+    assert chosen.comm_sms >= 8
+    outcome = plan(Product(), Product(bands=2), chunked_gain=1.2, variables=((name, "32"),))
+    assert outcome.plans == [Plan(0, (2048, 4096, 6144, 8192)), Plan(0, (4096, 8192))]
+    assert outcome.communicators == {}
+
+
+@on_gloo
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_a_chunked_plan_is_adopted_only_if_it_is_fastest(plan, collective, tmp_path):
+    for gain, chunked_gain, comm_sms in [(1.2, 1.3, 0), (1.3, 1.2, 8), (1.0, 1.02, None)]:
+        folder = tmp_path / str(gain)
+        outcome = plan(Product(collective), gain=gain, chunked_gain=chunked_gain, folder=folder)
+        (chosen,) = outcome.plans
+        assert (chosen and chosen.comm_sms) == comm_sms
+        assert bool(outcome.communicators) == bool(comm_sms)
+
+
+@on(GLOO_2)
+@pytest.mark.parametrize(("can_signal", "dtype"), [(False, torch.bfloat16), (True, torch.float32)])
+def test_other_gpus_and_dtypes_have_only_chunked_plans(plan, can_signal, dtype, tmp_path):
+    products = (Product(m=m, dtype=dtype) for m in (8192, 16384, 4096))
+    outcome = plan(*products, chunked_gain=1.2, can_signal=can_signal)
+    timed, larger, smaller = outcome.plans
+    assert (timed, smaller) == (Plan(0, (2048, 4096, 6144, 8192)), None)
+    assert larger == Plan(0, (4096, 8192, 12288, 16384))
+    assert (outcome.timed, outcome.communicators) == ([True, False, False], {})
+    assert not any("curves" in path.read_text() for path in tmp_path.rglob("*.json"))
+
+
+@pytest.fixture
+def plan_on_8_ranks(tmp_path):
+    """As the last of them. The fake backend's other ranks are copies of it."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=7, world_size=8)
+    yield lambda products, **machine: plan_on_rank(tmp_path, products, Machine(**machine))
+    dist.destroy_process_group()
+
+
+def kept_mib(outcome):
+    uses = {(cap, each) for cap, used in outcome.communicators.items() for each in used}
+    return _nccl.Settings.of_this_rank().projected_bytes(8, uses) >> 20
+
+
+@pytest.mark.parametrize("cap", [*_nccl.CAPS, None])
+def test_a_sequence_parallel_llama_on_8_ranks_overlaps_within_1_gib(plan_on_8_ranks, cap):
+    """Llama 3 70B's, both passes, with two sequences of 8192 tokens."""
+    width, heads, hidden, vocabulary = 8192, 8192 // 8, 28672 // 8, 128256 // 8
+    layers = [("all_gather", n, width, True) for n in (heads, hidden)]
+    layers += [("reduce_scatter", width, k, False) for k in (heads, hidden)]
+    layers += [("all_gather", vocabulary, width, False)]
+    products = [Product(c, 16384, n, k, outer=2, keeps=keeps) for c, n, k, keeps in layers]
+    outcome = plan_on_8_ranks(products, cap=cap)
+    assert all(why == "timed at 1.40x" for _, why in outcome.decisions)
+    assert not any(chosen.is_chunked for chosen in outcome.plans)
+    assert 0 < kept_mib(outcome) <= 1024
+
+
+def test_no_plan_takes_the_total_over_1_gib(plan_on_8_ranks):
+    products = [Product(collective) for collective in ("all_to_all", "all_reduce", "all_gather")]
+    outcome = plan_on_8_ranks(products, cap=16)
+    assert outcome.plans[0].comm_sms < 16  # Sends on 16 channels alone take more.
+    assert outcome.plans[1].comm_sms < 16  # Alone, it would have been within the limit.
+    assert 0 < kept_mib(outcome) <= 1024
 
 
 def test_the_limits_in_python_are_those_of_the_library():

@@ -28,7 +28,7 @@ either_device = pytest.mark.parametrize(
 NO_PRODUCTS = {
     "layers": {"served": 0, "handed_back": 0},
     "gemm": {"served": 0, "handed_back": 0},
-    "overlap": {"signalled": 0, "baseline": 0, "plain": 0},
+    "overlap": {"signalled": 0, "chunked": 0, "baseline": 0, "plain": 0},
     "optimizer": {"served": 0, "handed_back": 0},
 }
 

@@ -1,11 +1,11 @@
 """A real, slow link for one GPU: NCCL's own kernels send the product to pinned host memory."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
 
+from tilewave.distributed import _chunked
 from tilewave.distributed._call import Call, Collective, Result
 from tilewave.distributed._group import Group
 from tilewave.distributed._link import Link
@@ -21,6 +21,8 @@ class HostLink(Link):
     def __init__(self, group: Group, device: torch.device) -> None:
         super().__init__(group, device)
         self._pinned = torch.empty(0, dtype=torch.int16)
+        # In place of the process group, which cannot send to the host: a communicator with no cap.
+        self._uncapped = Link(group, device)
 
     def sink(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         """Where a result of these sizes goes."""
@@ -34,6 +36,20 @@ class HostLink(Link):
         self.transfer(call.collective, product)(0)
         return Result(self.sink(len(product), product.shape[1], product.dtype), None)
 
+    def chunked(self, call: Call, plan: Plan) -> Result:
+        product = call.a.new_empty((len(call.a), call.b.shape[1]))
+        sink, stream = (
+            self.sink(len(product), product.shape[1], product.dtype),
+            torch.cuda.current_stream(self.device),
+        )
+        for rows in _chunked.cut(len(product), plan.band_ends):
+            torch.mm(call.a[rows], call.b, out=product[rows])
+            self._side_stream.wait_stream(stream)
+            with torch.cuda.stream(self._side_stream):
+                self._uncapped.communicate(call.collective, product[rows], sink[rows], 0)
+        stream.wait_stream(self._side_stream)
+        return Result(sink, None)
+
     def signalled(self, call: Call, plan: Plan) -> Result:
         sink = self.sink(len(call.a), call.b.shape[1], call.a.dtype)
         self._run(call, plan, sink)
@@ -41,4 +57,6 @@ class HostLink(Link):
 
     def transfer(self, collective: Collective, rows: Tensor) -> Callable[[int], None]:
         sink = self.sink(len(rows), rows.shape[1], rows.dtype)
-        return partial(self._communicate, collective, rows, sink)
+        return lambda cap: (self if cap else self._uncapped).communicate(
+            collective, rows, sink, cap
+        )
