@@ -2,9 +2,11 @@
 
 import argparse
 import ctypes
+import os
 import platform
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +15,7 @@ import torch
 
 import tilewave
 from tilewave import _device, _library
+from tilewave._commands import launch, rank_check
 from tilewave._commands.layer_check import compare_layers
 from tilewave._commands.run import check_entry_point
 from tilewave._commands.terminal import CommandError, check_meter_settings, plain_console
@@ -23,6 +26,9 @@ from tilewave.bench.contenders import TILEWAVE_ENABLED
 from tilewave.bench.failures import WrongResultError, first_line
 from tilewave.bench.kernel_table import GEMM
 from tilewave.bench.workloads import Workload
+from tilewave.distributed import _nccl as nccl_settings
+from tilewave.distributed._call import Collective
+from tilewave.distributed._group import Group, name_ranks
 
 _OPTIONAL = {
     "transformers": "demo, bench",
@@ -38,6 +44,12 @@ _CUDA = torch.device("cuda")
 _REBUILD = "Build and install tilewave again, and report this output if that does not help."
 _NO_CUDA = "not checked, for lack of a torch with CUDA"
 _NO_KERNELS = "not checked, for lack of the kernels"
+_OPERATIONS: dict[str, Collective] = {
+    "All-reduce": "all_reduce",
+    "Scatter": "reduce_scatter",
+    "All-gather": "all_gather",
+    "All-to-all": "all_to_all",
+}
 _UNTIL_THEN = "Until then PyTorch's kernels run, and the meter works."
 
 
@@ -59,7 +71,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Make `parser` that of `tilewave doctor`."""
     parser.description = (
         "Print the GPU and the versions that matter, run each kernel once against a reference, "
-        "and say what to do about each problem. The exit status is 1 if there is one."
+        "and say what to do about each problem. The exit status is 1 if there is one. "
+        "Started as `torchrun --nproc-per-node 8 -m tilewave doctor`, it also checks and times "
+        "tensor parallelism across the ranks."
     )
 
 
@@ -80,17 +94,58 @@ def run(_arguments: argparse.Namespace) -> int:
         "Layers": _layers,
         "GEMM": lambda: _on_hopper(_gemm),
     }
-    console, problems = plain_console(), []
-    for label, check in checks.items():
-        text, advice = _outcome(check)
-        console.print(f"{label:<10} {text}", style="red" if advice else None, soft_wrap=True)
-        if advice:
-            console.print(f"{'':<10} To do: {advice}", style="bold", soft_wrap=True)
-            problems.append(label)
-    if problems:
+    rank, ranks = launch.rank_and_ranks()
+    if ranks > 1 and "RANK" in os.environ:
+        problems = _check_with_ranks(checks)
+    else:
+        rank, problems = 0, [label for label in checks if _show(label, _outcome(checks[label]))]
+    if problems and rank == 0:
         raise CommandError(f"the doctor found a problem with: {', '.join(problems)}")
-    console.print("\nNo problems found.")
-    return 0
+    if rank == 0:
+        plain_console().print("\nNo problems found.")
+    return 0  # The first rank speaks for all: torchrun would end it when another has failed.
+
+
+def _show(label: str, finding: Finding) -> bool:
+    """Whether it is a problem."""
+    console, (text, advice) = plain_console(), finding
+    console.print(f"{label:<10} {text}", style="red" if advice else None, soft_wrap=True)
+    if advice:
+        console.print(f"{'':<10} To do: {advice}", style="bold", soft_wrap=True)
+    return advice is not None
+
+
+def _check_with_ranks(checks: dict[str, Callable[[], Finding]]) -> list[str]:
+    """Each rank checks its own GPU. The first prints its own line, or any rank's problem."""
+    has_gpu = torch.cuda.is_available()
+    device, problems = launch.take_own_gpu() if has_gpu else torch.device("cpu"), []
+    with launch.whole_group("nccl" if has_gpu else "gloo") as group:
+        sizes = rank_check.SIZES[device.type]
+        title = f"{group.size}, over {'NCCL' if has_gpu else 'gloo'}, with products of {sizes}"
+        steps = {label: partial(_outcome, check) for label, check in checks.items()}
+        steps["Ranks"] = partial(Finding, title)
+        steps |= {label: partial(_operation, group, device, c) for label, c in _OPERATIONS.items()}
+        for label, step in steps.items():
+            findings = [Finding(*fields) for fields in group.exchange(step())]
+            shown = next((finding for finding in findings if finding.advice), findings[0])
+            if shown.advice:
+                problems.append(label)
+                sharers = [rank for rank, finding in enumerate(findings) if finding == shown]
+                if len(sharers) < group.size:
+                    shown = shown._replace(text=f"on {name_ranks(sharers)}: {shown.text}")
+            if group.rank == 0:
+                _show(label, shown)
+    return problems
+
+
+def _operation(group: Group, device: torch.device, collective: Collective) -> Finding:
+    """Any other error ends the run, since the ranks may be out of step."""
+    try:
+        return Finding(rank_check.check_operation(group, device, collective))
+    except WrongResultError as error:
+        return Finding(
+            f"wrong: {error}", "Do not use tilewave.distributed, and report this output."
+        )
 
 
 def _outcome(check: Callable[[], Finding]) -> Finding:
@@ -165,7 +220,8 @@ def _gpu() -> Finding:
         return Finding(obstacle, f"Use an H100 or H200. {_UNTIL_THEN} {choose}")
     card = torch.cuda.get_device_properties()
     count = torch.cuda.device_count()
-    others = f"; the first of {count}, and the only one checked" if count > 1 else ""
+    is_alone = launch.rank_and_ranks()[1] == 1
+    others = f"; the first of {count}, and the only one checked" if count > 1 and is_alone else ""
     return Finding(
         f"{card.name}, compute capability {card.major}.{card.minor}, "
         f"{card.total_memory / 2**30:.0f} GiB{others}"
@@ -180,7 +236,17 @@ def _nccl() -> Finding:
             "not loaded by torch, or older than 2.18",
             "Install a torch that comes with NCCL. Only tilewave.distributed needs it.",
         )
-    return Finding(f"{version // 10000}.{version // 100 % 100}.{version % 100}")
+    text = f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+    if not (voiding := nccl_settings.voiding_variables()):
+        return Finding(text)
+    causes = " and ".join(f"{name}={value}" for name, value in voiding.items())
+    caps = nccl_settings.Settings.of_this_rank().caps
+    if caps:
+        return Finding(f"{text}; under {causes}, no plan leaves NCCL fewer than {caps[0]} SMs")
+    return Finding(
+        f"{text}; under {causes}, no cap on its SMs holds, so overlap is planned without "
+        "tilewave's GEMM"
+    )
 
 
 def _optional() -> Finding:

@@ -2,16 +2,25 @@
 
 import re
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
+from rich.console import Console
 
+from ranks import GLOO_2, on
 from scripted_gpu import ScriptedGpu, bench
 from tilewave import cli
 from tilewave.bench.kernels import Kernel
+from tilewave.bench.products import async_tp
 from tilewave.bench.products.overlap_case import every_plan
-from tilewave.bench.products.overlap_report import plot_curves
+from tilewave.bench.products.overlap_report import plot_curves, print_report
 from tilewave.cli import build_parser, main
+from tilewave.distributed._call import Call
+from tilewave.distributed._group import group_named
+from tilewave.distributed._link import Link
 from tilewave.distributed._model import Shape
 
 
@@ -65,6 +74,52 @@ def test_the_exhaustive_search_has_every_grouping_once():
     assert {end for plan in plans for end in plan.band_ends} == set(range(512, 4097, 512))
 
 
+def test_the_table_has_the_peers_that_ran_and_says_why_one_did_not(capsys):
+    times = dict.fromkeys(["cublas_us", "gemm_us", "collective_us", "baseline_us"], 100)
+    case = times | {"m": 8, "n": 8, "k": 8, "overlapped_us": 80, "speed_up": 1.25, "ceiling": 2}
+    case |= {"plan": {"comm_sms": 8, "band_ends": [4, 8]}, "why": "timed"}
+    cases = [
+        case | {"collective": "all_to_all"},  # As format version 1 first had it.
+        case | {"collective": "all_gather", "chunked_us": 91, "async_tp_us": 92},
+        case | {"collective": "all_reduce", "async_tp_us": None, "why_no_async_tp": "no peers"},
+    ]
+    report = {"environment": {"gpu": "Card"}, "link": "nccl", "ranks": 2, "dtype": "bf16"}
+    print_report(report | {"cases": cases}, Console(width=160))
+    text = capsys.readouterr().out
+    assert len(re.findall(r"chunked +async TP", text)) == text.count("async TP was not") == 1
+    assert re.search(r"100 +91 +92 +80", text)
+    assert "not timed: no peers." in text
+
+
+def ask_for_async_tp(cards, is_right):
+    group = group_named(dist.group.WORLD.group_name)
+    link = Link(group, SimpleNamespace(index=cards[group.rank]))
+    call = Call("all_gather", torch.ones(2, 4), torch.ones(4, 4), None, 1, None, None, None, False)
+
+    def theirs(a, bs, dim, name, return_A):
+        assert (dim, name) == (0, dist.group.WORLD.group_name)
+        return None, [a.repeat(2, 1) @ bs[0] * (is_right or group.rank)]
+
+    with (
+        mock.patch.object(async_tp, "async_all_gather_matmul", theirs),
+        mock.patch.multiple(
+            torch.cuda,
+            get_device_properties=lambda device: SimpleNamespace(uuid=device.index),
+            can_device_access_peer=lambda *_: True,
+        ),
+    ):
+        found = async_tp.contender(link, call)
+        return found if isinstance(found, str) else found().shape
+
+
+@pytest.mark.kernels
+@on(GLOO_2)
+def test_async_tp_is_a_contender_on_all_ranks_or_on_none(pool):
+    assert pool.run(ask_for_async_tp, (0, 1), True) == [(4, 4)] * 2
+    assert pool.run(ask_for_async_tp, (0, 1), False) == ["its result is wrong"] * 2
+    assert all("one for each rank" in why for why in pool.run(ask_for_async_tp, (0, 0), True))
+
+
 def test_the_curves_are_drawn(tmp_path):
     pytest.importorskip("matplotlib")
     flags = ["bench", "overlap", "--plot", str(tmp_path / "link.pdf")]
@@ -109,4 +164,5 @@ def test_overlap_on_the_host_link(tmp_path, monkeypatch, capsys):
     large, tiny = report["cases"]
     assert (report["link"], tiny["plan"], large["exhaustive"]["plans"]) == ("host", None, 8)
     assert "timed at" in large["why"]
+    assert (large["chunked_us"] > 0, tiny["chunked_us"], large["async_tp_us"]) == (True, None, None)
     assert (tmp_path / "link.png").read_bytes().startswith(b"\x89PNG")

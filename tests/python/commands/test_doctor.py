@@ -113,6 +113,51 @@ def test_every_problem_is_reported(machine, good_kernels, monkeypatch, capsys):
     assert lines["GEMM"] == "right"
 
 
+@pytest.mark.parametrize(
+    ("value", "text"), [("32", "no cap on its SMs holds"), ("6", "fewer than 8 SMs")]
+)
+def test_a_variable_that_voids_caps_is_named(
+    value, text, machine, good_kernels, monkeypatch, capsys
+):
+    machine()
+    monkeypatch.setenv("NCCL_MIN_NCHANNELS", value)
+    assert main(["doctor"]) == 0
+    assert re.search(f"under NCCL_MIN_NCHANNELS={value}, .*{text}", findings(capsys)["NCCL"])
+
+
+OPERATIONS = ("All-reduce", "Scatter", "All-gather", "All-to-all")
+# On rank 1, one row of a banded all-gather's result is wrong.
+ONE_WRONG_ROW = """
+import os, sys
+from tilewave.cli import main
+from tilewave.distributed import _chunked
+
+def spoiled(*arguments):
+    result = right(*arguments)
+    if os.environ["RANK"] == "1" and not arguments[1].keep_gathered:
+        result.out[700] += 1
+    return result
+
+right, _chunked._RUN["all_gather"] = _chunked._RUN["all_gather"], spoiled
+sys.exit(main(["doctor"]))
+"""
+
+
+def test_under_torchrun_the_operations_are_checked_across_the_ranks(python, tmp_path):
+    (tmp_path / "spoiled.py").write_text(ONE_WRONG_ROW)
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    done = python(*torchrun.split(), "spoiled.py", CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
+    lines = re.findall(rf"^({'|'.join(OPERATIONS)}|Ranks) +(.*)", done.stdout, re.M)
+    right = "right, with its gradients; not timed, as only NCCL ranks plan"
+    wrong = "wrong: the result, in 4 bands, differs from the plain sequence's on rank 1"
+    assert lines == [
+        ("Ranks", "2, over gloo, with products of 1024x32x16"),
+        *((label, wrong if label == "All-gather" else right) for label in OPERATIONS),
+    ], done.stderr
+    assert done.returncode != 0
+    assert len(re.findall("found a problem with: .*All-gather", done.stderr)) == 1
+
+
 @pytest.mark.gpu
 def test_on_the_gpu(capsys):
     status, lines = main(["doctor"]), findings(capsys)

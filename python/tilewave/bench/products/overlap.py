@@ -1,14 +1,12 @@
 """`tilewave bench overlap`: its flags and its run, alone or under torchrun."""
 
 import argparse
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import product
 
 import torch
-import torch.distributed as dist
 
+from tilewave._commands import launch
 from tilewave._commands.terminal import CommandError, progress_bar
 from tilewave.bench import flags, output
 from tilewave.bench.output import Json
@@ -18,9 +16,9 @@ from tilewave.bench.products.overlap_case import measure_case
 from tilewave.bench.products.shapes import Sizes
 from tilewave.distributed import _paths
 from tilewave.distributed._call import Collective
-from tilewave.distributed._group import group_named
 from tilewave.distributed._model import COLLECTIVES
 from tilewave.distributed._planner import Planner
+from tilewave.distributed._room import NoRoomError
 
 # On the host link, its product and its transfer take about as long as each other.
 _BALANCED = Sizes(4096, 8192, 14336)
@@ -50,7 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Measure on every rank, and report on the first."""
-    ranks, leads = int(os.environ.get("WORLD_SIZE", "1")), os.environ.get("RANK", "0") == "0"
+    rank, ranks = launch.rank_and_ranks()
+    leads = rank == 0
     all_sizes = [Sizes(*each) for each in arguments.shape or [_BALANCED, *shapes.standard_sizes()]]
     collectives = _collectives(arguments.collective, ranks, all_sizes)
     if leads:
@@ -60,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
     with _connected(ranks) as planner:
         try:
             report = _measure(planner, collectives, all_sizes, arguments, shows_progress=leads)
-        except torch.OutOfMemoryError as error:
+        except (torch.OutOfMemoryError, NoRoomError) as error:
             raise CommandError("the GPU ran out of memory; try a smaller --shape") from error
     if leads:
         output.publish(report, arguments, overlap_report.print_report, overlap_report.plot_curves)
@@ -83,23 +82,11 @@ def _collectives(
 
 @contextmanager
 def _connected(ranks: int) -> Iterator[Planner]:
-    index, gpus = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
-    # With that variable, ranks can share a GPU. That tests the code, and its times mean nothing.
-    if index >= gpus and "NCCL_HOSTID" not in os.environ:
-        raise CommandError(f"local rank {index} has no GPU of its own: there are only {gpus}")
-    device = torch.device("cuda", index % gpus)
-    torch.cuda.set_device(device)
-    if ranks == 1:
-        store = dist.HashStore()  # type: ignore[attr-defined]
-        dist.init_process_group("nccl", store=store, rank=0, world_size=1)
-    else:
-        dist.init_process_group("nccl")
-    assert dist.group.WORLD is not None
-    group = group_named(dist.group.WORLD.group_name)
-    if (planner := _paths.planner_for(group, device)) is None:
-        raise CommandError("every rank needs a Hopper GPU, and NCCL 2.18 or later")
-    yield planner if ranks > 1 else Planner(HostLink(group, device))
-    dist.destroy_process_group()  # After an error it could wait for the other ranks.
+    device = launch.take_own_gpu()
+    with launch.whole_group("nccl") as group:
+        if (planner := _paths.planner_for(group, device)) is None:
+            raise CommandError("every rank needs tilewave's kernels, and there can be at most 128")
+        yield planner if ranks > 1 else Planner(HostLink(group, device), planner.can_signal)
 
 
 def _measure(
@@ -110,18 +97,18 @@ def _measure(
     *,
     shows_progress: bool,
 ) -> Json:
-    dtype, cases = flags.DTYPES[arguments.dtype], []
+    dtype, cases, curves = flags.DTYPES[arguments.dtype], [], {}
     with progress_bar(len(collectives) * len(all_sizes), visible=shows_progress) as begin:
-        for collective, sizes in product(collectives, all_sizes):
-            begin(f"{collective} {sizes}")
-            cases.append(measure_case(planner, collective, sizes, dtype, arguments.exhaustive))
+        for collective in collectives:
+            for sizes in all_sizes:
+                begin(f"{collective} {sizes}")
+                cases.append(measure_case(planner, collective, sizes, dtype, arguments.exhaustive))
+            curves[collective] = {cap: c._asdict() for cap, c in planner.curves(collective).items()}
+            planner.forget_decisions()  # Each collective has the whole limit on memory.
     return output.report_header("overlap") | {
         "dtype": arguments.dtype,
         "link": planner.link.name,
         "ranks": planner.link.group.size,
         "cases": cases,
-        "curves": {
-            collective: {cap: curve._asdict() for cap, curve in planner.curves(collective).items()}
-            for collective in collectives
-        },
+        "curves": curves,
     }

@@ -10,9 +10,10 @@ from tilewave import distributed
 from tilewave._commands.terminal import CommandError
 from tilewave.bench.kernels import is_close
 from tilewave.bench.output import Json
+from tilewave.bench.products import async_tp
 from tilewave.bench.products.shapes import Sizes, operands
 from tilewave.bench.turns import take_turns
-from tilewave.distributed import _calibration, _paths, _plain
+from tilewave.distributed import _calibration, _paths
 from tilewave.distributed._arguments import NAMES
 from tilewave.distributed._call import Call, Collective
 from tilewave.distributed._link import Link
@@ -49,18 +50,30 @@ def measure_case(
     shape = shape_of(call, group.size)
 
     planned: Callable[[], torch.Tensor] = partial(getattr(distributed, NAMES[collective]), a, b)
-    sent = a if collective == "all_gather" else a.new_zeros(sizes.m, sizes.n)
-    send: Callable[[], object] = partial(_plain.communicate, group.process_group, call, sent)
+    sent = a.new_zeros(sizes.m, sizes.k if collective == "all_gather" else sizes.n)
+    send = partial(link.transfer(collective, sent), 0)
     if group.size == 1:
         planned = lambda: _paths.run_planned(planner, call).out  # noqa: E731
-        send = partial(link.transfer(collective, sent), 0)
+    chunked = _best_chunked(planner, call)
     _check(planner, call, planned, sizes)
+    peers: dict[str, Callable[[], object]] = {}
+    if chunked is not None:
+        _check(planner, call, lambda: link.chunked(call, chunked).out, sizes)
+        peers["chunked"] = partial(link.chunked, call, chunked)
+    if not isinstance(theirs := async_tp.contender(link, call), str):
+        peers["async_tp"] = theirs
 
     decision = planner.decide(call)
     cublas, ours = _calibration.measure_gemms(link, call, shape, rounds=5)
     (collective_ns,) = race(link, [send], rounds=5, calls=2, is_queued=True)
     calls = calls_per_turn(cublas + collective_ns)
-    baseline, overlapped = _times_ns(link, [partial(link.baseline, call), planned], calls)
+    contenders: list[Callable[[], object]] = [
+        partial(link.baseline, call),
+        planned,
+        *peers.values(),
+    ]
+    baseline, overlapped, *others = _times_ns(link, contenders, calls)
+    peers_us = {name: ns / 1e3 for name, ns in zip(peers, others, strict=True)}
     case = {
         "collective": collective,
         **sizes._asdict(),
@@ -69,14 +82,26 @@ def measure_case(
         "collective_us": collective_ns / 1e3,
         "baseline_us": baseline / 1e3,
         "overlapped_us": overlapped / 1e3,
+        "chunked_us": peers_us.get("chunked"),
+        "async_tp_us": peers_us.get("async_tp"),
         "speed_up": baseline / overlapped,
         "ceiling": baseline / max(cublas, collective_ns),
         "plan": _describe(decision.plan),
         "why": decision.why,
+        "chunked_plan": _describe(chunked),
+        "why_no_async_tp": theirs if isinstance(theirs, str) else None,
     }
     if is_exhaustive:
         case["exhaustive"] = _search(planner, call, calls)
     return case
+
+
+def _best_chunked(planner: Planner, call: Call) -> Plan | None:
+    if not (plans := planner.chunked_plans(call)):
+        return None
+    link = planner.link
+    times = _times_ns(link, [partial(link.chunked, call, plan) for plan in plans], 2, rounds=3)
+    return min(zip(times, plans, strict=True))[1]
 
 
 def _check(planner: Planner, call: Call, planned: Callable[[], torch.Tensor], sizes: Sizes) -> None:
@@ -108,11 +133,11 @@ def _search(planner: Planner, call: Call, calls: int) -> Json | None:
     """The model's first choice, untimed, beside the best of all. None if nothing can overlap."""
     link = planner.link
     shape = shape_of(call, link.group.size)
-    if planner.obstacle(call, shape) is not None:
+    if planner.obstacle(call, shape) is not None or not (caps := planner.caps(call.collective)):
         return None
     model = planner.model(call, shape)
-    predicted = model.best_plans(shape)
-    plans = every_plan(shape, [cap for cap in planner.curves(call.collective) if cap])
+    predicted = [planner.with_last_cap(call.collective, p) for p in model.best_plans(shape)]
+    plans = [planner.with_last_cap(call.collective, p) for p in every_plan(shape, caps)]
     # The fastest few after one turn each are timed again, since luck chose them too.
     times = _times_ns(link, [partial(link.signalled, call, p) for p in plans], calls, rounds=1)
     finalists = [plan for _, plan in sorted(zip(times, plans, strict=True))[:_FINALISTS]]

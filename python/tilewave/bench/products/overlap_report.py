@@ -15,6 +15,8 @@ _TIMES = {
     "GEMM": "gemm_us",
     "link": "collective_us",
     "baseline": "baseline_us",
+    "chunked": "chunked_us",
+    "async TP": "async_tp_us",
     "tilewave": "overlapped_us",
 }
 
@@ -51,15 +53,21 @@ def print_report(report: Json, console: Console) -> None:
     for collective in dict.fromkeys(case["collective"] for case in report["cases"]):
         cases = [case for case in report["cases"] if case["collective"] == collective]
         label = "send" if report["link"] == "host" else collective
-        table = figures_table(label, *_TIMES, "speed-up", "ceiling")
+        columns = {
+            name: key for name, key in _TIMES.items() if any(case.get(key) for case in cases)
+        }
+        table = figures_table(label, *columns, "speed-up", "ceiling")
         for case in cases:
-            times = (f"{case[key]:.0f}" for key in _TIMES.values())
+            times = ("-" if case[key] is None else f"{case[key]:.0f}" for key in columns.values())
             table.add_row(
                 _sizes(case), *times, f"{case['speed_up']:.3f}x", f"{case['ceiling']:.2f}x"
             )
         console.print("", table, "")
         for case in cases:
             console.print("\n".join(_plan_lines(case)))
+        if report["link"] != "host":
+            for why in dict.fromkeys(filter(None, (case.get("why_no_async_tp") for case in cases))):
+                console.print(f"PyTorch's async TP was not timed: {why}.")
 
 
 def plot_curves(report: Json, path: Path) -> None:
