@@ -52,13 +52,14 @@ std::string lost_peer(milliseconds timeout) {
 }
 
 // All at once: each takes up to 500 ms, and can wait for the kernels of the others.
-void end_all(const std::map<int, nccl::Comm>& all, int device, nccl::Status (*end)(nccl::Comm)) {
+// NCCL returns to the thread's device, so without `device` it opens a context on device 0.
+void end_all(const std::map<int, nccl::Comm>& all, std::optional<int> device,
+             nccl::Status (*end)(nccl::Comm)) {
   std::vector<std::jthread> threads;
   threads.reserve(all.size());
   for (const auto& entry : all) {
     threads.emplace_back([=] {
-      // NCCL returns to the thread's device, and would open a context on device 0.
-      if (cudaSetDevice(device) == cudaSuccess) end(entry.second);
+      if (!device || cudaSetDevice(*device) == cudaSuccess) end(entry.second);
     });
   }
 }
@@ -258,7 +259,8 @@ void Communicators::abort_all() {
     const std::scoped_lock lock(mutex_);
     all.swap(by_cap_);
   }
-  end_all(all, device_, nccl::library().abort);
+  // No call of CUDA's may come first: it could wait for a thread that waits for the stuck kernels.
+  end_all(all, std::nullopt, nccl::library().abort);
 }
 
 }  // namespace tilewave::overlap
