@@ -55,6 +55,9 @@ target_sources(
   gemm/plan.cpp
   layers/adamw.cu
   layers/adamw_plan.cpp
+  mlp/activated.cu
+  mlp/plan.cpp
+  mlp/sum.cu
   overlap/bands.cpp
   overlap/communicators.cpp
   overlap/end_call.cu
@@ -79,7 +82,7 @@ target_sources(tilewave_core PRIVATE layers/arguments.cpp ${portable_kernels})
 set_source_files_properties(${portable_kernels} PROPERTIES COMPILE_OPTIONS
   "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_80,code=compute_80")
 # Subnormal floats would cost each exponential and each quotient three instructions more.
-set_property(SOURCE experts/gate.cu layers/activation.cu layers/cross_entropy.cu
+set_property(SOURCE experts/gate.cu layers/activation.cu layers/cross_entropy.cu mlp/activated.cu
              APPEND PROPERTY COMPILE_OPTIONS
              --ftz=true)
 

@@ -20,6 +20,9 @@ inline constexpr int kConsumerRows = kGemmTileRows / kConsumers;
 inline constexpr int kTileK = kStepTerms;
 static_assert(kTileK == kPanelColumns);
 
+// The first of the warp's 16 rows among its consumer's.
+__device__ __forceinline__ int warp_row() { return static_cast<int>(threadIdx.x / 32 % 4 * 16); }
+
 // A matrix, or a stack of them.
 struct Operand {
   MatrixView first;

@@ -82,8 +82,6 @@ __device__ __forceinline__ void produce(const Params<C, S, E>& params, Shared<C,
 template <class C, class S, class E>
 __device__ __forceinline__ void consume(const Params<C, S, E>& params, Shared<C, S, E>& shared,
                                         int consumer) {
-  // By then TMA has read the first subtile out of its buffer.
-  constexpr int kStepsBeforeSecondSubtile = 3;
   sm90::Stage<Shared<C, S, E>::kStages> stage;
   sm90::Accumulator<C::kColumns> accumulator;
   E epilogue(shared.buffers, shared.epilogue, consumer);
@@ -123,12 +121,9 @@ __device__ __forceinline__ void consume(const Params<C, S, E>& params, Shared<C,
       continue;
     }
 
-    // The previous tile's subtiles are written while the tensor cores work on this one.
+    // The previous tile is written while the tensor cores work on this one.
     sm90::multiply(accumulator, a(), b());
-    epilogue.template write_subtile<0>();
-    add_steps(smaller(steps, kStepsBeforeSecondSubtile) - 1);
-    epilogue.template write_subtile<1>();
-    add_steps(steps - kStepsBeforeSecondSubtile);
+    epilogue.interleave(params.epilogue, steps - 1, add_steps);
     sm90::wait_for_products<0>(accumulator);
     release(stage.index);
     if (S::completes(params.scheduler, work, accumulator, consumer)) {
@@ -137,7 +132,7 @@ __device__ __forceinline__ void consume(const Params<C, S, E>& params, Shared<C,
       epilogue.take_nothing();
     }
   }
-  epilogue.finish();
+  epilogue.finish(params.epilogue);
 }
 
 template <class C, class S, class E>

@@ -6,13 +6,10 @@
 #include "runtime/require.h"
 
 namespace tilewave {
-namespace {
 
 std::size_t workspace_bytes(const Tiling& tiling) {
   return tiling.split.pairs == 0 ? 0 : kGemmCounterBytes + tiling.partial_sum_bytes();
 }
-
-}  // namespace
 
 Tiling checked_tiling(const Product& product, const GemmOptions& options, bool has_workspace) {
   check_gemm(product, options);

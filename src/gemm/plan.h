@@ -12,6 +12,8 @@ namespace tilewave {
 inline constexpr std::size_t kGemmCounterBytes = 2048;
 static_assert(kGemmCounterBytes >= kStreamCounters * sizeof(unsigned));
 
+std::size_t workspace_bytes(const Tiling& tiling);
+
 // Checks the arguments, but for the workspace.
 Tiling checked_tiling(const Product& product, const GemmOptions& options, bool has_workspace);
 

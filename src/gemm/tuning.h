@@ -93,7 +93,7 @@ struct Tiling {
 
 // For checked arguments, and at most so many clusters.
 inline Tiling choose_tiling(const Product& product, std::span<const RowRun> runs, int clusters,
-                            bool may_split = false) {
+                            bool may_split = false, std::span<const int> widths = kTileWidths) {
   constexpr int kMostEqualParts = 8;
   const RowRun all{.rows = product.a.rows};
   Tiling tiling{{runs.empty() ? std::span(&all, 1) : runs, 1, group_pairs(product.a.columns)}};
@@ -103,7 +103,7 @@ inline Tiling choose_tiling(const Product& product, std::span<const RowRun> runs
     return static_cast<int>(ceil_div(product.b.columns, columns));
   };
   Candidate best{kWideTileColumns, {}, std::numeric_limits<std::int64_t>::max()};
-  for (const int columns : kTileWidths) {
+  for (const int columns : widths) {
     if (!runs.empty() && columns != choose_tile_columns(pair_rows, product.b.columns, clusters))
       continue;
     // The subtiles of other widths overlap, so TMA would add some columns twice.

@@ -130,6 +130,36 @@ __device__ __forceinline__ void store_if(bool wanted, float* target, float first
                : "memory");
 }
 
+// The same for data that is not read again soon, and should be the first to leave L2.
+__device__ __forceinline__ void stream_out_if(bool wanted, void* target, uint4 value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.cs.v4.b32 [%1], {%2, %3, %4, %5}; }"
+      :
+      : "r"(static_cast<int>(wanted)), "l"(target), "r"(value.x), "r"(value.y), "r"(value.z),
+        "r"(value.w)
+      : "memory");
+}
+
+// Starts one thread's copy to shared memory.
+__device__ __forceinline__ void start_copy_if(bool wanted, uint4* target, const void* source) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16; }"
+      :
+      : "r"(static_cast<int>(wanted)), "r"(shared_address(target)), "l"(source)
+      : "memory");
+}
+
+// Makes one group of the copies that this thread has started since the last.
+__device__ __forceinline__ void close_copy_group() {
+  asm volatile("cp.async.commit_group;" : : : "memory");
+}
+
+// Until all but the newest `kLeft` of this thread's groups have arrived.
+template <int kLeft>
+__device__ __forceinline__ void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" : : "n"(kLeft) : "memory");
+}
+
 // Gives 0 if the load is not wanted.
 __device__ __forceinline__ float load_if(bool wanted, const float* source) {
   float value = 0;

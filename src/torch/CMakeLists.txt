@@ -82,6 +82,7 @@ if(TILEWAVE_HAS_KERNELS)
     layers/experts_launch.cpp
     layers/head.cpp
     layers/mlp.cpp
+    layers/mlp_products.cpp
     layers/norm.cpp
     layers/projection.cpp
     layers/rotary.cpp)

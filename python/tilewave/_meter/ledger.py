@@ -108,14 +108,13 @@ class Ledger:
                 self._take(self._waiting.popleft())
 
     def _take(self, interval: Interval) -> None:
-        rows = as_rows(interval.tally.brief_rows())
-        self.gpus = interval.end.gpus
-        devices = rated_devices(rows, self.gpus)
-        seconds = interval.end.seconds_since(interval.start, devices)
         account = self.warm_up if interval.is_warm_up else self.steady
         if interval.step is None:
             account = self.outside
-        account.tally.add(interval.tally)
+        rows = as_rows(interval.tally.brief_rows_added_to(account.tally))
+        self.gpus = interval.end.gpus
+        devices = rated_devices(rows, self.gpus)
+        seconds = interval.end.seconds_since(interval.start, devices)
         account.seconds += seconds
         if interval.step is None:
             return

@@ -64,36 +64,20 @@ class ElementwiseEpilogue {
     tile_ = {.band = kNoTile};
   }
 
-  // Hands a subtile of the tile that was last taken, if there is one, to the store warp.
-  template <int kSubtile>
-  __device__ __forceinline__ void write_subtile() {
-    if constexpr (kSubtile < kSubtiles) {
-      if (tile_.band < 0) return;
-      constexpr int kPanels = kSubtile == 0 ? kSubtilePanels : kSecondPanels;
-      constexpr int kLeft = kSubtile == 0 ? 0 : C::kColumns - (kPanels * kPanelColumns);
-      const Subtile subtile{.row = tile_.out_row + (consumer_ * kConsumerRows),
-                            .column = (tile_.column_tile * C::kColumns) + kLeft,
-                            .rows = tile_.rows - (consumer_ * kConsumerRows),
-                            .panels = kPanels,
-                            .matrix = tile_.matrix,
-                            .band = tile_.band,
-                            .ends_tile = kSubtile == kSubtiles - 1};
-      shared_.pipes[consumer_].put(phase_, subtile, [&] {
-#pragma unroll
-        for (int panel = 0; panel < kPanels; ++panel) {
-          sm90::PackedTile<T, kPanelColumns> part;
-#pragma unroll
-          for (int r = 0; r < part.kSize; ++r) {
-            part.pairs[r] = rounded_.pairs[(kLeft / 4) + (panel * part.kSize) + r];
-          }
-          sm90::write_rows(buffers_[consumer_], warp_row(), panel * kPanelColumns, part);
-        }
-      });
-    }
+  // Writes the tile that was last taken, among the next one's k-steps. One of those is under way,
+  // and calls of `add_steps(count)` must add `steps` more.
+  template <class AddSteps>
+  __device__ __forceinline__ void interleave(const Params& /*params*/, int steps,
+                                             AddSteps add_steps) {
+    constexpr int kStepsBetween = 2;  // By then TMA has read the first subtile out of its buffer.
+    write_subtile<0>();
+    add_steps(smaller(steps, kStepsBetween));
+    write_subtile<1>();
+    add_steps(steps - kStepsBetween);
   }
 
   // After the last tile.
-  __device__ __forceinline__ void finish() {
+  __device__ __forceinline__ void finish(const Params& /*params*/) {
     write_subtile<0>();
     write_subtile<1>();
     shared_.pipes[consumer_].put(phase_, {.band = kNoTile}, [] {});
@@ -120,9 +104,32 @@ class ElementwiseEpilogue {
   }
 
  private:
-  // The first of the warp's 16 rows among the consumer's.
-  static __device__ __forceinline__ int warp_row() {
-    return static_cast<int>(threadIdx.x / 32 % 4 * 16);
+  // Hands a subtile of the tile that was last taken, if there is one, to the store warp.
+  template <int kSubtile>
+  __device__ __forceinline__ void write_subtile() {
+    if constexpr (kSubtile < kSubtiles) {
+      if (tile_.band < 0) return;
+      constexpr int kPanels = kSubtile == 0 ? kSubtilePanels : kSecondPanels;
+      constexpr int kLeft = kSubtile == 0 ? 0 : C::kColumns - (kPanels * kPanelColumns);
+      const Subtile subtile{.row = tile_.out_row + (consumer_ * kConsumerRows),
+                            .column = (tile_.column_tile * C::kColumns) + kLeft,
+                            .rows = tile_.rows - (consumer_ * kConsumerRows),
+                            .panels = kPanels,
+                            .matrix = tile_.matrix,
+                            .band = tile_.band,
+                            .ends_tile = kSubtile == kSubtiles - 1};
+      shared_.pipes[consumer_].put(phase_, subtile, [&] {
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel) {
+          sm90::PackedTile<T, kPanelColumns> part;
+#pragma unroll
+          for (int r = 0; r < part.kSize; ++r) {
+            part.pairs[r] = rounded_.pairs[(kLeft / 4) + (panel * part.kSize) + r];
+          }
+          sm90::write_rows(buffers_[consumer_], warp_row(), panel * kPanelColumns, part);
+        }
+      });
+    }
   }
 
   // A tile can reach past the output. Positions are clamped, so an operation may index with them.

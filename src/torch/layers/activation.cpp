@@ -9,16 +9,6 @@ namespace {
 
 using GateHalf = std::optional<std::int64_t>;
 
-// What goes to f, and what multiplies the result.
-Tensors gate_and_up(const at::Tensor& x, const at::Tensor& up, GateHalf gate_half) {
-  if (!gate_half) return {x, up};
-  TORCH_CHECK_VALUE(x.size(-1) % 2 == 0 && !up.defined(),
-                    "activation: gate_half needs an even width and no up, but x has sizes ",
-                    x.sizes());
-  const std::int64_t width = x.size(-1) / 2;
-  return {x.narrow(-1, *gate_half * width, width), x.narrow(-1, (1 - *gate_half) * width, width)};
-}
-
 at::Tensor activation_kernel(const at::Tensor& x, const OptionalTensor& up, GateHalf gate_half,
                              std::int64_t kind, at::ScalarType dtype) {
   const ActivationForm form{gate_half, static_cast<Activation>(kind)};
@@ -67,8 +57,18 @@ ActivationForm ActivationForm::saved_in(AutogradContext* context) {
           .kind = static_cast<Activation>(context->saved_data["kind"].toInt())};
 }
 
+Tensors ActivationForm::gate_and_up(const Tensors& inputs) const {
+  const at::Tensor& x = inputs[0];
+  if (!gate_half || !x.defined()) return {x, inputs[1]};
+  TORCH_CHECK_VALUE(x.size(-1) % 2 == 0 && !inputs[1].defined(),
+                    "activation: gate_half needs an even width and no up, but x has sizes ",
+                    x.sizes());
+  const std::int64_t width = x.size(-1) / 2;
+  return {x.narrow(-1, *gate_half * width, width), x.narrow(-1, (1 - *gate_half) * width, width)};
+}
+
 at::Tensor ActivationForm::definition(const Tensors& inputs, at::ScalarType dtype) const {
-  const Tensors operands = gate_and_up(inputs[0], inputs[1], gate_half);
+  const Tensors operands = gate_and_up(inputs);
   at::Tensor x = operands[0].to(at::kFloat);
   if (kind == Activation::kSilu) {
     x = at::silu(x);
@@ -83,7 +83,7 @@ at::Tensor ActivationForm::definition(const Tensors& inputs, at::ScalarType dtyp
 at::Tensor ActivationForm::result(const Tensors& inputs, at::ScalarType dtype) const {
   const at::Tensor x = with_rows(inputs[0]), up = with_rows(inputs[1]);
   if (!has_layer_kernels(x)) return definition({x, up}, dtype);
-  const Tensors operands = gate_and_up(x, up, gate_half);
+  const Tensors operands = gate_and_up({x, up});
   at::Tensor out = result_like(operands[0], dtype);
   const Launch launch("activation", x);
   const ActivationForward call{.x = launch.view("x", operands[0]),
@@ -98,8 +98,8 @@ Tensors ActivationForm::gradients(const Tensors& inputs, const at::Tensor& grad,
   const at::Tensor x = with_rows(inputs[0]), up = with_rows(inputs[1]), dy = with_rows(grad);
   Tensors grads = {result_like(x, x.scalar_type()),
                    up.defined() ? result_like(up, up.scalar_type()) : up};
-  const Tensors operands = gate_and_up(x, up, gate_half);
-  const Tensors results = gate_and_up(grads[0], grads[1], gate_half);
+  const Tensors operands = gate_and_up({x, up});
+  const Tensors results = gate_and_up(grads);
   const Launch launch("activation", x);
   const ActivationBackward call{.x = launch.view("x", operands[0]),
                                 .up = optional_view(launch, "up", operands[1]),

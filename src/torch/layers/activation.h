@@ -17,6 +17,9 @@ struct ActivationForm {
   void save(AutogradContext* context) const;
   static ActivationForm saved_in(AutogradContext* context);
 
+  // What goes to f, and what multiplies the result.
+  Tensors gate_and_up(const Tensors& inputs) const;
+
   at::Tensor definition(const Tensors& inputs, at::ScalarType dtype) const;
 
   // The kernel, or off the GPU the definition.

@@ -2,7 +2,7 @@
 // optional. If `is_transposed`, the weights are [inputs, outputs].
 //
 // As one autograd node it costs the host less than its parts do. It does not keep the activation's
-// result, which the backward kernel writes again, and cuBLAS adds up the two gradients of x.
+// result, which the backward kernel writes again. mlp_products.h has the products with an epilogue.
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_unsafe_view.h>
@@ -13,6 +13,7 @@
 #include <cstdint>
 
 #include "layers/activation.h"
+#include "layers/mlp_products.h"
 #include "layers/products.h"
 #include "meter/recorder.h"
 
@@ -49,6 +50,16 @@ struct MlpCall {
     return product_plus_bias(rows, operands[layer], operands[layer + 1]);
   }
 
+  InnerAndHidden first_half() const {
+    const at::Tensor& rows = operands[kRows];
+    if (auto fused = activated_product(rows, {operands[kGate], operands[kUp]},
+                                       {operands[kGate + 1], operands[kUp + 1]}, activation)) {
+      return *std::move(fused);
+    }
+    const Tensors inner = {apply(kGate, rows), apply(kUp, rows)};
+    return {inner, activation.result(inner, rows.scalar_type())};
+  }
+
   // Makes the operands what PyTorch's layers would multiply and save: autocast's copies, x as a
   // matrix, and weights of [inputs, outputs]. Such a view outlives an assignment to `.data`.
   void prepare(std::optional<at::ScalarType> autocast) {
@@ -79,12 +90,6 @@ struct MlpGradients {
   OperandSet wanted, wide;
   std::array<at::Tensor, kMlpOperands> results{};
 
-  // Through a layer, and added to `sum`.
-  at::Tensor of_input(const at::Tensor& grad, const at::Tensor& weight, bool is_wide = false,
-                      const at::Tensor& sum = {}) const {
-    return GradientProduct{is_plain, is_wide}(grad, weight.t(), sum);
-  }
-
   void add_layer(MlpOperand layer, const at::Tensor& grad, const at::Tensor& input) {
     const GradientProduct product{is_plain, wide[layer]};
     if (wanted[layer]) {
@@ -95,28 +100,54 @@ struct MlpGradients {
     }
   }
 
-  // Through the down projection and the activation, whose inputs are `inner`. Returns theirs.
-  Tensors add_second_half(const at::Tensor& grad, const at::Tensor& weight, const Tensors& inner,
-                          const ActivationForm& activation) {
+  // The gradients of the activation's inputs, and its result if that comes with them.
+  InnerAndHidden through_activation(const at::Tensor& grad, const at::Tensor& weight,
+                                    const Tensors& inner, const ActivationForm& activation) const {
+    if (is_plain) {
+      auto fused = activated_gradient(grad, weight.t(), inner, activation, wanted[kDown]);
+      if (fused) return *std::move(fused);
+    }
+    const at::Tensor grad_hidden = GradientProduct{is_plain, /*is_wide=*/false}(grad, weight.t());
+    if (is_plain && has_layer_kernels(grad)) {
+      const at::Tensor hidden = wanted[kDown] ? grad_hidden : at::Tensor();
+      return {activation.gradients(inner, grad_hidden, hidden), hidden};
+    }
     const auto definition = [&](const Tensors& inputs) {
       return activation.definition(inputs, grad.scalar_type());
     };
-    Tensors grads(2);
-    at::Tensor hidden;
-    if (has_any_before_down(wanted)) {
-      const at::Tensor grad_hidden = of_input(grad, weight);
-      if (is_plain && has_layer_kernels(grad)) {
-        if (wanted[kDown]) hidden = grad_hidden;
-        grads = activation.gradients(inner, grad_hidden, hidden);
-      } else {
-        grads = gradients_of(definition, inner, grad_hidden);
-      }
-    }
+    return {gradients_of(definition, inner, grad_hidden), {}};
+  }
+
+  // Through the down projection and the activation, whose inputs are `inner`. Returns theirs.
+  Tensors add_second_half(const at::Tensor& grad, const at::Tensor& weight, const Tensors& inner,
+                          const ActivationForm& activation) {
+    auto [grads, hidden] = has_any_before_down(wanted)
+                               ? through_activation(grad, weight, inner, activation)
+                               : InnerAndHidden{Tensors(2), {}};
     if (wanted[kDown] && !hidden.defined()) {
-      hidden = is_plain ? activation.result(inner, grad.scalar_type()) : definition(inner);
+      hidden = is_plain ? activation.result(inner, grad.scalar_type())
+                        : activation.definition(inner, grad.scalar_type());
     }
     add_layer(kDown, grad, hidden);
     return grads;
+  }
+
+  // Through gate and up. Either of `grads` may be undefined.
+  void add_first_half(Tensors grads, const at::Tensor& rows, const Tensors& weights) {
+    at::Tensor& grad_x = results[kRows];
+    if (wanted[kRows] && is_plain && grads[0].defined() && grads[1].defined()) {
+      const at::ScalarType dtype = wide[kRows] ? at::kFloat : grads[0].scalar_type();
+      grad_x = sum_of_products(grads, {weights[0].t(), weights[1].t()}, dtype).value_or(grad_x);
+    }
+    const bool sums_in_turn = wanted[kRows] && !grad_x.defined();
+    for (std::size_t which = 0; which < 2; ++which) {
+      const at::Tensor grad = std::move(grads[which]);  // It is freed before the next is used.
+      if (!grad.defined()) continue;
+      if (sums_in_turn) {
+        grad_x = GradientProduct{is_plain, wide[kRows]}(grad, weights[which].t(), grad_x);
+      }
+      add_layer(which == 0 ? kGate : kUp, grad, rows);
+    }
   }
 };
 
@@ -128,9 +159,9 @@ struct Mlp : torch::autograd::Function<Mlp> {
   static Tensors forward(AutogradContext* context, at::TensorList given, const MlpCall& call,
                          const OperandSets& sets) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    const at::Tensor &x = given[0], &rows = call.operands[kRows];
-    const Tensors inner = {call.apply(kGate, rows), call.apply(kUp, rows)};
-    const at::Tensor out = call.apply(kDown, call.activation.result(inner, rows.scalar_type()));
+    const at::Tensor& x = given[0];
+    const auto [inner, hidden] = call.first_half();
+    const at::Tensor out = call.apply(kDown, hidden);
 
     // No more than PyTorch's own layers save, since the program may change the rest in place.
     const OperandSet& trained = sets.trained;
@@ -171,17 +202,12 @@ struct Mlp : torch::autograd::Function<Mlp> {
                                          {saved[kInner], saved[kInner + 1]},
                                          ActivationForm::saved_in(context));
     }
-    at::Tensor& grad_x = pass.results[kRows];
-    for (std::size_t which = 0; which < 2; ++which) {
-      const at::Tensor grad =
-          sum_of_defined(std::exchange(inner_grads[which], {}),
-                         which + 1 < grads.size() ? grads[which + 1] : at::Tensor());
-      if (!grad.defined()) continue;
-      if (pass.wanted[kRows]) {
-        grad_x = pass.of_input(grad, saved[kWeights + which], pass.wide[kRows], grad_x);
-      }
-      pass.add_layer(which == 0 ? kGate : kUp, grad, saved[kSavedRows]);
+    for (std::size_t which = 0; which + 1 < grads.size(); ++which) {
+      inner_grads[which] = sum_of_defined(inner_grads[which], grads[which + 1]);
     }
+    pass.add_first_half(std::move(inner_grads), saved[kSavedRows],
+                        {saved[kWeights], saved[kWeights + 1]});
+    at::Tensor& grad_x = pass.results[kRows];
     if (grad_x.defined()) grad_x = grad_x.view(data["sizes"].toDimVector());
 
     Tensors results;

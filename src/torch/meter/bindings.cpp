@@ -84,6 +84,13 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   library.class_<Tally>("Tally")
       .def(torch::init<>())
       .def("add", [](const TallyPointer& self, const TallyPointer& other) { self->add(*other); })
+      // Both in one call, since each costs a cold host tens of microseconds.
+      .def("brief_rows_added_to",
+           [](const TallyPointer& self, const TallyPointer& sum) {
+             std::vector<Row> rows = brief_rows(self);
+             sum->add(*self);
+             return rows;
+           })
       .def("poll", &Tally::poll)
       .def("rows", [](const TallyPointer& self) { return rows_of(self->sums()); })
       .def("brief_rows", [](const TallyPointer& self) { return brief_rows(self); })

@@ -20,8 +20,8 @@ namespace {
 // -10,000, the mildest of the numbers that people write for "hidden", as bfloat16 rounds it.
 constexpr double kHighestHiding = -9984;
 
-// So many flags stay in a GPU's L2 cache until they are summed.
-constexpr std::int64_t kFlagsAtOnce = 1 << 24;
+// Each piece of a mask costs the host eight operators, so one of 8,192 x 8,192 is a single piece.
+constexpr std::int64_t kFlagsAtOnce = 1 << 26;
 
 // PyTorch sums booleans by way of an int64 copy, eight times their size. So these are added eight
 // at a time as the bytes of an int64, in runs too short for a byte to overflow.

@@ -14,24 +14,10 @@ import differentiating
 import tilewave
 from differentiating import check, first_gradients, leaves_of
 from fusing import relative_error
-from layer_forms import MLPS, WIDTH, Layer, rows, spelt_out
+from layer_forms import MLPS, WIDTH, Columns, Layer, rows, spelt_out
 from memory import peak_bytes
 
 pytestmark = pytest.mark.kernels
-
-
-class Columns(nn.Module):
-    """A linear layer whose weight is [inputs, outputs], as GPT-2's are."""
-
-    def __init__(self, inputs, outputs):
-        super().__init__()
-        self.outputs = outputs
-        self.matrix = nn.Parameter(torch.randn(inputs, outputs) / inputs**0.5)
-        self.offset = nn.Parameter(torch.randn(outputs))
-
-    def forward(self, x):
-        sizes = *x.size()[:-1], self.outputs
-        return torch.addmm(self.offset, x.view(-1, x.size(-1)), self.matrix).view(sizes)
 
 
 def mlp_of(device, form="llama", projection=nn.Linear, dtype=torch.float32):

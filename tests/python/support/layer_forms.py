@@ -26,6 +26,20 @@ class Layer(nn.Module):
         return self.formula(x)
 
 
+class Columns(nn.Module):
+    """A linear layer whose weight is [inputs, outputs], as GPT-2's are."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.outputs = outputs
+        self.matrix = nn.Parameter(torch.randn(inputs, outputs) / inputs**0.5)
+        self.offset = nn.Parameter(torch.randn(outputs))
+
+    def forward(self, x):
+        sizes = *x.size()[:-1], self.outputs
+        return torch.addmm(self.offset, x.view(-1, x.size(-1)), self.matrix).view(sizes)
+
+
 def unit(x, eps):
     x = x.float()
     return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)

@@ -29,6 +29,18 @@ Entry linear_product(const Arguments& arguments) {
   return product(operand(arguments, 0), operand(arguments, 1).size(0));
 }
 
+// x @ gate, and x @ up if there is one.
+Entry gate_and_up_products(const Arguments& arguments) {
+  const Flops products = arguments.tensor("up").defined() ? 2 : 1;
+  return product(operand(arguments, 0), products * operand(arguments, 1).size(1));
+}
+
+Entry sum_of_two_products(const Arguments& arguments) {
+  Entry entry = matrix_product<0>(arguments);
+  entry.work += matrix_product<2>(arguments).work;
+  return entry;
+}
+
 Entry outer_product(const Arguments& arguments) {
   return product(operand(arguments, 1), operand(arguments, 2).numel());
 }
@@ -97,6 +109,9 @@ constexpr auto kProductFormulas = std::to_array<NamedFormula>({
     {"aten::_scaled_grouped_mm", grouped_product},
     {"aten::_scaled_grouped_mm_v2", grouped_product},
     {"tilewave::gemm", matrix_product<0>},
+    {"tilewave::_activated_gemm", gate_and_up_products},
+    {"tilewave::_activated_gemm_backward", matrix_product<0>},
+    {"tilewave::_sum_of_gemms", sum_of_two_products},
     {"tilewave::_add_gemm", matrix_product<1>},
     {"tilewave::_banded_gemm", matrix_product<0>},
     {"tilewave::_grouped_gemm", routed_product},
