@@ -3,9 +3,9 @@
 // The MLP is hidden = f(gate) * up, or f(gate), where `gate` and `up` are products of its input,
 // and then a product of `hidden`. Values are rounded where separate kernels would round them.
 //
-// All of a call's matrices are float16, or all bfloat16, and addressable: see gemm.h. Those with m
-// rows are stored by rows, with a stride under 2^30, and n is a multiple of 8. No output overlaps
-// another matrix.
+// Unless noted, all of a call's matrices are float16, or all bfloat16, and addressable: see gemm.h.
+// Those with m rows are stored by rows, with a stride under 2^30, and n is a multiple of 8. No
+// output overlaps another matrix.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -74,7 +74,8 @@ def _runs(q_len: int, block_rows: int, pairs_per_query: int) -> Iterator[tuple[i
     """
     most = max(_PAIRS_AT_ONCE // pairs_per_query, 1)
     group = math.gcd(block_rows, 128, 1 << (most.bit_length() - 1))
-    whole, at_once = q_len // group * group, most // group * group
+    most = most * min(group, 8) // 8  # The groups' sums are widened to int64.
+    whole, at_once = q_len // group * group, max(most // group, 1) * group
     for first in range(0, whole, at_once):
         yield first, min(first + at_once, whole), group
     if whole < q_len:

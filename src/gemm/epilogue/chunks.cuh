@@ -36,7 +36,7 @@ class ChunkEpilogue {
   using Panel = sm90::PackedTile<T, kPanelColumns>;
   static_assert(C::kColumns == 4 * kPanelColumns);
   static constexpr int kProducts = Work::kProducts, kInputs = Work::kInputs;
-  static_assert(kInputs == 0 || (kProducts == 1 && kInputs <= 2));
+  static_assert(kInputs == 0 || kProducts == 1);
   static constexpr int kColumns = C::kColumns / kProducts;  // Of each product.
   static constexpr int kPanels = kColumns / kPanelColumns;
   static constexpr int kTurnsOfPanel = 4, kTurnRows = 16 / kTurnsOfPanel;
@@ -117,7 +117,7 @@ class ChunkEpilogue {
     }
   }
 
-  // That of each product. `panel` must be known at compile time.
+  // Writes this panel of each product to the buffer. `panel` must be known at compile time.
   __device__ __forceinline__ void write_panel(int panel) {
     __syncwarp();
 #pragma unroll
@@ -149,12 +149,14 @@ class ChunkEpilogue {
     return reinterpret_cast<uint4*>(buffers_[consumer_].elements)[offset_bytes / 16];
   }
 
-  // Only its lane touches it.
+  // Each lane has slots of its own, in its warp's rows of the second panel.
   __device__ __forceinline__ uint4& input_of(int turn, int input) const {
+    static_assert(kTurnsAhead * kInputs * 32 * 16 <= 16 * sm90::kPanelRowBytes);
     const int slot = (((turn % kTurnsAhead * kInputs) + input) * 32) + sm90::lane_index();
-    return chunk_at((((kConsumerRows + warp_row()) * sm90::kPanelRowBytes)) + (slot * 16));
+    return chunk_at(((kConsumerRows + warp_row()) * sm90::kPanelRowBytes) + (slot * 16));
   }
 
+  // It closes a group even if it copies nothing, since take_turn() waits by counting groups.
   __device__ __forceinline__ void fetch_inputs(const Params& params, int turn) const {
     if constexpr (kInputs > 0) {
 #pragma unroll
