@@ -8,6 +8,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.distributed import ProcessGroup
 from torch.distributed.constants import default_pg_timeout
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
 
 from tilewave._internals import Part
 
@@ -21,10 +23,7 @@ is_view = PART.require("torch:Tensor._is_view")
 unsafe_view = PART.require("torch:ops.aten._unsafe_view.default")
 PART.require("torch.autograd.forward_ad:_current_level")
 forward_ad_level = partial(getattr, forward_ad, "_current_level")
-# The pair of hooks that now saves tensors for the backward pass, or None.
-saved_tensors_hooks = partial(
-    PART.require("torch._C._autograd:_top_saved_tensors_default_hooks"), True
-)
+make_wrapper = PART.require("torch:Tensor._make_wrapper_subclass")
 
 resolve_process_group = PART.require("torch._C._distributed_c10d:_resolve_process_group")
 all_gather_into_tensor = PART.require("torch:ops._c10d_functional.all_gather_into_tensor")
@@ -34,6 +33,10 @@ wait_tensor = PART.require("torch:ops._c10d_functional.wait_tensor")
 PART.require("torch.distributed:ProcessGroup._device_types")
 PART.require("torch.distributed:ProcessGroup._get_backend")
 PART.require("torch._C._distributed_c10d:Backend.Options._timeout")
+
+PART.require("torch.distributed.tensor:DTensor._local_tensor")
+_Spec = PART.require("torch.distributed.tensor._dtensor_spec:DTensorSpec")
+_Meta = PART.require("torch.distributed.tensor._dtensor_spec:TensorMeta")
 
 # Our styles override these methods of PyTorch's, so `_styles.py` has to spell them too.
 _STYLE = "torch.distributed.tensor.parallel.style:"
@@ -49,6 +52,17 @@ _lowerings = PART.declare("torch._inductor.lowering:lowerings")
 _register_lowering = PART.declare("torch._inductor.lowering:register_lowering")
 _new_collective = PART.declare("torch._inductor.ir:_CollectiveKernel.create_out_of_place")
 _boxed = PART.declare("torch._inductor.ir:TensorBox.create")
+
+
+def local_of(x: DTensor) -> torch.Tensor:
+    """`to_local` with no operator, and so with no gradient."""
+    return x._local_tensor
+
+
+def replicated(local: torch.Tensor, mesh: DeviceMesh) -> DTensor:
+    """`from_local`, likewise."""
+    spec = _Spec(mesh, (Replicate(),), _Meta(local.shape, local.stride(), local.dtype))
+    return DTensor(local, spec, requires_grad=False)
 
 
 def backends_of(group: ProcessGroup) -> list[Any]:

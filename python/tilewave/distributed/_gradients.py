@@ -73,46 +73,27 @@ def _reduce_scatter(grad: Tensor, saved: Saved, dim: int) -> Gradients:
     return grad_a, *_of_b_and_bias(gathered, saved.a, saved)
 
 
-def of_gathered_products(
-    grads: Sequence[Tensor], saved: Sequence[Saved], dim: int
-) -> tuple[Tensor | None, list[tuple[Tensor | None, Tensor | None]]]:
-    """For products of one gathered `a`: its shard's gradient, and those of each b and bias.
-
-    Only the shard was saved, which is the point of sequence parallelism. It is gathered again under
-    the products for a's gradient, which is then summed under those for the bs'. Both collectives
-    are the process group's, so they have one order and never compete for the SMs left to NCCL.
-    """
-    first = saved[0]
-    shards = [each.a for each in saved if each.a is not None]
-    gathering = _start_gather(shards[0], first) if shards else None
-    total = None
-    for grad, each in zip(grads, saved, strict=True):
-        if each.b is not None:
-            rows = grad.flatten(0, -2)
-            total = (
-                torch.mm(rows, each.b.T) if total is None else torch.addmm(total, rows, each.b.T)
-            )
-    a = None if gathering is None else _finish_gather(gathering, first, dim)
-    summing = None
-    if total is not None:
-        whole = total.view(*grads[0].shape[:-1], total.shape[1])
-        dim %= whole.ndim
-        shares = torch.unflatten(whole, dim, (first.ranks, whole.shape[dim] // first.ranks))
-        by_rank = shares.movedim(dim, 0).flatten(0, 1).contiguous()
-        summing = reduce_scatter_tensor(by_rank, "sum", first.ranks, first.group)
-    others = [
-        _of_b_and_bias(grad, None if each.a is None else a, each)
-        for grad, each in zip(grads, saved, strict=True)
-    ]
-    return None if summing is None else wait_tensor(summing), others
-
-
 def _all_gather(grad: Tensor, saved: Saved, dim: int) -> Gradients:
+    """Only the shard of `a` was saved, which is the point of sequence parallelism.
+
+    It is gathered again under the product for a's gradient, which is then summed under that for
+    b's. Both collectives are the process group's, so they have one order and never compete for the
+    SMs left to NCCL.
+    """
     if saved.a is None and saved.b is not None:  # No product for b's gradient could hide the sum.
         arguments = (grad, saved.b.T, None, saved.ranks, saved.bands, dim, saved.group)
         return ops.matmul_reduce_scatter.default(*arguments), *_of_b_and_bias(grad, None, saved)
-    grad_a, (others,) = of_gathered_products([grad], [saved], dim)
-    return grad_a, *others
+    gathering = None if saved.a is None else _start_gather(saved.a, saved)
+    whole = _of_a(grad, saved.b)
+    a = None if gathering is None else _finish_gather(gathering, saved, dim)
+    if whole is None:
+        return None, *_of_b_and_bias(grad, a, saved)
+    dim %= whole.ndim
+    shares = torch.unflatten(whole, dim, (saved.ranks, whole.shape[dim] // saved.ranks))
+    by_rank = shares.movedim(dim, 0).flatten(0, 1).contiguous()
+    summing = reduce_scatter_tensor(by_rank, "sum", saved.ranks, saved.group)
+    others = _of_b_and_bias(grad, a, saved)
+    return wait_tensor(summing), *others
 
 
 def _all_to_all(

@@ -19,7 +19,7 @@ from torch.distributed.tensor.parallel import style
 
 from tilewave._internals.distributed import prepare_input, prepare_output
 from tilewave._ops.scalars import unboxed
-from tilewave.distributed import _siblings
+from tilewave.distributed import _pending
 from tilewave.distributed._arguments import bands_problem
 from tilewave.distributed._functions import (
     all_gather_matmul,
@@ -196,8 +196,10 @@ def _colwise_forward(layer: nn.Linear, mesh: DeviceMesh, bands: int | None, x: T
     elif (dim := _gathered_dim(layer, x, mesh)) is not None:
         a, b, bias = _local(x), _local(layer.weight).T, _local(layer.bias)
         out = all_gather_matmul(a, b, mesh, bias=bias, dim=dim, bands=bands)
+    elif torch.compiler.is_compiling() or _sharded_dim(layer.weight, mesh) != 0:
+        return nn.functional.linear(x, layer.weight, layer.bias)
     else:
-        return _siblings.linear(layer, x)
+        return _pending.linear(x, layer.weight, layer.bias)
     return DTensor.from_local(out, mesh, (Shard(x.ndim - 1),), run_check=False)
 
 
@@ -249,7 +251,6 @@ class ColwiseParallel(style.ColwiseParallel):
         )
         forward = partial(_colwise_forward, module, device_mesh, self.bands)
         module.forward = forward  # type: ignore[method-assign]
-        setattr(module, _siblings.CAN_SHARE, True)
         return module
 
 

@@ -1,8 +1,9 @@
 """`PrepareModuleInput` against PyTorch's own, on modules that use their input in many ways."""
 
 import copy
+import ctypes
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
 from torch.distributed.tensor import distribute_tensor as distribute
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tilewave.distributed
 from fused_cases import small_integers
@@ -24,8 +25,47 @@ def all_three(module, x):
     return torch.cat([module.k(x), module.q(x), module.v(x)], -1)
 
 
-def scaled_in_place(module, x):
-    return all_three(module, x.mul_(2))
+def after(change):
+    """The three layers, once `change(module, x)` has been made with no gradient."""
+
+    def use(module, x):
+        with torch.no_grad():
+            change(module, x)
+        return all_three(module, x)
+
+    return use
+
+
+def with_a_hook(module, x):
+    x.register_hook(lambda grad: grad * 2)
+    return all_three(module, x)
+
+
+def with_its_own_gradient(module, x):
+    out = all_three(module, x)
+    (grad,) = torch.autograd.grad(out.sum(), x, retain_graph=True)
+    return out + grad.full_tensor()[..., :1]
+
+
+def frozen_meanwhile(module, x):
+    module.k.weight.requires_grad_(False)
+    out = all_three(module, x)
+    module.k.weight.requires_grad_(True)
+    return out
+
+
+def with_a_break(module, x):
+    keys = module.k(x)
+    torch._dynamo.graph_break()
+    return torch.cat([keys, module.q(x)], -1)
+
+
+def checkpointed(module, x, **options):
+    return checkpoint(lambda y: all_three(module, y).relu(), x, **options)
+
+
+def saving_products():
+    return create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
 
 
 def partly_frozen(module, x):
@@ -34,18 +74,34 @@ def partly_frozen(module, x):
     return torch.cat([keys, module.q(x)], -1)
 
 
-USES = {
+# In these, a layer is the first to read the input.
+OVERLAPPED = {
     "all three": all_three,
+    "no bias first": lambda module, x: module.q(x),
     "one unused": lambda module, x: module.k(x) + module.v(x),
     "one twice": lambda module, x: torch.cat([module.q(x), all_three(module, x)], -1),
     "one on another input": lambda module, x: module.k(x) + module.v(x * 2),
     "the input itself": lambda module, x: module.k(x) + x.to_local()[..., :1],
     "partly frozen": partly_frozen,
-    "checkpointed": lambda m, x: checkpoint(
-        lambda y: all_three(m, y).relu(), x, use_reentrant=False
-    ),
-    "in place": scaled_in_place,
+    "frozen meanwhile": frozen_meanwhile,
+    "checkpointed": partial(checkpointed, use_reentrant=False),
+    "selectively": partial(checkpointed, use_reentrant=False, context_fn=saving_products),
+    "reentrant": partial(checkpointed, use_reentrant=True),
+    "weight changed": after(lambda module, _: module.k.weight.mul_(2)),
+    "weight's data changed": after(lambda module, _: module.k.weight.data.mul_(2)),
+    "hook": with_a_hook,
+    "its own gradient": with_its_own_gradient,
+    "detached": lambda module, x: all_three(module, x.detach_()),
+    "break": with_a_break,
 }
+READ_FIRST = {
+    "in place": lambda module, x: all_three(module, x.mul_(2)),
+    "data changed": after(lambda _, x: x.data.mul_(2)),
+    "local changed": after(lambda _, x: x.to_local().mul_(2)),
+    "memory changed": after(lambda _, x: ctypes.memset(x.to_local().data_ptr(), 0, 16)),
+    "listed": after(lambda m, x: m.k.bias.add_(x.to_local().tolist()[0][-1][0])),
+}
+USES = OVERLAPPED | READ_FIRST
 
 
 class Projections(nn.Module):
@@ -106,18 +162,25 @@ def compare(use="all three", options=None):
     options = dict(options or {})
     tokens, mode, change = (options.pop(name, None) for name in ("tokens", "mode", "change"))
     common = use, options.pop("by_keyword", False), options.pop("dtype", torch.bfloat16)
-    expected = step(build(parallel, *common), tokens or 8, mode)
+    change = change or (lambda model: model)
+    expected = step(change(build(parallel, *common)), tokens or 8, mode)
     model = build(tilewave.distributed, *common, **options)
     with fused_calls() as calls, signalling("bands" in options):
-        results = step(change(model) if change else model, tokens or 8, mode)
+        results = step(change(model), tokens or 8, mode)
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
     return [collective for collective, _ in calls]
 
 
 @on(GLOO_2)
-@pytest.mark.parametrize("use", [use for use in USES if use != "in place"])
+@pytest.mark.parametrize("use", OVERLAPPED)
 def test_one_fused_gather_and_pytorchs_results(pool, use):
     assert pool.run(compare, use) == [["all_gather"]] * 2
+
+
+@on(GLOO_2)
+@pytest.mark.parametrize("use", READ_FIRST)
+def test_another_first_reader_gets_a_plain_gather(pool, use):
+    assert pool.run(compare, use) == [[], []]
 
 
 @on(GLOO_4, NCCL_2)
@@ -126,16 +189,23 @@ def test_in_bands(pool):
     assert calls == [["all_gather"]] * pool.size
 
 
-def compiled(model):
-    torch.compiler.reset()
-    model.compile(backend="aot_eager", fullgraph=True)
+def changing_the_shard(model):
+    def before(_, inputs):
+        model.shard = inputs[0] * 1
+        return model.shard
+
+    def meanwhile(*_):
+        model.shard.detach().zero_()
+
+    model.register_forward_pre_hook(before)
+    model.inner.register_forward_pre_hook(meanwhile)
     return model
 
 
-def compiled_with_a_checkpoint(model):
-    forward = model.forward
-    model.forward = lambda x: checkpoint(forward, x, use_reentrant=False)
-    return compiled(model)
+def with_hooks_on_the_weights(model):
+    for parameter in model.parameters():
+        parameter.register_hook(lambda grad: grad * 2)
+    return model
 
 
 @on(GLOO_2)
@@ -143,28 +213,90 @@ def compiled_with_a_checkpoint(model):
     "options",
     [
         {"by_keyword": True},
-        {"layers": ["v"]},
         {"change": copy.deepcopy},
-        {"change": compiled},
-        {"change": compiled_with_a_checkpoint},
+        {"change": changing_the_shard},
+        {"change": with_hooks_on_the_weights},
         {"mode": torch.no_grad},
+        {"mode": torch.inference_mode},
     ],
     ids=lambda options: getattr(*options.values(), "__name__", *options),
 )
 def test_other_settings(pool, options):
-    assert [set(calls) for calls in pool.run(compare, "all three", options)] == [{"all_gather"}] * 2
+    assert pool.run(compare, "one unused", options) == [["all_gather"]] * 2
+
+
+def compiled(model):
+    torch.compiler.reset()
+    model.compile(backend="aot_eager")
+    return model
+
+
+def inner_compiled(model):
+    compiled(model.inner)
+    return model
+
+
+def forward_compiled(model):
+    """Its hook stays eager, so the graph gets an input that is yet to be gathered."""
+    torch.compiler.reset()
+    model.inner.forward = torch.compile(model.inner.forward, backend="aot_eager")
+    return model
 
 
 @on(GLOO_2)
-@pytest.mark.parametrize("change", [None, compiled])
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_an_input_that_is_changed_in_place_is_multiplied_again(pool, mode, change):
-    assert pool.run(compare, "in place", {"mode": mode, "change": change}) == [["all_gather"]] * 2
+@pytest.mark.parametrize("change", [compiled, inner_compiled, forward_compiled])
+@pytest.mark.parametrize("use", ["one unused", "weight changed", "hook", "break"])
+def test_compiled_code_gets_a_plain_gather(pool, use, change):
+    assert pool.run(compare, use, {"change": change}) == [[], []]
+
+
+def twice_through_one_graph():
+    model = forward_compiled(build(tilewave.distributed, "all three", False, torch.float32))
+    stock = build(parallel, "all three", False, torch.float32)
+    for stance in ("default", "fail_on_recompile"):
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(step(model, 8, None), step(stock, 8, None), rtol=0, atol=0)
+
+
+@on(GLOO_2)
+def test_a_graph_serves_later_inputs_that_are_yet_to_be_gathered(pool):
+    pool.run(twice_through_one_graph)
+
+
+def waits_of_a_second_stream():
+    first, second = mock.Mock(), mock.Mock()
+
+    def on_two_streams(module, x):
+        with torch.cpu.stream(first):
+            keys = module.k(x)
+        with torch.cpu.stream(second):
+            return keys + module.v(x)
+
+    with mock.patch.dict(USES, streams=on_two_streams):
+        compare("streams", {"mode": torch.no_grad})
+    first.wait_stream.assert_not_called()
+    second.wait_stream.assert_called_with(first)
+
+
+@on(GLOO_2)
+def test_a_reader_on_another_stream_waits_for_the_gather(pool):
+    pool.run(waits_of_a_second_stream)
 
 
 @on(GLOO_2)
 def test_uneven_shards_take_pytorchs_gather(pool):
     assert pool.run(compare, "all three", {"tokens": 7}) == [[], []]
+
+
+def shape_on_the_meta_device():
+    model = build(tilewave.distributed, "all three", False, torch.float32).to("meta")
+    x = DTensor.from_local(torch.empty(2, 4, 8, device="meta"), world_mesh(), [Shard(1)])
+    return model(x).shape
+
+
+@on(GLOO_2)
+def test_a_model_on_the_meta_device_gives_its_shapes(pool):
+    assert pool.run(shape_on_the_meta_device) == [(2, 8, 16)] * 2
 
 
 def under_autocast(model):
@@ -208,7 +340,7 @@ def compare_under_fsdp(each_layer):
 @on(GLOO_4)
 def test_with_fsdp2(pool):
     assert pool.run(compare_under_fsdp, False) == [1] * 4
-    assert pool.run(compare_under_fsdp, True) == [0] * 4  # The weights are not yet gathered.
+    assert pool.run(compare_under_fsdp, True) == [0] * 4  # Its hook on a layer reads the input.
 
 
 def flops(styles):
@@ -228,15 +360,6 @@ def test_no_product_is_made_twice(pool):
     assert pool.run(flops, "ours") == pool.run(flops, "theirs") == [3 * 2 * 16 * 8 * 16] * 2
 
 
-def name_a_stranger():
-    with pytest.raises(ValueError, match=r"names \['w'\], which are not children of Projections"):
-        build(tilewave.distributed, "all three", False, torch.float32, layers=["q", "w"])
-
-
-@on(GLOO_2)
-def test_bad_arguments(pool):
-    pool.run(name_a_stranger)
-    with pytest.raises(TypeError, match="must be a list of names"):
-        tilewave.distributed.PrepareModuleInput(layers="q")
+def test_bad_bands():
     with pytest.raises(ValueError, match=r"PrepareModuleInput: bands \(0\)"):
         tilewave.distributed.PrepareModuleInput(bands=0)

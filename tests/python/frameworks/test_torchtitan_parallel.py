@@ -9,7 +9,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor.debug import CommDebugMode
 
 import tilewave.distributed
 from ranks import GLOO_2, NCCL_2, device, fused_calls, on, signalling
@@ -17,6 +16,8 @@ from ranks import GLOO_2, NCCL_2, device, fused_calls, on, signalling
 if not pytest.importorskip("torchtitan").__version__.startswith("0.2."):
     pytest.skip("needs torchtitan 0.2", allow_module_level=True)
 
+from torchtitan.config.job_config import ActivationCheckpoint
+from torchtitan.distributed.activation_checkpoint import apply_ac
 from torchtitan.models.llama3 import Transformer, llama3_args
 from torchtitan.models.llama3.infra import parallelize
 
@@ -86,11 +87,30 @@ def test_as_accurate_as_stock_on_our_gemm(pool):
 def collectives_of_a_block():
     model = llama(torch.float32, ours(None))
     x = model.tok_embeddings(tokens_for(model)).detach().requires_grad_()
-    with fused_calls() as calls, CommDebugMode() as others:
+    with fused_calls() as calls, torch.profiler.profile() as profile:
         model.layers["0"](x, model.freqs_cis, None, None)
-    return [collective for collective, _ in calls], others.get_total_counts()
+    theirs = ("_c10d_functional::all_", "_c10d_functional::reduce_")
+    others = sum(event.name.startswith(theirs) for event in profile.events())
+    return [collective for collective, _ in calls], others
 
 
 @on(GLOO_2)
 def test_every_collective_of_a_block_is_ours(pool):
     assert pool.run(collectives_of_a_block) == [(["all_gather", "reduce_scatter"] * 2, 0)] * 2
+
+
+def sums_under_selective_checkpointing():
+    def checkpointed(styles, *also_saved):
+        model, config = llama(torch.float32, styles), ActivationCheckpoint("selective", "op")
+        apply_ac(model, config, op_sac_save_list=parallelize._op_sac_save_list | {*also_saved})
+        return model
+
+    model = checkpointed(ours(None), torch.ops.tilewave.matmul_reduce_scatter.default)
+    with fused_calls() as calls:
+        torch.testing.assert_close(step(model), step(checkpointed({})))
+    return [collective for collective, _ in calls].count("reduce_scatter")
+
+
+@on(GLOO_2)
+def test_with_our_operator_in_the_save_list_no_sum_is_repeated(pool):
+    assert pool.run(sums_under_selective_checkpointing) == [2 * LAYERS] * 2
