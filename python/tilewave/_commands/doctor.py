@@ -2,7 +2,6 @@
 
 import argparse
 import ctypes
-import os
 import platform
 import sys
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
 import tilewave
 from tilewave import _device, _library
@@ -46,7 +46,7 @@ _NO_CUDA = "not checked, for lack of a torch with CUDA"
 _NO_KERNELS = "not checked, for lack of the kernels"
 _OPERATIONS: dict[str, Collective] = {
     "All-reduce": "all_reduce",
-    "Scatter": "reduce_scatter",
+    "Reduce-scatter": "reduce_scatter",
     "All-gather": "all_gather",
     "All-to-all": "all_to_all",
 }
@@ -94,8 +94,10 @@ def run(_arguments: argparse.Namespace) -> int:
         "Layers": _layers,
         "GEMM": lambda: _on_hopper(_gemm),
     }
-    rank, ranks = launch.rank_and_ranks()
-    if ranks > 1 and "RANK" in os.environ:
+    if _has_ranks():
+        rank, ranks = launch.rank_and_ranks()
+        if rank == 0:
+            plain_console().print(f"Connecting {ranks} ranks.")
         problems = _check_with_ranks(checks)
     else:
         rank, problems = 0, [label for label in checks if _show(label, _outcome(checks[label]))]
@@ -106,12 +108,17 @@ def run(_arguments: argparse.Namespace) -> int:
     return 0  # The first rank speaks for all: torchrun would end it when another has failed.
 
 
-def _show(label: str, finding: Finding) -> bool:
+def _has_ranks() -> bool:
+    """A cluster's shell may set RANK and WORLD_SIZE for a process that no other will join."""
+    return dist.is_torchelastic_launched() and launch.rank_and_ranks()[1] > 1
+
+
+def _show(label: str, finding: Finding, width: int = 10) -> bool:
     """Whether it is a problem."""
     console, (text, advice) = plain_console(), finding
-    console.print(f"{label:<10} {text}", style="red" if advice else None, soft_wrap=True)
+    console.print(f"{label:<{width}} {text}", style="red" if advice else None, soft_wrap=True)
     if advice:
-        console.print(f"{'':<10} To do: {advice}", style="bold", soft_wrap=True)
+        console.print(f"{'':<{width}} To do: {advice}", style="bold", soft_wrap=True)
     return advice is not None
 
 
@@ -134,7 +141,7 @@ def _check_with_ranks(checks: dict[str, Callable[[], Finding]]) -> list[str]:
                 if len(sharers) < group.size:
                     shown = shown._replace(text=f"on {name_ranks(sharers)}: {shown.text}")
             if group.rank == 0:
-                _show(label, shown)
+                _show(label, shown, max(map(len, steps)))
     return problems
 
 
@@ -220,7 +227,7 @@ def _gpu() -> Finding:
         return Finding(obstacle, f"Use an H100 or H200. {_UNTIL_THEN} {choose}")
     card = torch.cuda.get_device_properties()
     count = torch.cuda.device_count()
-    is_alone = launch.rank_and_ranks()[1] == 1
+    is_alone = not _has_ranks()
     others = f"; the first of {count}, and the only one checked" if count > 1 and is_alone else ""
     return Finding(
         f"{card.name}, compute capability {card.major}.{card.minor}, "

@@ -125,7 +125,19 @@ def test_a_variable_that_voids_caps_is_named(
     assert re.search(f"under NCCL_MIN_NCHANNELS={value}, .*{text}", findings(capsys)["NCCL"])
 
 
-OPERATIONS = ("All-reduce", "Scatter", "All-gather", "All-to-all")
+@pytest.mark.parametrize("rank", ["0", "1"])
+def test_a_shell_that_only_sets_a_rank_gets_the_usual_report(
+    rank, machine, good_kernels, monkeypatch, capsys
+):
+    machine()
+    monkeypatch.setenv("RANK", rank)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(_doctor.launch, "whole_group", lambda _: pytest.fail("it connects"))
+    assert main(["doctor"]) == 0
+    assert findings(capsys)["GEMM"] == "right"
+
+
+OPERATIONS = ("All-reduce", "Reduce-scatter", "All-gather", "All-to-all")
 # On rank 1, one row of a banded all-gather's result is wrong.
 ONE_WRONG_ROW = """
 import os, sys
@@ -154,6 +166,7 @@ def test_under_torchrun_the_operations_are_checked_across_the_ranks(python, tmp_
         ("Ranks", "2, over gloo, with products of 1024x32x16"),
         *((label, wrong if label == "All-gather" else right) for label in OPERATIONS),
     ], done.stderr
+    assert done.stdout.startswith("Connecting 2 ranks.\n")
     assert done.returncode != 0
     assert len(re.findall("found a problem with: .*All-gather", done.stderr)) == 1
 
