@@ -56,11 +56,13 @@ struct FusedProduct {
 // std::runtime_error.
 class Overlap {
  public:
-  // For the ranks of `comm`, which is not used afterwards.
+  // For the ranks of `comm`, which is not used afterwards. If it shares its resources with its
+  // splits (splitShare), NCCL aborts it too when this group fails.
   Overlap(ncclComm* comm, std::chrono::milliseconds timeout);
   // `id` comes from new_nccl_id() on one of the ranks.
   Overlap(const NcclUniqueId& id, int rank, int ranks, std::chrono::milliseconds timeout);
-  // Waits for the calls under way, but not for the other ranks to end theirs.
+  // Waits for the calls under way. If it was made from a communicator, it may also wait for the
+  // other ranks to end theirs, within the timeout.
   ~Overlap();
   Overlap(const Overlap&) = delete;
   Overlap& operator=(const Overlap&) = delete;

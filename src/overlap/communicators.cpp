@@ -64,6 +64,15 @@ void end_all(const std::map<int, nccl::Comm>& all, std::optional<int> device,
   }
 }
 
+// Whether the other ranks came in time.
+bool destroy_within(milliseconds limit, int device, const std::map<int, nccl::Comm>& all) {
+  const auto destroy = [all, device] {
+    end_all(all, device, nccl::library().destroy);
+    return true;
+  };
+  return within(limit, device, destroy).has_value();
+}
+
 }  // namespace
 
 Communicators::Maker Communicators::split_of(nccl::Comm parent) {
@@ -76,7 +85,9 @@ Communicators::Maker Communicators::split_of(nccl::Comm parent) {
 }
 
 Communicators::Communicators(const Maker& make_first, milliseconds timeout)
-    : timeout_(std::min(timeout, kLongestTimeout)), health_(new_health(), cudaFreeHost) {
+    : timeout_(std::min(timeout, kLongestTimeout)),
+      is_split_from_callers_(make_first.parent != nullptr),
+      health_(new_health(), cudaFreeHost) {
   require(timeout.count() > 0, "overlap: the timeout is ", timeout.count(),
           " ms, but must be positive");
   check_cuda(cudaGetDevice(&device_), "cudaGetDevice");
@@ -95,6 +106,14 @@ Communicators::~Communicators() {
   watchdog_.join();
   if (!is_idle()) std::ignore = health_.release();  // A failed call's kernel may yet use it.
   if (by_cap_.empty()) return;
+  // Under splitShare, ours have the abort flag of the caller's, which an abort would end too.
+  if (is_split_from_callers_) {
+    try {
+      destroy_within(timeout_, device_, by_cap_);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): CUDA has shut down.
+    }
+    return;
+  }
   // ncclCommDestroy may wait for the other ranks, which need not be closing theirs yet. An abort
   // frees as much and waits for none, so no thread has to be left inside CUDA when the process
   // ends.
@@ -174,11 +193,7 @@ void Communicators::keep_only(std::span<const int> caps) {
       unused.swap(by_cap_);
       for (const int cap : caps) by_cap_.insert(unused.extract(cap));
     }
-    const auto destroy = [unused, device = device_] {
-      end_all(unused, device, nccl::library().destroy);
-      return true;
-    };
-    if (!within(timeout_, device_, destroy)) {
+    if (!destroy_within(timeout_, device_, unused)) {
       throw std::runtime_error("while closing communicators, " + lost_peer(timeout_));
     }
   } catch (const std::exception& error) {

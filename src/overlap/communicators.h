@@ -34,7 +34,8 @@ class Communicators {
 
   // `make_first` makes the one without a cap. It runs on another thread, which may outlive this.
   Communicators(const Maker& make_first, std::chrono::milliseconds timeout);
-  // Waits for this rank's calls, but not for the other ranks to close theirs.
+  // Waits for this rank's calls. Only if the first was split from another communicator may it wait
+  // for the other ranks to close theirs, within the timeout.
   ~Communicators();
   Communicators(const Communicators&) = delete;
   Communicators& operator=(const Communicators&) = delete;
@@ -70,6 +71,7 @@ class Communicators {
   void abort_all();
 
   std::chrono::milliseconds timeout_;
+  bool is_split_from_callers_;
   int device_ = 0;
   int rank_ = 0;
   int ranks_ = 0;

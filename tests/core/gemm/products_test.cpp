@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "attention/device_call.h"
+#include "overlap/nccl.h"
 #include "support/random.h"
 #include "tilewave/device.h"
 #include "tilewave/overlap.h"
@@ -111,10 +112,14 @@ TEST_F(ProductsGpu, RunsLandWhereTheyAreSentAndEachBandIsSignalled) {
   }
 }
 
+void* load_nccl() {
+  void* nccl = dlopen(TILEWAVE_NCCL_LIBRARY, RTLD_NOW);
+  return nccl != nullptr ? nccl : dlopen("libnccl.so.2", RTLD_NOW);
+}
+
 // One rank shows only that the calls fit together. The Python tests have several.
 TEST_F(ProductsGpu, OverlapTakesTheCallersCommunicator) {
-  void* nccl = dlopen(TILEWAVE_NCCL_LIBRARY, RTLD_NOW);
-  if (nccl == nullptr) nccl = dlopen("libnccl.so.2", RTLD_NOW);
+  void* nccl = load_nccl();
   if (nccl == nullptr) GTEST_SKIP() << "needs NCCL";
   const auto init_all =
       reinterpret_cast<int (*)(ncclComm**, int, const int*)>(dlsym(nccl, "ncclCommInitAll"));
@@ -140,6 +145,24 @@ TEST_F(ProductsGpu, OverlapTakesTheCallersCommunicator) {
   EXPECT_THROW(overlap.keep_only({}), std::invalid_argument);
   overlap.abort();
   EXPECT_THROW(overlap.check(), std::runtime_error);
+}
+
+TEST_F(ProductsGpu, OverlapEndsWithoutAbortingACommunicatorThatSharesItsResources) {
+  if (load_nccl() == nullptr) GTEST_SKIP() << "needs NCCL";
+  nccl::Config config;
+  config.split_share = 1;
+  ncclComm* comm = nullptr;
+  ASSERT_EQ(nccl::library().init_rank(&comm, 1, new_nccl_id(), 0, &config), 0);
+
+  Random random(3);
+  for (int life = 0; life < 2; ++life) {  // An aborted communicator cannot be split again.
+    Overlap overlap(comm, std::chrono::seconds(10));
+    const Operands operands(600, 136, 136, false, random);
+    overlap.run({.collective = Collective::kAllReduce, .product = operands.product()},
+                {4, {356, 600}}, nullptr);
+    EXPECT_TRUE(operands.out.download() == operands.expected({{.rows = 600}})) << life;
+  }
+  EXPECT_EQ(nccl::library().destroy(comm), 0);
 }
 
 }  // namespace
