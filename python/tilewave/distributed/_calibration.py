@@ -1,7 +1,8 @@
 """What the planner's model is fed: the link's curves, and the times of the two GEMMs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from tilewave._library import ops
 from tilewave.distributed._call import Call, Collective
 from tilewave.distributed._link import Link
 from tilewave.distributed._model import Curve, Curves, Shape
+from tilewave.distributed._nccl import Use
 from tilewave.distributed._room import allocate, reserve
 from tilewave.distributed._timing import calls_per_turn, race
 
@@ -33,10 +35,11 @@ def measure_curves(link: Link, collective: Collective, caps: Sequence[int]) -> C
     """The collective's time by size, and its drag on a product, under each cap and under none."""
     rows, k = _DRAGGED_SIZES
     tensor_bytes = max(3 * _LARGEST_BYTES, 2 * _LARGEST_BYTES + 2 * rows * (rows + k))
-    reserve(link, tensor_bytes, {(cap, collective) for cap in caps})
-    points: dict[int, list[list[int]]] = {cap: [] for cap in (0, *caps)}
     ranks = link.group.size
-    rows = ranks * max(1, _SMALLEST_BYTES // (2 * _COLUMNS * ranks))
+    uncapped_bytes = link.communicators.settings.process_group_bytes(ranks, collective)
+    reserve(link, tensor_bytes, {(cap, collective) for cap in caps}, uncapped_bytes)
+    points: dict[int, list[list[int]]] = {cap: [] for cap in (0, *caps)}
+    rows = _fewest_rows(ranks)
     slowest = _LONGEST_NS // 10
     while len(points[0]) < 2 or (rows * _COLUMNS * 2 <= _LARGEST_BYTES and slowest < _LONGEST_NS):
         times = _time_transfers(link, collective, list(points), rows, calls_per_turn(2 * slowest))
@@ -45,6 +48,21 @@ def measure_curves(link: Link, collective: Collective, caps: Sequence[int]) -> C
         slowest = max(times)
         rows *= 2
     return {cap: Curve(points[cap], _drag(link, collective, cap, points[cap])) for cap in points}
+
+
+def connect(link: Link, uses: Set[Use]) -> None:
+    """Have NCCL take the memory for `uses` now. It connects an algorithm when a size needs it."""
+    reserve(link, 3 * _LARGEST_BYTES, uses)
+    sizes = [_fewest_rows(link.group.size)]
+    while 2 * sizes[-1] * _COLUMNS * 2 <= _LARGEST_BYTES:
+        sizes.append(2 * sizes[-1])
+    for (cap, collective), rows in product(sorted(uses), sizes):
+        _transfer(link, collective, rows)(cap)
+    torch.cuda.empty_cache()
+
+
+def _fewest_rows(ranks: int) -> int:
+    return ranks * max(1, _SMALLEST_BYTES // (2 * _COLUMNS * ranks))
 
 
 def _zeros(link: Link, rows: int, columns: int) -> Tensor:

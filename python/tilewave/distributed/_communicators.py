@@ -66,18 +66,22 @@ class Communicators:
         """Pinned plans may have passed the limit already. What they use costs no more."""
         return uses <= self.adopted or self.projected_bytes(self.adopted | uses) <= MOST_BYTES
 
-    def keep_only_adopted(self) -> None:
-        if self._connected == self.adopted:
-            return
+    def keep_only_adopted(self) -> set[Use]:
+        """Returns the adopted uses that have lost their connections by it."""
+        lost: set[Use] = set()
+        if self.adopted and self._connected == self.adopted:
+            return lost
         caps = {cap for cap, _ in self.adopted}
         staying = self.adopted | {use for use in self._connected if use[0] in caps}
         # NCCL frees a communicator's buffers only all together.
         if not caps or self.projected_bytes(staying) > self.projected_bytes(self.adopted):
             self.check()
             self.close()
+            lost = set(self.adopted)
         if caps:
             ops._keep_communicators(self.handle_for(self.adopted), sorted(caps))
-        self._connected = set(self.adopted)
+        self._connected = self.adopted - lost
+        return lost
 
     def check(self) -> None:
         """Raise if the group has failed."""

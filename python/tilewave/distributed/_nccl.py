@@ -30,6 +30,8 @@ _SWITCH_BYTES = 2 << 20
 # An allowance for a communicator's tables and queues, which take several pages.
 _COMMUNICATOR_BYTES = 32 << 20
 _MOST_CHANNELS = 64
+# What NCCL chooses by itself in one node is at most this.
+_USUAL_CHANNELS = 32
 
 
 def variables() -> dict[str, str]:
@@ -94,6 +96,12 @@ class Settings(NamedTuple):
             _COMMUNICATOR_BYTES + (cap or _MOST_CHANNELS) * self._channel_bytes(ranks, collectives)
             for cap, collectives in by_cap.items()
         )
+
+    def process_group_bytes(self, ranks: int, collective: Collective) -> int:
+        """What it may yet connect after one call: other sizes take the ring, tree or switch."""
+        if collective == "all_to_all":  # Its sends are the same at any size.
+            return 0
+        return max(_USUAL_CHANNELS, self.least_cap) * self._channel_bytes(ranks, {collective})
 
     def _channel_bytes(self, ranks: int, collectives: set[Collective]) -> int:
         if (peers := ranks - 1) == 0:

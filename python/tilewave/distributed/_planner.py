@@ -111,7 +111,12 @@ class Planner:
         else:
             shape = shape_of(call, self.link.group.size)
             decision = self._decisions[key] = self._choose(call, shape)
-        self.link.communicators.keep_only_adopted()
+        if lost := self.link.communicators.keep_only_adopted():
+            try:
+                _calibration.connect(self.link, lost)
+            except NoRoomError:  # Each plan then has to find its memory again.
+                self.forget_decisions()
+                return self.decide(call)
         return decision
 
     def forget_decisions(self) -> None:
@@ -208,12 +213,15 @@ class Planner:
     def _choose(self, call: Call, shape: Shape) -> Decision:
         if (obstacle := self.obstacle(call, shape)) is not None:
             return Decision(None, obstacle)
-        communicators = self.link.communicators
+        communicators, why = self.link.communicators, "no plan is left within the limit on memory"
         try:
             trial, was_cached = self._trial(call, shape)
             for ns, (comm_sms, ends, last_sms) in trial.best_plans:
                 plan = Plan(comm_sms, tuple(ends), last_sms)
                 if not communicators.could_adopt(uses := uses_of(call.collective, plan)):
+                    continue
+                if plan.is_chunked and shape.m < trial.m:  # It has no model.
+                    why = f"the plans that are left are chunked, and were timed for m = {trial.m}"
                     continue
                 if (trial.m, trial.outer) == (shape.m, call.outer):
                     decision = _judge(plan, trial.baseline, ns, was_cached)
@@ -225,18 +233,16 @@ class Planner:
                 return decision
         except NoRoomError as error:
             return Decision(None, str(error))
-        return Decision(None, "no plan is left within the limit on memory")
+        return Decision(None, why)
 
     def _extrapolate(
         self, call: Call, shape: Shape, trial: Trial, timed_plan: Plan, timed_ns: int
     ) -> Decision:
         if not timed_plan.is_chunked:
             plan, baseline, ns = self._predict(call, shape, trial, timed_plan, timed_ns)
-        elif shape.m >= trial.m:  # It has no model, but larger bands only waste less.
+        else:  # Larger bands only waste less.
             plan = _chunked.even_plan(call, shape.ranks, len(timed_plan.band_ends))
             baseline, ns = trial.baseline, timed_ns
-        else:
-            return Decision(None, f"the best plan is chunked, and was timed for m = {trial.m}")
         why = f"predicted at {baseline / ns:.2f}x from m = {trial.m}"
         if baseline * 100 >= ns * (100 + _PREDICTED_MARGIN):
             return Decision(plan, why)
@@ -280,10 +286,17 @@ class Planner:
         """With whether it was cached. One that lacked memory is not tried again in this process."""
         if (topic := _topic(call)) not in self._trials:
             caps = self.caps(call.collective) if self._has_kernel_for(call) else []
+            # What this run has adopted may rule some out, which a run with room must still try.
+            plans = [self.with_last_cap(call.collective, Plan(cap, ())) for cap in caps]
+            last_caps = {
+                plan.comm_sms: plan.last_sms
+                for plan in plans
+                if self.link.communicators.could_adopt(uses_of(call.collective, plan))
+            }
             try:
                 fields, was_cached = self._records.recall(
-                    topic._asdict() | {"dtype": str(topic.dtype), "caps": caps},
-                    lambda: self._try(call, shape, bool(caps))._asdict(),
+                    topic._asdict() | {"dtype": str(topic.dtype), "caps": last_caps},
+                    lambda: self._try(call, shape, last_caps)._asdict(),
                 )
                 self._trials[topic] = Trial(**fields), was_cached
             except NoRoomError as error:
@@ -294,22 +307,23 @@ class Planner:
             raise NoRoomError(found)
         return found
 
-    def _try(self, call: Call, shape: Shape, signals: bool) -> Trial:
+    def _try(self, call: Call, shape: Shape, last_caps: dict[int, int]) -> Trial:
         """Time the model's best plans and the chunked ones beside the baseline, on the call's own
-        operands.
+        operands. `last_caps` has each cap to try, with that of its last band.
         """
         link, collective = self.link, call.collective
         # First, so that the process group has its connections before we see what memory is left.
         (serial,) = race(link, [partial(link.baseline, call)], rounds=1, calls=1)
         plans, cublas, wave = self.chunked_plans(call), 0, 0
-        if signals:
+        if last_caps:
             curves, sms = self.curves(collective), self._records.sms
             reserve(link, _scratch_bytes(call, shape), set())
             cublas, ours = _calibration.measure_gemms(link, call, shape)
             wave = wave_ns(shape, sms, ours)
             best = self._candidates(call, shape, Model(sms, wave, curves))
-            best = [self.with_last_cap(collective, plan) for plan in best]
-            plans += [p for p in best if link.communicators.could_adopt(uses_of(collective, p))]
+            plans += [
+                p._replace(last_sms=last_caps[p.comm_sms]) for p in best if p.comm_sms in last_caps
+            ]
         uses = {use for plan in plans for use in uses_of(collective, plan)}
         reserve(link, _scratch_bytes(call, shape), uses)
         contenders = [partial(link.run, call, plan) for plan in (None, *plans)]

@@ -32,9 +32,11 @@ def allocate(link: Link, make: Callable[[], T]) -> T:
     return made[0]
 
 
-def reserve(link: Link, tensor_bytes: int, uses: Set[Use]) -> None:
-    """Leave `tensor_bytes` in PyTorch's cache, with enough beside it for NCCL to connect `uses`."""
-    nccl_bytes = link.communicators.bytes_to_connect(uses)
+def reserve(link: Link, tensor_bytes: int, uses: Set[Use], other_bytes: int = 0) -> None:
+    """Leave `tensor_bytes` in PyTorch's cache, with enough beside it for NCCL to connect `uses`
+    and to take `other_bytes`.
+    """
+    nccl_bytes = link.communicators.bytes_to_connect(uses) + other_bytes
 
     def probe() -> None:
         torch.cuda.empty_cache()  # NCCL cannot take what the cache holds.

@@ -58,6 +58,7 @@ class Machine(NamedTuple):
     # The rest is the last rank's alone.
     variables: tuple[tuple[str, str], ...] = ()
     free_bytes: int = 1 << 36
+    is_full_after_closing: bool = False  # Once communicators have been freed.
     failing_allocation: int | None = None  # Counts from 0.
 
 
@@ -65,7 +66,7 @@ class SimulatedLibrary:
     """Keeps account of each communicator's cap, and of the collectives that it has connected."""
 
     def __init__(self):
-        self.communicators = {}
+        self.communicators, self.has_closed = {}, False
         self._new_nccl_id, self._check_overlap = list, lambda handle: None
 
     def _open_overlap(self, *_):
@@ -77,7 +78,7 @@ class SimulatedLibrary:
         self.communicators = {cap: self.communicators.get(cap, set()) for cap in caps}
 
     def _close_overlap(self, handle):
-        self.communicators = {}
+        self.communicators, self.has_closed = {}, True
 
 
 class SimulatedLink(Link):
@@ -177,6 +178,10 @@ def plan_on_rank(folder, products, machine):
     properties = SimpleNamespace(name=gpu, multi_processor_count=132 - 2 * rank, pci_bus_id=rank)
     load, store = mock.Mock(wraps=_cache.load), mock.Mock(wraps=_cache.store)
     exchange = mock.Mock(wraps=link.group.exchange)
+
+    def free_bytes():
+        return 0 if own.is_full_after_closing and link.library.has_closed else own.free_bytes
+
     patches = [
         mock.patch.dict(os.environ, TILEWAVE_CACHE_DIR=str(folder)),
         mock.patch.multiple(_cache, load=load, store=store, _warned=set()),
@@ -194,7 +199,7 @@ def plan_on_rank(folder, products, machine):
             Event=link.event,
             _sleep=mock.Mock(),
             device=lambda device: nullcontext(),
-            mem_get_info=lambda device: (own.free_bytes, 1 << 37),
+            mem_get_info=lambda device: (free_bytes(), 1 << 37),
             current_stream=mock.Mock(),
             get_device_properties=lambda device: properties,
         ),
@@ -422,8 +427,16 @@ def test_connections_that_were_made_only_to_measure_do_not_stay(plan):
     plan(Product("all_gather"))
     outcome = plan(Product("all_gather"), Product("all_to_all"), gain=1.0)
     assert [chosen is None for chosen in outcome.plans] == [False, True]
-    assert list(outcome.communicators) == [8]
-    assert "all_to_all" not in outcome.communicators[8]
+    assert outcome.communicators == {8: {"all_gather"}}  # Made anew, and connected again.
+
+
+@on(GLOO_4)
+def test_a_plan_that_cannot_connect_again_must_find_its_memory_anew(plan):
+    plan(Product("all_gather"))
+    products = Product("all_gather"), Product("all_to_all"), Product("all_gather")
+    outcome = plan(*products, gain=1.0, is_full_after_closing=True)
+    assert outcome.plans[0] is not None
+    assert (outcome.decisions[2], outcome.communicators) == ((None, "rank 3 lacks the memory"), {})
 
 
 @on_gloo
@@ -479,6 +492,12 @@ def test_other_gpus_and_dtypes_have_only_chunked_plans(plan, can_signal, dtype, 
     assert not any("curves" in path.read_text() for path in tmp_path.rglob("*.json"))
 
 
+@on(GLOO_2)
+def test_fewer_rows_than_a_chunked_winners_take_the_best_plan_that_has_a_model(plan):
+    outcome = plan(Product(m=16384), Product(m=12288), gain=1.4, chunked_gain=1.5)
+    assert [chosen.comm_sms for chosen in outcome.plans] == [0, 8]
+
+
 @pytest.fixture
 def plan_on_8_ranks(tmp_path):
     """As the last of them. The fake backend's other ranks are copies of it."""
@@ -514,6 +533,19 @@ def test_no_plan_takes_the_total_over_1_gib(plan_on_8_ranks):
     assert outcome.plans[0].comm_sms < 16  # Sends on 16 channels alone take more.
     assert outcome.plans[1].comm_sms < 16  # Alone, it would have been within the limit.
     assert 0 < kept_mib(outcome) <= 1024
+
+
+def test_plans_that_one_run_had_no_room_for_are_tried_by_the_next(plan_on_8_ranks):
+    assert plan_on_8_ranks([Product("all_to_all"), Product()], cap=16).plans[1].comm_sms < 16
+    assert plan_on_8_ranks([Product()], cap=16).plans[0].comm_sms == 16
+
+
+def test_measuring_needs_room_for_what_the_process_group_connects(plan_on_8_ranks):
+    uses = {(cap, "all_reduce") for cap in _nccl.CAPS}
+    ours = _nccl.Settings.of_this_rank().projected_bytes(8, uses)
+    outcome = plan_on_8_ranks([Product()], free_bytes=ours + (832 << 20))
+    assert outcome.decisions == [(None, "rank 0 lacks the memory to measure")]
+    assert plan_on_8_ranks([Product()], free_bytes=ours + (2 << 30)).plans != [None]
 
 
 def test_the_limits_in_python_are_those_of_the_library():
