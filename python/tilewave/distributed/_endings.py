@@ -40,9 +40,12 @@ def _wrap(owner_type: Any) -> None:
 
     # They keep the methods' names, by which pybind11 tells a call of the base class's own.
     def abort(self: object, *arguments: Any, **options: Any) -> Any:
-        for dependant in _dependants_of(self):
-            dependant.abort()
-        return their_abort(self, *arguments, **options)
+        try:
+            for dependant in _dependants_of(self):
+                dependant.abort()
+        finally:
+            result = their_abort(self, *arguments, **options)
+        return result
 
     def shutdown(self: object, *arguments: Any, **options: Any) -> Any:
         try:

@@ -73,3 +73,13 @@ def test_communicators_end_with_their_own_process_group(monkeypatch):
     finally:
         dist.destroy_process_group()
     assert of_world.mock_calls == [mock.call.close()]
+
+
+def test_pytorchs_abort_runs_even_if_ours_raises(monkeypatch):
+    theirs, ours = mock.Mock(), mock.Mock(**{"abort.side_effect": RuntimeError("ours")})
+    owner = type("Owner", (), {"abort": theirs, "shutdown": None})
+    monkeypatch.setattr(_endings, "_dependants_of", lambda _: [ours])
+    _endings._wrap(owner)
+    with pytest.raises(RuntimeError, match="ours"):
+        owner().abort()
+    theirs.assert_called_once()
