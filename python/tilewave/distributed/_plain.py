@@ -34,8 +34,11 @@ def communicate(process_group: ProcessGroup, call: Call, tensor: Tensor) -> Tens
         by_rank = tensor.new_empty((rows * ranks, columns))
         dist.all_gather_into_tensor(by_rank, tensor.contiguous(), group=process_group)
         return swap_blocks(by_rank, ranks, call.outer)
-    out = tensor.new_empty((rows if call.receive_rows is None else sum(call.receive_rows), columns))
-    dist.all_to_all_single(out, tensor, call.receive_rows, call.send_rows, group=process_group)
+    # Given no sizes, PyTorch takes a path that fails if its communicator does not block.
+    even = (rows // ranks,) * ranks
+    sent, received = call.send_rows or even, call.receive_rows or even
+    out = tensor.new_empty((sum(received), columns))
+    dist.all_to_all_single(out, tensor, list(received), list(sent), group=process_group)
     return out
 
 

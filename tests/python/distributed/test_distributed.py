@@ -208,6 +208,18 @@ def test_without_our_gemm_every_band_starts_before_any_is_awaited(pool, operatio
     assert pool.run(starts_and_waits, operation) == [(["start"] * 4 + ["wait"] * 4, 1)] * 2
 
 
+def splits_of_an_even_all_to_all():
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+        check(Case(ALL_TO_ALL, (6,), needs=()))
+    return spy.call_args.args[2:]
+
+
+@on(GLOO_2)
+def test_an_even_all_to_all_gives_pytorch_its_sizes(pool):
+    """Its path for no sizes fails on a communicator that does not block."""
+    assert pool.run(splits_of_an_even_all_to_all) == [([6, 6], [6, 6])] * 2
+
+
 def check_in_place_change(case):
     def function(**arguments):
         return getattr(tilewave.distributed, case.operation)(**arguments).neg_().neg_()
