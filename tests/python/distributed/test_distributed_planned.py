@@ -15,7 +15,7 @@ import torch.distributed as dist
 import tilewave
 import tilewave.distributed
 from fused_cases import ALL_GATHER, ALL_REDUCE, OPERATIONS, REDUCE_SCATTER, Case, check
-from ranks import NCCL_2, NCCL_4, on
+from ranks import NCCL_2, NCCL_4, Pool, on
 from tilewave.distributed import _calibration, _nccl, _paths, _planner
 from tilewave.distributed._group import group_named
 
@@ -24,11 +24,11 @@ def integers(*shape):
     return torch.randint(-1, 2, shape, device="cuda").half()
 
 
-def with_gradients(operation, m):
+def with_gradients(operation, m, bands=None):
     torch.manual_seed(dist.get_rank())
     rows = m // dist.get_world_size() if operation == ALL_GATHER else m
     a, b = integers(rows, 64).requires_grad_(), integers(64, 2304).requires_grad_()
-    out = getattr(tilewave.distributed, operation)(a, b)
+    out = getattr(tilewave.distributed, operation)(a, b, bands=bands)
     return out, *torch.autograd.grad(out, (a, b), integers(*out.shape))
 
 
@@ -63,6 +63,35 @@ def plan_and_compare(operation):
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_planned_calls_and_gradients_match_the_plain_sequence(pool, operation):
     pool.run(plan_and_compare, operation)
+
+
+def pin_and_plan(path):
+    for operation in OPERATIONS:
+        tilewave.stats(reset=True)
+        pinned = with_gradients(operation, 2048, bands=3)
+        assert {name for name, count in tilewave.stats()["overlap"].items() if count} == {path}
+        with mock.patch.object(_paths, "_may_overlap", return_value=False):
+            assert all(map(torch.equal, pinned, with_gradients(operation, 2048)))
+    with quick_planner(-100, (2,) if path == "chunked" else ()):
+        compare_with_plain(ALL_GATHER, 2048, path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("variables", "path"),
+    [
+        ({"NCCL_COMM_BLOCKING": "0", "TORCH_NCCL_USE_COMM_NONBLOCKING": "1"}, "signalled"),
+        ({"NCCL_MIN_NCHANNELS": "32"}, "chunked"),
+        ({"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, "signalled"),
+    ],
+    ids=["not blocking", "many channels", "one connection"],
+)
+def test_under_variables_that_clusters_set(variables, path):
+    pool = Pool("nccl", 2, variables, seconds=60)
+    try:
+        pool.run(pin_and_plan, path)
+    finally:
+        pool.stop()
 
 
 @contextmanager
@@ -160,6 +189,25 @@ def wait_for_a_silent_peer(seconds):
 @on(NCCL_2)
 def test_a_peer_that_never_calls_gives_nan_and_then_an_error(pool):
     pool.run(wait_for_a_silent_peer, 6)
+
+
+def come_after_the_peer_has_given_up(seconds):
+    group = dist.new_group(timeout=timedelta(seconds=seconds))
+    a, b = integers(1024, 64), integers(64, 64)
+    tilewave.distributed.matmul_all_reduce(a, b, group, bands=4).cpu()
+    time.sleep((seconds + 2) * dist.get_rank())
+
+    def call_twice():  # NCCL may find the peer gone while the first call is enqueued.
+        for _ in range(2):
+            assert tilewave.distributed.matmul_all_reduce(a, b, group, bands=4).isnan().all()
+
+    with pytest.raises(RuntimeError, match="the group has failed"):
+        call_twice()
+
+
+@on(NCCL_2)
+def test_a_late_rank_gets_no_finite_result(pool):
+    pool.run(come_after_the_peer_has_given_up, 6)
 
 
 def abort_while_rank_0_waits():

@@ -40,12 +40,12 @@ def _environment(rank, folder):
     }
 
 
-def _serve(pipe, backend, rank, size, port, folder):
+def _serve(pipe, backend, rank, size, port, folder, seconds):
     os.environ.update(_environment(rank, folder))
     torch.set_num_threads(1)
     if backend == "nccl":
         torch.cuda.set_device(0)
-    timeout = timedelta(seconds=_TIMEOUT_SECONDS)
+    timeout = timedelta(seconds=seconds)
     store = dist.TCPStore(LOOPBACK, port, timeout=timeout)
     # With no backend named, as init_device_mesh leaves it, a GPU gets NCCL.
     named = None if (backend, size) == ("nccl", 2) else backend
@@ -62,10 +62,14 @@ def _serve(pipe, backend, rank, size, port, folder):
 
 
 class Pool:
-    """Starts on first use, and again after a rank has hung or died."""
+    """Starts on first use, and again after a rank has hung or died.
 
-    def __init__(self, backend, size):
+    NCCL ranks start with `variables` in their environment.
+    """
+
+    def __init__(self, backend, size, variables=(), seconds=_TIMEOUT_SECONDS):
         self.backend, self.size = backend, size
+        self._variables, self._seconds = variables, seconds
         self._processes = []
 
     def _start(self):
@@ -81,9 +85,18 @@ class Pool:
         self._pipes = []
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            arguments = (theirs, self.backend, rank, self.size, port, self._folder.name)
+            arguments = (
+                theirs,
+                self.backend,
+                rank,
+                self.size,
+                port,
+                self._folder.name,
+                self._seconds,
+            )
             process = context.Process(target=_serve, args=arguments, daemon=True)
-            process.start()
+            with mock.patch.dict(os.environ, self._variables):
+                process.start()
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)
@@ -102,7 +115,7 @@ class Pool:
 
     def _collect(self, dying):
         replies = {}
-        deadline = time.monotonic() + _TIMEOUT_SECONDS
+        deadline = time.monotonic() + self._seconds
         while waiting := [pipe for rank, pipe in enumerate(self._pipes) if rank not in replies]:
             if not (ready := wait(waiting, max(0, deadline - time.monotonic()))):
                 break
