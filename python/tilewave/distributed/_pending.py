@@ -7,15 +7,17 @@ operators that they would see after PyTorch's gather, and so record the same bac
 # PyTorch's DTensor has few annotations.
 # mypy: allow-untyped-calls
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from tilewave._internals.attention import tree_map_only
+from tilewave._internals.compiler import is_dynamo_at_work
 from tilewave._internals.distributed import local_of, make_wrapper, replicated, unsafe_view
 from tilewave._library import ops
 from tilewave._untraced import outside_dynamo
@@ -31,10 +33,16 @@ class _Gather:
         self.whole: Tensor | None = None
         self._shards: Any = x.clone()  # Its owner may change `x` meanwhile.
         self._dim, self._bands, self._device = dim, bands, local_of(x).device
-        self._stream = self._current_stream()
+        self._stream, self._is_inference = self._current_stream(), torch.is_inference_mode_enabled()
 
     def _current_stream(self) -> Any:
         return torch.get_device_module(self._device).current_stream(self._device)
+
+    @contextmanager
+    def mode_of_its_input(self) -> Iterator[None]:
+        """A training step could not save what a first reader in inference mode has made."""
+        with torch.inference_mode(self._is_inference), torch.no_grad():
+            yield
 
     def _keep(self, whole: Tensor) -> None:
         self.whole = whole
@@ -44,24 +52,36 @@ class _Gather:
 
     def result(self) -> Tensor:
         if self.whole is None:
-            self._keep(local_of(self._shards.redistribute(placements=(Replicate(),))).contiguous())
+            with self.mode_of_its_input():
+                whole = self._shards.redistribute(placements=(Replicate(),))
+                self._keep(local_of(whole).contiguous())
         elif (stream := self._current_stream()) != self._stream:
             stream.wait_stream(self._stream)
+            if not self.whole.is_cpu:
+                self.whole.record_stream(stream)
         assert self.whole is not None
         return self.whole
 
     def times(self, b: Tensor, bias: Tensor | None) -> Tensor:
         mesh = self._shards.device_mesh
         options = mesh.size(), self._bands, self._dim, mesh.get_group().group_name
-        out, whole = ops._all_gather_matmul_and_keep.default(
-            local_of(self._shards), b, bias, *options
-        )
+        with self.mode_of_its_input():
+            out, whole = ops._all_gather_matmul_and_keep.default(
+                local_of(self._shards), b, bias, *options
+            )
         self._keep(whole)
         return out  # type: ignore[no-any-return]
 
 
 def _of_the_result(name: str) -> Callable[..., Any]:
     return lambda self, *arguments, **options: getattr(self.read(), name)(*arguments, **options)
+
+
+def _refuse_a_new_shape(*_: object) -> NoReturn:
+    raise RuntimeError(
+        "tilewave.distributed.PrepareModuleInput: the local tensor of a gathered input cannot be "
+        "given another shape or storage in place. Clone it first."
+    )
 
 
 class _Pending(Tensor):
@@ -81,7 +101,12 @@ class _Pending(Tensor):
     def whole(self) -> Tensor:
         if isinstance(self.source, Tensor):
             return self.source
-        return unsafe_view(self.source.result(), self.shape)  # type: ignore[no-any-return]
+        with self.source.mode_of_its_input():
+            return unsafe_view(self.source.result(), self.shape)  # type: ignore[no-any-return]
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        # A compiler would take a shared storage to mean that this tensor is a view of `whole`.
+        return super().untyped_storage() if is_dynamo_at_work() else self.read().untyped_storage()
 
     def read(self) -> Tensor:
         """`whole`, for the current stream."""
@@ -113,17 +138,21 @@ class _Pending(Tensor):
                 and b.dtype == x.dtype
             ):
                 return gather.times(b, bias).flatten(0, -2)
-        if isinstance(gather, Tensor) and op is aten.detach.default:
-            # A compiler detaches its stand-in for an input, and expects the input's type.
-            return _Pending(gather.detach(), x.shape, x)
+        if isinstance(gather, Tensor) and op in (aten.view.default, aten.detach.default):
+            # A compiler repeats these on its stand-in for an input, and expects the input's type.
+            return _Pending(view := op(gather, *args[1:]), view.shape, x)
+        if gather is not None and torch.Tag.inplace_view in op.tags:
+            _refuse_a_new_shape()
         args, kwargs = tree_map_only(_Pending, _Pending.read, (args, kwargs or {}))
         return op(*args, **kwargs)
 
 
 # These read a tensor's memory without an operator.
-_READERS = "data_ptr numpy tolist __deepcopy__ __dlpack__ __reduce_ex__ __repr__"
+_READERS = """apply_ data_ptr map_ map2_ numpy tolist
+    __deepcopy__ __dlpack__ __reduce_ex__ __repr__"""
 for _name in _READERS.split():
     setattr(_Pending, _name, _of_the_result(_name))
+_Pending.data = property(Tensor.data.__get__, _refuse_a_new_shape)  # type: ignore[attr-defined,assignment]
 
 
 class _Replicated(torch.autograd.Function):
@@ -152,6 +181,11 @@ def linear(x: DTensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return nn.functional.linear(x, weight, bias)
     gather.in_layer = True
     try:
-        return nn.functional.linear(x, weight, bias)
+        out = nn.functional.linear(x, weight, bias)
     finally:
         gather.in_layer = False
+    if gather.whole is None:
+        # A selective checkpoint had kept the product. The next reader may be on one rank alone, so
+        # all gather now, by an operator that the checkpoint does not count.
+        local.detach()
+    return out

@@ -74,6 +74,25 @@ def partly_frozen(module, x):
     return torch.cat([keys, module.q(x)], -1)
 
 
+def logged_on_one_rank(module, x):
+    keys = module.k(x)
+    if dist.get_rank() == 0:
+        x.detach().to_local().tolist()
+    return torch.cat([keys, module.v(x)], -1).relu()
+
+
+def read_in_inference_mode(module, x):
+    with torch.inference_mode():
+        x.to_local().sum()
+    return all_three(module, x)
+
+
+def layer_in_inference_mode(module, x):
+    with torch.inference_mode():
+        module.k(x)
+    return all_three(module, x)
+
+
 # In these, a layer is the first to read the input.
 OVERLAPPED = {
     "all three": all_three,
@@ -93,12 +112,17 @@ OVERLAPPED = {
     "its own gradient": with_its_own_gradient,
     "detached": lambda module, x: all_three(module, x.detach_()),
     "break": with_a_break,
+    "logged on one rank": logged_on_one_rank,
+    "a layer in inference mode": layer_in_inference_mode,
 }
 READ_FIRST = {
     "in place": lambda module, x: all_three(module, x.mul_(2)),
     "data changed": after(lambda _, x: x.data.mul_(2)),
     "local changed": after(lambda _, x: x.to_local().mul_(2)),
     "memory changed": after(lambda _, x: ctypes.memset(x.to_local().data_ptr(), 0, 16)),
+    "storage changed": after(lambda _, x: x.to_local().untyped_storage().fill_(0)),
+    "applied": after(lambda _, x: x.to_local().apply_(abs)),
+    "in inference mode": read_in_inference_mode,
     "listed": after(lambda m, x: m.k.bias.add_(x.to_local().tolist()[0][-1][0])),
 }
 USES = OVERLAPPED | READ_FIRST
@@ -181,6 +205,65 @@ def test_one_fused_gather_and_pytorchs_results(pool, use):
 @pytest.mark.parametrize("use", READ_FIRST)
 def test_another_first_reader_gets_a_plain_gather(pool, use):
     assert pool.run(compare, use) == [[], []]
+
+
+def gathers_of_a_recomputation():
+    """Whether each pass had gathered when its first layer returned, on which a log may rely."""
+    seen = []
+
+    def noting(module, x):
+        keys = module.k(x)
+        seen.append(x._local_tensor.source.whole is not None)
+        return keys.relu() * module.v(x)
+
+    def selectively(model):
+        model.forward = partial(
+            checkpoint, model.forward, use_reentrant=False, context_fn=saving_products
+        )
+        return model
+
+    with mock.patch.dict(USES, noting=noting):
+        step(selectively(build(tilewave.distributed, "noting", False, torch.float32)), 8, None)
+    return seen
+
+
+@on(GLOO_2)
+def test_all_ranks_have_gathered_after_a_layer_whose_product_a_checkpoint_kept(pool):
+    assert pool.run(gathers_of_a_recomputation) == [[True, True]] * 2
+
+
+def reshape_in_place():
+    def reshaping(_, x):
+        local = x.to_local()
+        for change in (lambda: local.unsqueeze_(0), lambda: setattr(local, "data", local * 2)):
+            with pytest.raises(RuntimeError, match="Clone it first"):
+                change()
+        return x
+
+    with mock.patch.dict(USES, reshaping=reshaping):
+        step(build(tilewave.distributed, "reshaping", False, torch.float32), 8, torch.no_grad)
+
+
+@on(GLOO_2)
+def test_a_new_shape_for_the_local_tensor_is_refused(pool):
+    pool.run(reshape_in_place)
+
+
+def compare_with_compiled_autograd():
+    backward = torch.Tensor.backward
+
+    def compiled_backward(out, grad):
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+            backward(out, grad)
+
+    torch.compiler.reset()
+    with mock.patch.object(torch.Tensor, "backward", compiled_backward):
+        return compare()
+
+
+@on(GLOO_2)
+def test_compiled_autograd_after_an_eager_forward_pass(pool):
+    assert pool.run(compare_with_compiled_autograd) == [["all_gather"]] * 2
 
 
 @on(GLOO_4, NCCL_2)
