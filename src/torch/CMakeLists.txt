@@ -81,6 +81,7 @@ if(TILEWAVE_HAS_KERNELS)
     layers/experts.cpp
     layers/experts_launch.cpp
     layers/head.cpp
+    layers/lora.cpp
     layers/mlp.cpp
     layers/mlp_products.cpp
     layers/norm.cpp

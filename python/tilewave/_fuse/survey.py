@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from inspect import Parameter, signature, unwrap
 from types import FunctionType
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tilewave._fuse import attention, deferred, experts, functions, hub, linear, loss
+from tilewave._fuse import attention, deferred, experts, functions, hub, linear, lora, loss
 from tilewave._fuse.match_activation import SINGLE_KERNEL
 from tilewave._fuse.namespaces import Substitute, substituting
 from tilewave._fuse.patching import Route, Site, add_route, site_of, unwrapped
@@ -49,6 +49,9 @@ def _survey(module: nn.Module, is_complete: bool) -> Findings:
     elif type(forward) is FunctionType and experts.is_from_the_interface(forward):
         if is_complete:
             _survey_experts(module, _experts_route(forward), findings)
+    elif type(forward) is FunctionType and lora.is_pefts(forward):
+        if is_complete:
+            _survey_lora(module, forward, findings)
     elif type(forward) is FunctionType and forward is not nn.Module.forward:
         plan = _plan_of(forward, module) if is_complete else None
         if plan and plan.kind:
@@ -131,6 +134,14 @@ def _survey_experts(module: nn.Module, route: experts.Experts, findings: Finding
     else:
         findings.site = add_route(module, "forward", route)
         findings.fused.append((type(module).__name__, "experts"))
+
+
+def _survey_lora(module: nn.Module, forward: FunctionType, findings: Findings) -> None:
+    if reason := lora.why_left(module):
+        findings.left.append((lora.NAME, reason))
+    else:
+        findings.site = add_route(module, "forward", partial(lora.route, forward))
+        findings.fused.append((lora.NAME, "adapter"))
 
 
 @cache
