@@ -115,7 +115,7 @@ def _run(form: Any, x: Tensor) -> Tensor | None:
 
     result: Tensor = base(x)
     operands = result, first(dropout(_cast(x, dtype, dropout, first))), second.weight
-    total = None
+    total: Tensor | None = None
     if second.bias is None and all(map(tensors.is_ordinary, operands)):
         # Asking also notes the call, for a recomputation in which `second` has gained a hook.
         is_fused = (site := site_of(second)) is not None and site.is_fused(second)
