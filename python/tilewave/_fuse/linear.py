@@ -57,7 +57,7 @@ def _linear_in_eager(input: Any, weight: Any, bias: Any) -> Tensor:
     ):
         return STOCK_LINEAR(input, weight, bias)
     shape = weight.shape
-    if len(shape) == 2 and shape[0] % 8 and _is_large_odd_head(input, weight, bias):
+    if len(shape) == 2 and shape[0] % 8 and is_large_odd_head(input, weight, bias):
         logits: Tensor = ops._head.default(input.reshape(-1, shape[1]), weight, bias)
         return logits.view(*input.shape[:-1], shape[0])
     dtype = tensors.autocast_dtype() if weight.dtype is torch.float32 else None
@@ -77,7 +77,7 @@ def linear_route(layer: nn.Linear, args: tuple[Any, ...], kwargs: dict[str, Any]
     return _linear_in_eager(args[0], layer.weight, layer.bias)
 
 
-def _is_large_odd_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def is_large_odd_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """And a valid one, of 16-bit operands."""
     given = (input, weight) if bias is None else (input, weight, bias)
     if not (_is_odd_head(weight) and all(map(tensors.is_plain, given))):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from tilewave._fuse import linear, saving, tensors
 from tilewave._fuse.patching import site_of, unwrapped
@@ -17,7 +18,8 @@ from tilewave._library import ops
 
 NAME = "lora.Linear"  # The name of its class alone would read as PyTorch's.
 _DROPOUT, _IDENTITY = nn.Dropout.forward, nn.Identity.forward
-_OTHER_FORM = "it does not add one plain adapter to an nn.Linear, or they have a hook"
+_OTHER_FORM = "it does not add one plain adapter to an nn.Linear: none is active, or it has a hook"
+_OTHER_OPERANDS = "a bias, a mode, an odd vocabulary, or tensors that are not plain and dense"
 
 
 def is_pefts(forward: Any) -> bool:
@@ -64,7 +66,10 @@ class _Module:
         return _Module(value) if isinstance(value, nn.Module) else value
 
     def __getitem__(self, key: str) -> "_Module":
-        return _Module(self._real[key])
+        module = self._real[key]
+        if is_parametrized(module):  # Reading its weight would run code, which may have a state.
+            raise TypeError("it is parametrized")
+        return _Module(module)
 
     def __call__(self, x: _Noted) -> _Noted:
         return _Noted("call", self._real, x.form)
@@ -82,7 +87,14 @@ def _form_of(forward: Any, layer: Any, x: Tensor) -> Any:
 
 
 def _is_linear(module: nn.Module) -> bool:
-    return linear.is_stock_forward(forward_if_bare(module)) and F.linear is linear.STOCK_LINEAR
+    """And a plain one, whose result nothing but its caller holds."""
+    return (
+        linear.is_stock_forward(forward_if_bare(module))
+        and F.linear is linear.STOCK_LINEAR
+        and not is_parametrized(module)
+        and tensors.is_ordinary(module.weight)
+        and (module.bias is None or tensors.is_ordinary(module.bias))
+    )
 
 
 def _cast(x: Tensor, dtype: torch.dtype, dropout: Any, first: nn.Module) -> Tensor:
@@ -114,21 +126,26 @@ def _run(form: Any, x: Tensor) -> Tensor | None:
             return None
 
     result: Tensor = base(x)
-    operands = result, first(dropout(_cast(x, dtype, dropout, first))), second.weight
+    thin, weight = first(dropout(_cast(x, dtype, dropout, first))), second.weight
     total: Tensor | None = None
-    if second.bias is None and all(map(tensors.is_ordinary, operands)):
+    if (
+        second.bias is None
+        and tensors.is_ordinary(thin)
+        and not linear.is_large_odd_head(thin, weight, None)
+    ):
         # Asking also notes the call, for a recomputation in which `second` has gained a hook.
         is_fused = (site := site_of(second)) is not None and site.is_fused(second)
-        total = ops._add_thin_product.default(*operands, scale, tensors.autocast_dtype(), is_fused)
+        options = scale, tensors.autocast_dtype(), is_fused
+        total = ops._add_thin_product.default(result, thin, weight, *options)
     if total is None:
-        tensors.count_handed_back(NAME, "a bias, a mode, or tensors that are not plain and dense")
-        total = result + second(operands[1]) * scale
+        tensors.count_handed_back(NAME, _OTHER_OPERANDS)
+        total = result + second(thin) * scale
     return total.to(result.dtype)
 
 
 def route(forward: Any, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if len(args) != 1 or kwargs or not tensors.is_ordinary(x := args[0]):
-        reason = "it is not given one plain tensor"
+        reason = "it is given `adapter_names`, or anything but one plain tensor"
     elif not tensors.has_kernels(x.device):
         reason = f"device {x.device}"
     elif (out := _run(_form_of(forward, layer, x), x)) is not None:

@@ -177,6 +177,64 @@ def test_other_adapters_are_left_to_peft(device, options, reason):
     assert reason in assert_left_alone(adapted(device, **options), rows(device))
 
 
+def test_a_base_weight_of_a_subclass_may_have_saved_the_result(device):
+    class Bounded(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function is not nn.functional.linear:
+                return super().__torch_function__(function, types, args, kwargs)
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args).tanh()
+
+    layer = adapted(device)
+    weight = layer.base_layer.weight.data.as_subclass(Bounded)
+    layer.base_layer.weight = nn.Parameter(weight, requires_grad=False)
+    assert check(layer, rows(device), nullcontext) == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float64])
+def test_other_dtypes_are_left_to_peft(device, dtype):
+    layer, x = adapted(device, dtype, dtype), rows(device, dtype)
+    weight = layer.lora_B["default"].weight
+    expected = torch.autograd.grad(layer(x).abs().sum(), weight)
+    with tilewave.fuse(layer):
+        torch.testing.assert_close(torch.autograd.grad(layer(x).abs().sum(), weight), expected)
+
+
+@pytest.mark.parametrize("name", ["base_layer", "lora_A.default", "lora_B.default"])
+def test_a_parametrization_runs_as_often_as_under_peft(device, name):
+    layer, x, calls, counts = adapted(device), rows(device), [], []
+    counter = nn.Identity()
+    counter.register_forward_hook(lambda *_: calls.append(None))
+    nn.utils.parametrize.register_parametrization(layer.get_submodule(name), "weight", counter)
+    for is_fused in False, True:
+        with tilewave.fuse(layer) if is_fused else nullcontext():
+            calls.clear()
+            layer(x)
+        counts.append(len(calls))
+    assert counts[0] == counts[1]
+
+
+def test_an_adapter_on_an_odd_vocabulary_stays_a_head(device, small_heads):
+    model = nn.Sequential(nn.Linear(24, 1027, dtype=BF16))
+    layer = peft.inject_adapter_in_model(config(r=8), model)[0].to(device, BF16)
+
+    def under_a_hook(out, leaves):
+        with layer.base_layer.register_forward_hook(lambda *_: None):
+            return first_gradients(out, leaves)
+
+    call = partial(checkpoint, use_reentrant=False)
+    assert check(layer, rows(device), nullcontext, under_a_hook, call)
+
+
+def test_under_autocast_the_weights_gradient_keeps_float32(device, autocast):
+    layer = adapted(device, BF16, FP32, lora_alpha=4)
+    with tilewave.fuse(layer), autocast():
+        out = layer(rows(device))
+    (grad,) = torch.autograd.grad(out.float().square().sum(), layer.lora_B["default"].weight)
+    assert not torch.equal(grad, grad.bfloat16().float())
+
+
 def test_another_formula_in_pefts_code_is_left_to_it(device, monkeypatch):
     layer = adapted(device)
     monkeypatch.setattr(type(layer), "_cast_input_dtype", lambda self, x, dtype: x * 2)
