@@ -6,7 +6,7 @@ from scripted_gpu import refused
 from tilewave._commands.terminal import plain_console
 from tilewave.bench.train import plot, tables
 from tilewave.bench.train.jobs import JOBS
-from tilewave.bench.train.report import job_row
+from tilewave.bench.train.report import job_row, kernels_ran, ratios_by_subject
 from train_outcomes import outcome
 
 
@@ -56,6 +56,13 @@ def test_the_fused_step_is_compared_with_stock_and_the_best_warm_stack(job, best
 def test_a_fused_step_without_the_kernels_has_no_speed_up(change):
     fused = job_row(JOBS["llama"], stacks(**change), 0)["fused"]
     assert (fused["kernels_ran"], fused["speed_up"], fused["over_best_stack"]) == (False, {}, None)
+
+
+def test_the_step_without_logits_has_ratios_of_its_own():
+    results = {"PyTorch": outcome([30, 30]), "no-logits": outcome([10, 10], layers=(9, 0))}
+    row = job_row(JOBS["llama"], results, 0)
+    assert kernels_ran(row, "no-logits")
+    assert ratios_by_subject(row)["no-logits"]["speed_up"] == pytest.approx({"PyTorch": 3})
 
 
 def test_a_handed_back_layer_stands_beside_the_speed_up(capsys):

@@ -16,7 +16,7 @@ from tilewave.bench.output import FORMAT_VERSION, Json
 from tilewave.bench.tables import cell, print_table
 from tilewave.bench.train import names
 from tilewave.bench.train.jobs import Job
-from tilewave.bench.train.report import BENCHMARK, kernels_ran, ratios_by_subject
+from tilewave.bench.train.report import BENCHMARK, FUSED_KEYS, kernels_ran, ratios_by_subject
 
 _LABELS = {"speed_up": "speed-up", "repeat_speed_up": "repeated", "memory_ratio": "memory"}
 _ERRORS = "speed_up_error"
@@ -93,7 +93,7 @@ def _read_report(path: Path, name: str) -> Json:
 
 def _parts(row: Json) -> dict[str, Json]:
     """By our contender, those with ratios. A report from before the fused step lacks its key."""
-    parts = {names.FUSED: row.get("fused"), names.ENABLED: row}
+    parts = {name: row.get(key) for name, key in FUSED_KEYS.items()} | {names.ENABLED: row}
     return {subject: part for subject, part in parts.items() if part and part["speed_up"]}
 
 
@@ -101,7 +101,7 @@ def _is_row(row: Any) -> bool:
     return (
         _has_ratios(row)
         and isinstance(row.get("name"), str)
-        and (row.get("fused") is None or _has_ratios(row["fused"]))
+        and all(row.get(key) is None or _has_ratios(row[key]) for key in FUSED_KEYS.values())
     )
 
 

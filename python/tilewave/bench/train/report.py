@@ -11,6 +11,8 @@ from tilewave.bench.train import names
 from tilewave.bench.train.jobs import Job
 
 BENCHMARK = "train"
+# Where a job's row has the ratios of each fused contender.
+FUSED_KEYS = {names.FUSED: "fused", names.NO_LOGITS: "no_logits"}
 
 # A step has stalled if it is late by more than both. A hot card's clock moves less than that.
 _STALL_MS = 25
@@ -33,7 +35,10 @@ def job_row(job: Job, outcome: Json | Failure, seconds: float) -> Json:
         "served_every_call": enabled is not None,
         "best_peer": max(backends, key=lambda name: ran[name]["tokens_per_second"], default=None),
         **_ratios(job, enabled, backends),
-        "fused": _fused(job, ran.get(names.FUSED), peers) if names.FUSED in results else None,
+        **{
+            key: _fused(job, ran.get(name), peers) if name in results else None
+            for name, key in FUSED_KEYS.items()
+        },
     }
 
 
@@ -80,12 +85,13 @@ def _ratios(job: Job, ours: Json | None, peers: Json) -> Json:
 def ratios_by_subject(row: Json) -> dict[str, Json]:
     """For each of our contenders that was in the job, the part of `row` that holds its ratios."""
     ran = (name for name in names.OURS if name in row["results"])
-    return {name: row["fused"] if name == names.FUSED else row for name in ran}
+    return {name: row[FUSED_KEYS[name]] if name in FUSED_KEYS else row for name in ran}
 
 
 def kernels_ran(row: Json, subject: str) -> bool:
     """Whether the figures of `subject`, one of our contenders, are those of our kernels."""
-    return bool(row["fused"]["kernels_ran"] if subject == names.FUSED else row["served_every_call"])
+    key = FUSED_KEYS.get(subject)
+    return bool(row[key]["kernels_ran"] if key else row["served_every_call"])
 
 
 def _standard_error(ours: Sequence[Json], theirs: Sequence[Json]) -> float:
