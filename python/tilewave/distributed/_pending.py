@@ -126,9 +126,11 @@ class _Pending(Tensor):
     def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         x: Any = args[1] if op is aten.addmm.default else next(iter(args), None)
         gather = x.source if isinstance(x, _Pending) else None
-        if isinstance(gather, _Gather) and gather.in_layer and gather.whole is None and not kwargs:
-            if op in (aten.view.default, aten.detach.default):
-                return _Pending(gather, op(torch.empty(x.shape, device="meta"), *args[1:]).shape, x)
+        in_layer = isinstance(gather, _Gather) and gather.in_layer and not kwargs
+        if gather is not None and in_layer and op in (aten.view.default, aten.detach.default):
+            # Also after the gather: compiled autograd expects a saved view to have its base's type.
+            return _Pending(gather, op(torch.empty(x.shape, device="meta"), *args[1:]).shape, x)
+        if isinstance(gather, _Gather) and in_layer and gather.whole is None:
             if (out := op.decompose(*args)) is not NotImplemented:  # As in inference mode.
                 return out
             b, bias = args[-1], args[0] if op is aten.addmm.default else None
