@@ -34,7 +34,7 @@ def why_left(layer: Any) -> str | None:
 
 
 class _Noted:
-    """A tensor, or its dtype, by how it came about."""
+    """A symbolic tensor or dtype. `form` is the expression that computes it."""
 
     def __init__(self, *form: Any, dtype: torch.dtype | None = None) -> None:
         self.form, self._dtype = form, dtype
@@ -56,7 +56,7 @@ class _Noted:
 
 
 class _Module:
-    """It is never really called, and nor is any module within it."""
+    """A proxy for a module and its children. Calling it gives an expression, and runs nothing."""
 
     def __init__(self, real: Any) -> None:
         vars(self)["_real"] = real
@@ -87,7 +87,7 @@ def _form_of(forward: Any, layer: Any, x: Tensor) -> Any:
 
 
 def _is_linear(module: nn.Module) -> bool:
-    """And a plain one, whose result nothing but its caller holds."""
+    """Whether calling it is only `F.linear` on plain tensors, so that its result is not shared."""
     return (
         linear.is_stock_forward(forward_if_bare(module))
         and F.linear is linear.STOCK_LINEAR
