@@ -54,18 +54,29 @@ struct OperandTile {
                      sm90::SharedTile<T, kTileK, kExtent>>
       tile;
 
+  // With `is_alone`, the other blocks need another tile, and this one loads every share for itself.
   __device__ __forceinline__ void load(const sm90::MatrixMap& source, int matrix, int origin, int k,
-                                       sm90::Barrier& filled) {
+                                       sm90::Barrier& filled, bool is_alone = false) {
+    if (kBlocks > 1 && !is_alone) {
+      return load_share<kBlocks>(sm90::block_in_cluster(), source, matrix, origin, k, filled);
+    }
+#pragma unroll
+    for (int share = 0; share < kBlocks; ++share)
+      load_share<1>(share, source, matrix, origin, k, filled);
+  }
+
+  template <int kReceivers>
+  __device__ __forceinline__ void load_share(int share, const sm90::MatrixMap& source, int matrix,
+                                             int origin, int k, sm90::Barrier& filled) {
     constexpr int kBoxes = kSharesPanels ? kPanels / kBlocks : kPanels;
-    const int block = kBlocks == 1 ? 0 : sm90::block_in_cluster();
-    const int line = kSharesPanels ? 0 : block * kBoxLines;
+    const int line = kSharesPanels ? 0 : share * kBoxLines;
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
-      const int column = ((kSharesPanels ? block * kBoxes : 0) + box) * kPanelColumns;
-      sm90::load_box<kBlocks>(tile.elements + (column * kLines) + (line * kPanelColumns), source,
-                              kKMajor ? sm90::Corner{k, origin + line, matrix}
-                                      : sm90::Corner{origin + column, k + line, matrix},
-                              filled);
+      const int column = ((kSharesPanels ? share * kBoxes : 0) + box) * kPanelColumns;
+      sm90::load_box<kReceivers>(tile.elements + (column * kLines) + (line * kPanelColumns), source,
+                                 kKMajor ? sm90::Corner{k, origin + line, matrix}
+                                         : sm90::Corner{origin + column, k + line, matrix},
+                                 filled);
     }
   }
 
@@ -111,7 +122,8 @@ struct Config {
   static __device__ __forceinline__ void load(const Params& params, const GemmTile& tile, int step,
                                               TileA& a, TileB& b, sm90::Barrier& filled) {
     a.load(params.a, 0, tile.a_row, step * kTileK, filled);
-    b.load(params.b, tile.matrix, tile.column_tile * kColumns, step * kTileK, filled);
+    b.load(params.b, tile.matrix, tile.column_tile * kColumns, step * kTileK, filled,
+           tile.is_in_odd_row);
   }
 };
 

@@ -95,20 +95,27 @@ struct Tiling {
 inline Tiling choose_tiling(const Product& product, std::span<const RowRun> runs, int clusters,
                             bool may_split = false, std::span<const int> widths = kTileWidths) {
   constexpr int kMostEqualParts = 8;
-  const RowRun all{.rows = product.a.rows};
-  Tiling tiling{{runs.empty() ? std::span(&all, 1) : runs, 1, group_pairs(product.a.columns)}};
-  const int pair_rows = tiling.order.tickets();  // It has one column of tiles so far.
   const auto steps = static_cast<int>(ceil_div(product.a.columns, kStepTerms));
-  const auto column_tiles = [&](int columns) {
-    return static_cast<int>(ceil_div(product.b.columns, columns));
+  const auto order_of = [&](int columns) {
+    const auto column_tiles = static_cast<int>(ceil_div(product.b.columns, columns));
+    const int group = group_pairs(product.a.columns);
+    return runs.empty() ? TileOrder(product.a.rows, column_tiles, group)
+                        : TileOrder(runs, column_tiles, group);
   };
+  const auto tiling_of = [&](int columns, const KSplit& split) {
+    return Tiling{order_of(columns), split, columns, std::min(clusters, split.tickets())};
+  };
+  if (!runs.empty()) {
+    const int pair_rows = TileOrder(runs, /*column_tiles=*/1, /*group_pairs=*/1).tickets();
+    const int columns = choose_tile_columns(pair_rows, product.b.columns, clusters);
+    return tiling_of(columns, {steps, order_of(columns).tickets()});
+  }
   Candidate best{kWideTileColumns, {}, std::numeric_limits<std::int64_t>::max()};
   for (const int columns : widths) {
-    if (!runs.empty() && columns != choose_tile_columns(pair_rows, product.b.columns, clusters))
-      continue;
     // The subtiles of other widths overlap, so TMA would add some columns twice.
     if (product.adds && product.out.dtype != DType::kFloat32 && columns % 64 != 0) continue;
-    const int pairs = pair_rows * column_tiles(columns);
+    const int pairs = pairs_of(static_cast<int>(ceil_div(product.a.rows, kGemmTileRows)),
+                               static_cast<int>(ceil_div(product.b.columns, columns)));
     const int most =
         may_split ? std::min(clusters / std::max(pairs % clusters, 1), kMostEqualParts) : 1;
     for (int way = 0; way < (may_split ? 2 * most : 1); ++way) {
@@ -116,11 +123,7 @@ inline Tiling choose_tiling(const Product& product, std::span<const RowRun> runs
       if (next && next->cost < best.cost) best = *next;
     }
   }
-  tiling.split = best.split;
-  tiling.columns = best.columns;
-  tiling.order.column_tiles = column_tiles(best.columns);
-  tiling.clusters = std::min(clusters, best.split.tickets());
-  return tiling;
+  return tiling_of(best.columns, best.split);
 }
 
 }  // namespace tilewave

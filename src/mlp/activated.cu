@@ -151,9 +151,16 @@ struct SideBySide : Config<T, kWideTileColumns, true, kBKMajor> {
 
   static __device__ __forceinline__ void load(const Params& params, const GemmTile& tile, int step,
                                               One::TileA& a, One::TileB& b, sm90::Barrier& filled) {
-    const int block = sm90::block_in_cluster();
+    const auto load_half = [&]<int kReceivers>(int half) {
+      b.template load_share<kReceivers>(half, params.b[half], 0, (tile.column_tile - half) * kHalf,
+                                        step * kTileK, filled);
+    };
     a.load(params.a, 0, tile.a_row, step * kTileK, filled);
-    b.load(params.b[block], 0, (tile.column_tile - block) * kHalf, step * kTileK, filled);
+    if (tile.is_in_odd_row) {
+      for (const int half : {0, 1}) load_half.template operator()<1>(half);
+    } else {
+      load_half.template operator()<kGemmClusterBlocks>(sm90::block_in_cluster());
+    }
   }
 };
 

@@ -56,7 +56,7 @@ TEST(GemmOrder, HandsOutEveryTileOfEveryRunOnce) {
     decltype(expected) found;
     for (int ticket = 0; ticket < order.tickets(); ++ticket) {
       for (const int block : {0, 1}) {
-        const auto [a_row, out_row, rows, column, band, matrix] = order.tile(ticket, block);
+        const auto [a_row, out_row, rows, column, band, matrix, is_odd] = order.tile(ticket, block);
         if (rows != 0) found.push_back({a_row, out_row, rows, column, band});
       }
     }
@@ -97,6 +97,31 @@ TEST(GemmOrder, APairSharesItsColumnsAndBandEvenIfHalfIsIdle) {
     }
   });
   EXPECT_GT(idle, 100);
+}
+
+TEST(GemmOrder, AWholeProductHasEachTileOnceAndAtMostOneIdleBlock) {
+  test::Random random(0);
+  for (int trial = 0; trial < 500; ++trial) {
+    const int rows = random.length(5000), column_tiles = random.between(1, 9);
+    const TileOrder order(rows, column_tiles, random.one_of({1, 3, group_pairs(4096)}));
+    const int tiles = ceil_div(rows, kGemmTileRows) * column_tiles;
+    ASSERT_EQ(order.tickets(), ceil_div(tiles, kGemmClusterBlocks));
+    ASSERT_EQ(order.tickets_in(0), order.tickets());
+    std::set<std::array<int, 2>> found;
+    for (int ticket = 0; ticket < order.tickets(); ++ticket) {
+      const std::array pair{order.tile(ticket, 0), order.tile(ticket, 1)};
+      ASSERT_EQ(pair[0].is_in_odd_row, pair[1].is_in_odd_row);
+      ASSERT_TRUE(pair[0].is_in_odd_row || pair[0].column_tile == pair[1].column_tile);
+      for (const GemmTile& tile : pair) {
+        // Some epilogues know an idle tile only by its place.
+        const bool is_inside = tile.out_row < rows && tile.column_tile < column_tiles;
+        ASSERT_GE(tile.column_tile, 0);
+        ASSERT_EQ(tile.rows, is_inside ? std::min(rows - tile.out_row, kGemmTileRows) : 0);
+        ASSERT_TRUE(!is_inside || found.insert({tile.out_row, tile.column_tile}).second);
+      }
+    }
+    ASSERT_EQ(std::ssize(found), tiles);
+  }
 }
 
 TEST(GemmOrder, StepsToANeighbouringColumnWithinABand) {
