@@ -86,7 +86,8 @@ if(TILEWAVE_HAS_KERNELS)
     layers/mlp_products.cpp
     layers/norm.cpp
     layers/projection.cpp
-    layers/rotary.cpp)
+    layers/rotary.cpp
+    layers/shared_gradient.cpp)
   set_source_files_properties(${layer_sources} PROPERTIES UNITY_GROUP layers)
   list(APPEND torch_libraries c10_cuda torch_cuda)
   set(built_for "${TILEWAVE_TORCH_VERSION} ${TILEWAVE_TORCH_CUDA}")

@@ -21,7 +21,7 @@ class Fusion(AbstractContextManager["Fusion"]):
     """Takes effect when it is made, and a `with` undoes it. Print it to see what is fused."""
 
     def __init__(self, findings: list[Findings]) -> None:
-        self._sites = [each.site for each in findings if each.site]
+        self._sites = [site for each in findings for site in each.sites]
         self._without_logits = [each.site for each in findings if each.site and each.drops_logits]
         self._fused = Counter(pair for each in findings for pair in each.fused)
         self._left = Counter(pair for each in findings for pair in each.left)
@@ -107,8 +107,8 @@ def fuse_every_model() -> None:
         if parent not in seen:
             findings.append(survey(parent, is_complete=False))
         for each in findings:
-            if each.site:
-                each.site.is_automatic = True
+            for site in each.sites:
+                site.is_automatic = True
 
     if not build.lack():
         register_module_module_registration_hook(on_registration)

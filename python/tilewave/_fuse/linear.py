@@ -1,8 +1,9 @@
-"""Linear layers: a head with an odd vocabulary, and float32 weights under autocast."""
+"""Linear layers: an odd vocabulary, float32 weights under autocast, and an input that is shared."""
 
 import threading
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,10 @@ STOCK_LINEAR, STOCK_FORWARD = F.linear, nn.Linear.forward
 # Below these, the launches of the head's dozen products cost more than the slow kernel does.
 _MIN_VOCABULARY = 1024
 _MIN_LOGITS = 2**23
+
+
+# The linear layers of an attention, which are projections in 16 bits too.
+attention_layers: WeakSet[nn.Module] = WeakSet()
 
 
 def is_stock_forward(forward: object) -> bool:
@@ -47,7 +52,7 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     return STOCK_LINEAR(input, weight, bias)
 
 
-def _linear_in_eager(input: Any, weight: Any, bias: Any) -> Tensor:
+def _linear_in_eager(input: Any, weight: Any, bias: Any, in_attention: bool = False) -> Tensor:
     if not (
         type(input) in PLAIN
         and type(weight) in PLAIN
@@ -60,10 +65,25 @@ def _linear_in_eager(input: Any, weight: Any, bias: Any) -> Tensor:
     if len(shape) == 2 and shape[0] % 8 and is_large_odd_head(input, weight, bias):
         logits: Tensor = ops._head.default(input.reshape(-1, shape[1]), weight, bias)
         return logits.view(*input.shape[:-1], shape[0])
-    dtype = tensors.autocast_dtype() if weight.dtype is torch.float32 else None
+    if weight.dtype is torch.float32:
+        dtype = tensors.autocast_dtype()
+    else:
+        dtype = weight.dtype if in_attention and _is_narrow(input, weight, bias) else None
     if dtype and torch.is_grad_enabled():
         return _project(input, weight, bias, dtype)
     return STOCK_LINEAR(input, weight, bias)
+
+
+def _is_narrow(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether the input needs a gradient, and all is in the weight's 16 bits."""
+    dtype = weight.dtype
+    return (
+        input.requires_grad
+        and dtype in (torch.bfloat16, torch.float16)
+        and input.dtype is dtype
+        and (bias is None or bias.dtype is dtype)
+        and tensors.autocast_dtype() in (None, dtype)
+    )
 
 
 def linear_route(layer: nn.Linear, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -74,7 +94,7 @@ def linear_route(layer: nn.Linear, args: tuple[Any, ...], kwargs: dict[str, Any]
         logits = deferred.defer(layer, args[0], _linear_in_eager)
         if logits is not None:
             return logits
-    return _linear_in_eager(args[0], layer.weight, layer.bias)
+    return _linear_in_eager(args[0], layer.weight, layer.bias, layer in attention_layers)
 
 
 def is_large_odd_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -92,13 +112,13 @@ def is_large_odd_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> boo
     )
 
 
-_NO_CAST = None, None, None
+_NO_INPUT = None, None, None, None
 
 
 class _Sharing(threading.local):
     is_allowed = False
-    # The last projection's input, that input's state, and its 16-bit copy.
-    cast: tuple[Any, ...] = _NO_CAST
+    # The last projection's input, that input's state, its alias, and its 16-bit copy.
+    last: tuple[Any, ...] = _NO_INPUT
 
 
 _sharing = _Sharing()
@@ -106,30 +126,29 @@ _sharing = _Sharing()
 
 def _project(input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     operator: Callable[..., tuple[Tensor, Tensor]] = ops._projection.default
-    if not _sharing.is_allowed or input.dtype is not torch.float32:
-        return operator(input, None, weight, bias, dtype)[0]
-    last, last_state, narrow = _sharing.cast
+    if not _sharing.is_allowed or input.is_nested or input.layout is not torch.strided:
+        return operator(input, None, weight, bias, dtype, False)[0]
+    last, last_state, alias, narrow = _sharing.last
     state = version_of(input), input.requires_grad, dtype
-    is_shared = last is input and last_state == state
-    out, narrow = operator(input, narrow if is_shared else None, weight, bias, dtype)
-    _sharing.cast = input, state, narrow
+    if last is not input or last_state != state:
+        alias, narrow = input[...], None
+    out, narrow = operator(alias, narrow, weight, bias, dtype, True)
+    _sharing.last = input, state, alias, narrow
     return out
 
 
 def sharing_inputs(module: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls `run`, in which the projections of one input share its cast.
+    """Calls `run`, in which the projections of one input share its cast and its gradient.
 
     `run` is the module's code, and is known to change no tensor behind autograd's back. A hook or
     a wrapper might, so the children must be bare leaves.
     """
-    if not tensors.autocast_dtype():
-        return run(*args, **kwargs)
-    before = _sharing.is_allowed, _sharing.cast
-    _sharing.is_allowed, _sharing.cast = has_only_bare_leaves(module, _is_known), _NO_CAST
+    before = _sharing.is_allowed, _sharing.last
+    _sharing.is_allowed, _sharing.last = has_only_bare_leaves(module, _is_known), _NO_INPUT
     try:
         return run(*args, **kwargs)
     finally:
-        _sharing.is_allowed, _sharing.cast = before
+        _sharing.is_allowed, _sharing.last = before
 
 
 def _is_known(kind: type) -> bool:

@@ -1,6 +1,7 @@
 """Finds what can be fused in one module, before any input has been seen."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache, partial
 from inspect import Parameter, signature, unwrap
@@ -31,6 +32,11 @@ class Findings:
     # Each starts with the name of a class or a function, and goes on with a kind or a reason.
     fused: list[tuple[str, str]] = field(default_factory=list)
     left: list[tuple[str, str]] = field(default_factory=list)
+    child_sites: list[Site] = field(default_factory=list)
+
+    @property
+    def sites(self) -> list[Site]:
+        return [self.site, *self.child_sites] if self.site else []
 
 
 def survey(module: nn.Module, *, is_complete: bool = True) -> Findings:
@@ -219,8 +225,27 @@ def _survey_globals(module: nn.Module, forward: FunctionType, findings: Findings
     if route := _route_with(forward, _Identities(replaced)):
         findings.site = add_route(module, "forward", route)
         findings.fused += found
+        if _shares_inputs(forward, replaced):
+            findings.child_sites = _route_projections(module)
     else:
         findings.left.append((name, _NOT_COPIED))
+
+
+def _shares_inputs(forward: FunctionType, replaced: Iterable[object]) -> bool:
+    return any(map(attention.is_registry, replaced)) and attention.is_a_models_own(unwrap(forward))
+
+
+def _route_projections(module: nn.Module) -> list[Site]:
+    """Of an attention that has more than one for its inputs, beside that for its output."""
+    layers = [
+        child
+        for child in module.children()
+        if linear.is_stock_forward(unwrapped(type(child).forward)) and "forward" not in vars(child)
+    ]
+    if len(layers) <= 2:
+        return []
+    linear.attention_layers.update(layers)
+    return [add_route(layer, "forward", linear.linear_route) for layer in layers]
 
 
 def _is_stock(present: object, at_import: object) -> bool:
@@ -253,8 +278,7 @@ def _route_with(forward: FunctionType, replaced: _Identities) -> Route | None:
     if functions.sets_globals(unwrap(forward)):
         return None
     copy = functions.redecorated(forward, lambda inner: substituting(inner, substitutes))
-    is_attention = any(map(attention.is_registry, replaced))
-    shares = is_attention and attention.is_a_models_own(unwrap(forward))
+    shares = _shares_inputs(forward, replaced)
 
     def route(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if hub.has_replaced_functions(module):

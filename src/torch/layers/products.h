@@ -44,12 +44,22 @@ struct GradientProduct {
   at::Tensor operator()(const at::Tensor& left, const at::Tensor& right,
                         at::Tensor sum = {}) const {
     if (!is_plain) return sum_of_defined(sum, left.mm(right));
-    if (!is_wide) return sum.defined() ? sum.addmm_(left, right) : left.mm(right);
-    if (!has_layer_kernels(left) || left.numel() == 0 || right.numel() == 0) {
-      return sum_of_defined(sum, left.to(at::kFloat).mm(right.to(at::kFloat)));
-    }
-    return sum.defined() ? at::addmm_out(sum, sum, left, right, at::kFloat)
-                         : at::mm(left, right, at::kFloat);
+    if (sum.defined()) return add_to(sum, left, right);
+    if (!is_wide) return left.mm(right);
+    return widens(left, right) ? at::mm(left, right, at::kFloat)
+                               : left.to(at::kFloat).mm(right.to(at::kFloat));
+  }
+
+  // For a plain backward pass. It gives `sum` back.
+  at::Tensor add_to(at::Tensor sum, const at::Tensor& left, const at::Tensor& right) const {
+    if (!is_wide) return sum.addmm_(left, right);
+    return widens(left, right) ? at::addmm_out(sum, sum, left, right, at::kFloat)
+                               : sum.addmm_(left.to(at::kFloat), right.to(at::kFloat));
+  }
+
+  // Whether PyTorch can store the product of these 16-bit matrices in float32.
+  static bool widens(const at::Tensor& left, const at::Tensor& right) {
+    return has_layer_kernels(left) && left.numel() > 0 && right.numel() > 0;
   }
 };
 

@@ -1,10 +1,11 @@
-// tilewave::_projection: a linear layer with a float32 weight, under autocast.
+// tilewave::_projection: a 16-bit linear layer, whose weight may be float32 under autocast.
 //
-// The forward pass is autocast's own. Its backward pass would round both products to 16 bits, and
-// widen each in a kernel of its own. Here cuBLAS stores them in float32.
+// The forward pass is PyTorch's own. Under autocast, its backward pass would round both products to
+// 16 bits, and widen each in a kernel of its own. Here cuBLAS stores them in float32.
 //
-// Layers that read the same input share its 16-bit copy. Their node must have one result: PyTorch's
-// zero-bubble schedules add up all the gradients that arrive at a node with a weight.
+// Layers that read the same input share its 16-bit copy, and its gradient (shared_gradient.h). Each
+// has a node with one result: PyTorch's zero-bubble schedules add up all the gradients that arrive
+// at a node with a weight.
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/linear.h>
@@ -13,7 +14,9 @@
 #include <tuple>
 #include <vector>
 
+#include "common/node_id.h"
 #include "layers/products.h"
+#include "layers/shared_gradient.h"
 
 namespace tilewave::binding {
 namespace {
@@ -36,14 +39,17 @@ struct NarrowOperands {
 // Its forward pass only saves, and the product follows. So a checkpoint's recomputation, which
 // stops at the last tensor that is saved, leaves out a block's last product as it does in PyTorch.
 struct Projection : torch::autograd::Function<Projection> {
-  enum Input : std::uint8_t { kX, kWeight, kBias, kInputs = kBias + 2 };
+  enum Input : std::uint8_t { kX, kWeight, kBias, kInputs = kBias + 3 };
 
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight,
-                            const OptionalTensor& bias, const NarrowOperands& narrow) {
+                            const OptionalTensor& bias, const NarrowOperands& narrow,
+                            bool is_shared) {
     context->save_for_backward({weight.requires_grad() ? narrow.x : at::Tensor(),
                                 x.requires_grad() ? narrow.weight : at::Tensor()});
     context->saved_data["has_bias"] = bias.has_value();
     context->saved_data["is_wide"] = x.scalar_type() == at::kFloat;
+    context->saved_data["has_wide_weight"] = weight.scalar_type() == at::kFloat;
+    context->saved_data["is_shared"] = is_shared;
     return stand_in(sizes_with_width(x, weight.size(0)), narrow.weight);
   }
 
@@ -55,14 +61,24 @@ struct Projection : torch::autograd::Function<Projection> {
     const at::Tensor dy = as_matrix(grads[0]), x = as_matrix(saved[0]);
     const at::Tensor& weight = saved[1];
     const bool is_plain = is_plain_backward(dy);
-    if (!is_plain && has_layer_kernels(dy)) layers_handed_back.add();
+    const bool has_wide_weight = data["has_wide_weight"].toBool();
+    if (!is_plain && has_wide_weight && has_layer_kernels(dy)) layers_handed_back.add();
 
     if (weight.defined() && context->needs_input_grad(kX)) {
+      const bool shares =
+          is_plain && data["is_shared"].toBool() && !is_in_compiled_autograd<Projection>();
+      const at::Tensor earlier = shares ? shared_gradient::find() : at::Tensor();
       const GradientProduct product{.is_plain = is_plain, .is_wide = data["is_wide"].toBool()};
-      results[kX] = product(dy, weight).view(sizes_with_width(grads[0], weight.size(1)));
+      if (earlier.defined()) {
+        product.add_to(as_matrix(earlier), dy, weight);
+      } else {
+        results[kX] = product(dy, weight).view(sizes_with_width(grads[0], weight.size(1)));
+        if (shares) shared_gradient::begin(results[kX]);
+      }
     }
     if (x.defined() && context->needs_input_grad(kWeight)) {
-      results[kWeight] = GradientProduct{.is_plain = is_plain, .is_wide = true}(dy.t(), x);
+      results[kWeight] =
+          GradientProduct{.is_plain = is_plain, .is_wide = has_wide_weight}(dy.t(), x);
     }
     if (data["has_bias"].toBool() && context->needs_input_grad(kBias)) {
       results[kBias] = grads[0];  // Autograd sums it to the bias's shape.
@@ -87,17 +103,18 @@ at::Tensor product_for(const at::Tensor& result, const NarrowOperands& narrow) {
   return out;
 }
 
-// `narrow_x` is the second result of an earlier call with the same x.
+// `narrow_x` is the second result of an earlier call with the same x. If `is_shared`, x is an alias
+// that only such calls read.
 OutAndNarrow projection(const at::Tensor& x, const OptionalTensor& narrow_x,
-                        const at::Tensor& weight, const OptionalTensor& bias,
-                        at::ScalarType dtype) {
+                        const at::Tensor& weight, const OptionalTensor& bias, at::ScalarType dtype,
+                        bool is_shared) {
   // Of an input that is not contiguous, PyTorch saves a copy, and the program may rely on that.
   if (!is_dense(narrow_x.value_or(x)) || x.dim() < 2 || !is_strided(weight) || weight.dim() != 2 ||
       (bias && (!is_dense(*bias) || bias->dim() != 1)) ||
       (x.scalar_type() != at::kFloat && x.scalar_type() != dtype)) {
     return {at::linear(narrow_x.value_or(x), weight, bias), narrow_x.value_or(at::Tensor())};
   }
-  serves_forward(x);
+  if (weight.scalar_type() == at::kFloat) serves_forward(x);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const auto cast = [&](const auto& tensor) {
     return at::autocast::cached_cast(dtype, tensor, x.device().type());
@@ -105,15 +122,15 @@ OutAndNarrow projection(const at::Tensor& x, const OptionalTensor& narrow_x,
   const NarrowOperands narrow{.x = narrow_x ? *narrow_x : cast(x),
                               .weight = cast(weight),
                               .bias = cast(bias.value_or(at::Tensor()))};
-  return {product_for(Projection::apply(x, weight, bias, narrow), narrow), narrow.x};
+  return {product_for(Projection::apply(x, weight, bias, narrow, is_shared), narrow), narrow.x};
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(tilewave, library) {
   library.def(
-      "_projection(Tensor x, Tensor? narrow_x, Tensor weight, Tensor? bias, ScalarType dtype) "
-      "-> (Tensor, Tensor)",
+      "_projection(Tensor x, Tensor? narrow_x, Tensor weight, Tensor? bias, ScalarType dtype, "
+      "bool is_shared) -> (Tensor, Tensor)",
       &projection);
 }
 
