@@ -30,6 +30,7 @@ int width_for(std::int64_t columns, int at_once) {
 // The tiles of rows @ weights.
 struct ByRows {
   static constexpr bool kHasIdleConsumers = true;  // In an expert's last tile, half of the time.
+  static constexpr bool kReadsTables = true;
 
   const Group* totals;
   const Group* group_of_tile;
@@ -52,7 +53,7 @@ struct ByRows {
 
 // The tiles of left.T @ right. Each expert's are those of a dense GEMM, whose k is its rows.
 struct OverRows {
-  static constexpr bool kHasIdleConsumers = false;
+  static constexpr bool kHasIdleConsumers = false, kReadsTables = true;
 
   const Group* groups;
   int experts;

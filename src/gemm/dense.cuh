@@ -13,7 +13,7 @@ namespace tilewave::gemm_kernel {
 
 // The tiles of a dense GEMM, for DynamicScheduler.
 struct DenseWork {
-  static constexpr bool kHasIdleConsumers = false;
+  static constexpr bool kHasIdleConsumers = false, kReadsTables = false;
 
   KSplit split;
   PartialSums partial_sums;

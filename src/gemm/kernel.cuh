@@ -56,8 +56,16 @@ __device__ __forceinline__ void produce(const Params<C, S, E>& params, Shared<C,
   constexpr int kStages = Shared<C, S, E>::kStages;
   static_assert(kStages >= 2 && kStages <= S::kMaxStages);
   sm90::Stage<kStages> stage;
+  // Placing the first tile takes almost 1 us, in which the previous kernel can drain.
+  bool has_waited = S::reads_global_memory(params.scheduler);
+  if (has_waited) sm90::wait_for_previous_kernel(/*next_may_start=*/false);
   for (S scheduler(params.scheduler, shared.scheduler); scheduler.has_tile(); scheduler.advance()) {
     const TileWork work = scheduler.work();
+    if (!has_waited) {
+      shared.work[stage.index] = work;  // Or the compiler could compute it after the wait.
+      sm90::wait_for_previous_kernel(/*next_may_start=*/false);
+      has_waited = true;
+    }
 #pragma unroll 1
     for (int step = 0; step < work.steps; ++step, stage.advance()) {
       if (step == work.steps - 1) scheduler.prefetch();
@@ -150,7 +158,7 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kGemmClusterBloc
   }
   sm90::publish_barriers_to_cluster();
   // A next kernel that started early would take the SMs that were left free.
-  sm90::wait_for_previous_kernel(!params.leaves_sms);
+  if (warp != 0) sm90::wait_for_previous_kernel(!params.leaves_sms);
 
   if (warp < 4) {
     sm90::shrink_registers<40>();

@@ -121,24 +121,32 @@ __device__ __forceinline__ int read_count_if(bool wanted, const int* counter) {
   return count;
 }
 
-// The same, and this thread then sees all that came before the count was raised.
+// Raises the count that it returns by one. This orders nothing.
+__device__ __forceinline__ int exchange_count_if(bool wanted, int* counter) {
+  int count = 0;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p atom.relaxed.gpu.global.add.s32 %0, [%2], 1; }"
+      : "+r"(count)
+      : "r"(static_cast<int>(wanted)), "l"(counter)
+      : "memory");
+  return count;
+}
+
+// Adds to a count, and releases the writes that this thread has made or seen.
+__device__ __forceinline__ void release_count_if(bool wanted, int* counter, int amount) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.release.gpu.global.add.s32 [%1], %2; }"
+               :
+               : "r"(static_cast<int>(wanted)), "l"(counter), "r"(amount)
+               : "memory");
+}
+
+// Reads a count. This thread then sees all that was released with it.
 __device__ __forceinline__ int acquire_count_if(bool wanted, const int* counter) {
   int count = 0;
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.acquire.gpu.global.s32 %0, [%2]; }"
                : "+r"(count)
                : "r"(static_cast<int>(wanted)), "l"(counter)
                : "memory");
-  return count;
-}
-
-// Likewise, but it also releases this thread's writes, and raises the count that it returns by one.
-__device__ __forceinline__ int exchange_count_if(bool wanted, int* counter) {
-  int count = 0;
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p atom.acq_rel.gpu.global.add.s32 %0, [%2], 1; }"
-      : "+r"(count)
-      : "r"(static_cast<int>(wanted)), "l"(counter)
-      : "memory");
   return count;
 }
 

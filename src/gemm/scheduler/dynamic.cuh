@@ -48,6 +48,11 @@ class DynamicScheduler {
     }
   }
 
+  // Whether it does so before its first prefetch().
+  static __device__ __forceinline__ bool reads_global_memory(const Params& params) {
+    return Work::kReadsTables || params.work.tickets().draws_first;
+  }
+
   __device__ __forceinline__ DynamicScheduler(const Params& params, Shared& shared)
       : params_(params), shared_(shared), tickets_(params.work.tickets()) {
     if (params.counter == nullptr || !tickets_.draws_first) return;

@@ -1,8 +1,9 @@
 // Adds up the parts of a tile that is split along k: see k_split.h.
 //
-// No block waits for another. A consumer that ends its part leaves its accumulator in the
-// workspace, and counts itself. The one that finds all others counted adds theirs to its own, and
-// runs the epilogue. It takes them in the order of k, so the bits do not depend on who that is.
+// A consumer that ends its part counts itself. Unless it is the last, it leaves its accumulator in
+// the workspace, and counts that too. The last one adds the others' to its own, and runs the
+// epilogue. It takes them in the order of k, so the bits do not depend on who that is. It waits
+// only for stores that have begun, and so never for a block that has no SM.
 #pragma once
 
 #include "gemm/config.cuh"
@@ -12,6 +13,8 @@ namespace tilewave::gemm_kernel {
 
 struct PartialSums {
   static constexpr int kConsumersOfPair = kGemmClusterBlocks * kConsumers;
+  static constexpr int kStored =
+      256;  // A counter has so many for each stored part, and 1 for each.
 
   float4* sums;
   int* counters;  // One for each consumer of each split pair. They are 0, and are left at 0.
@@ -31,23 +34,31 @@ struct PartialSums {
              thread;
     };
     // The barrier also passes on to every thread what the first one has acquired.
-    const auto has_all_others = [&](int count) {
+    const auto says_first_thread = [&](bool answer) {
       return sm90::uniform<int>(
-          sm90::named_barrier_any<kThreads>(1 + consumer, count == parts - 1));
+          sm90::named_barrier_any<kThreads>(1 + consumer, thread == 0 && answer));
     };
+    const bool is_last =
+        says_first_thread(sm90::exchange_count_if(thread == 0, counter) % kStored == parts - 1);
 
     // The first two terms have the same sum in either order, so either may stay in registers.
-    const bool stays = own < 2;
-    if (!stays || !has_all_others(sm90::acquire_count_if(thread == 0, counter))) {
+    const bool stays = is_last && own < 2;
+    if (!stays) {
       float4* const target = sums_of(own);
 #pragma unroll
       for (int i = 0; i < kFours; ++i) {
         const float* four = accumulator.values + (4 * i);
         __stcg(target + (i * kThreads), {four[0], four[1], four[2], four[3]});
       }
-      sm90::named_barrier_wait<kThreads>(1 + consumer);
-      if (!has_all_others(sm90::exchange_count_if(thread == 0, counter))) return false;
     }
+    if (!is_last) {
+      sm90::named_barrier_wait<kThreads>(1 + consumer);
+      sm90::release_count_if(thread == 0, counter, kStored);
+      return false;
+    }
+    sm90::spin_until([&] {
+      return says_first_thread(sm90::acquire_count_if(thread == 0, counter) / kStored == parts - 1);
+    });
     *counter = 0;
 
     if (!stays) {
