@@ -56,7 +56,7 @@ struct OperandTile {
 
   // With `is_alone`, the other blocks need another tile, and this one loads every share for itself.
   __device__ __forceinline__ void load(const sm90::MatrixMap& source, int matrix, int origin, int k,
-                                       sm90::Barrier& filled, bool is_alone = false) {
+                                       sm90::Barrier& filled, bool is_alone) {
     if (kBlocks > 1 && !is_alone) {
       return load_share<kBlocks>(sm90::block_in_cluster(), source, matrix, origin, k, filled);
     }
@@ -90,7 +90,7 @@ struct OperandTile {
   }
 };
 
-// The operand of which both blocks of a cluster need the same tile.
+// The operand of which both blocks of a cluster need the same tile. In an odd row, that is a.
 enum class Shares : bool { kA, kB };
 
 // One a and one b.
@@ -98,8 +98,7 @@ template <class Element, int kTileColumns, bool kAKMajor, bool kBKMajor,
           Shares kShares = Shares::kB>
 struct Config {
   using T = Element;
-  using TileA =
-      OperandTile<T, kGemmTileRows, kAKMajor, kShares == Shares::kA ? kGemmClusterBlocks : 1>;
+  using TileA = OperandTile<T, kGemmTileRows, kAKMajor, kGemmClusterBlocks>;
   using TileB =
       OperandTile<T, kTileColumns, kBKMajor, kShares == Shares::kB ? kGemmClusterBlocks : 1>;
   static constexpr int kColumns = kTileColumns;
@@ -121,9 +120,10 @@ struct Config {
 
   static __device__ __forceinline__ void load(const Params& params, const GemmTile& tile, int step,
                                               TileA& a, TileB& b, sm90::Barrier& filled) {
-    a.load(params.a, 0, tile.a_row, step * kTileK, filled);
+    const bool shares_a = kShares == Shares::kA || tile.is_in_odd_row;
+    a.load(params.a, 0, tile.a_row, step * kTileK, filled, /*is_alone=*/!shares_a);
     b.load(params.b, tile.matrix, tile.column_tile * kColumns, step * kTileK, filled,
-           tile.is_in_odd_row);
+           /*is_alone=*/shares_a);
   }
 };
 

@@ -44,6 +44,20 @@ constexpr int choose_tile_columns(std::int64_t pair_rows, std::int64_t n, int cl
   });
 }
 
+// In percent of a wide tile's k-step. A line that is not aligned to 128 bytes takes TMA longer, and
+// the loads of a narrow tile then set the pace.
+constexpr int step_cost(const Product& product, int columns) {
+  const auto line_cost = [](const MatrixView& view, int tile_offset) {
+    const std::int64_t stride = view.row_stride == 1 ? view.column_stride : view.row_stride;
+    return stride % 64 == 0 && tile_offset % 64 == 0 ? 26 : 35;
+  };
+  const int of_b = product.b.row_stride == 1
+                       ? columns * line_cost(product.b, 0)
+                       : ceil_div(columns, 64) * 64 * line_cost(product.b, columns);
+  const int loads = (kGemmTileRows * line_cost(product.a, 0)) + (of_b / kGemmClusterBlocks);
+  return std::max(wave_cost(columns), loads / 100);
+}
+
 struct Candidate {
   int columns;
   KSplit split;
@@ -52,16 +66,16 @@ struct Candidate {
 
 // Cuts each of the last wave's pairs into so many equal parts, each of which gets a cluster. With
 // `has_rest`, the clusters that are left over share one more part of each, which is shorter.
-constexpr std::optional<Candidate> candidate(int columns, int pairs, int steps, int clusters,
-                                             int equal_parts, bool has_rest) {
+constexpr std::optional<Candidate> candidate(int columns, int step_cost, int pairs, int steps,
+                                             int clusters, int equal_parts, bool has_rest) {
   // The epilogue, and storing or loading a part's accumulator, in the tile's own k-steps. The wait
-  // for the other parts is the same at any width. These fit 700 timings on an H200 to 7%.
-  constexpr int kEpilogueSteps = 1, kPartialSumSteps = 2, kMeetingCost = 600;
+  // for the other parts is the same at any width. On 240 random sizes on an H200, the choices
+  // by these costs are a mean 1% from the best.
+  constexpr int kEpilogueSteps = 1, kPartialSumSteps = 3, kMeetingCost = 350;
   const int parts = equal_parts + (has_rest ? 1 : 0);
   const std::int64_t pair_steps = steps + kEpilogueSteps;
   if (parts == 1) {
-    return Candidate{
-        columns, {steps, pairs}, ceil_div(pairs, clusters) * pair_steps * wave_cost(columns)};
+    return Candidate{columns, {steps, pairs}, ceil_div(pairs, clusters) * pair_steps * step_cost};
   }
   const int last = pairs % clusters, spare = clusters - (equal_parts * last);
   if (last == 0 || last > KSplit::kMostPairs || spare < (has_rest ? 1 : 0)) return std::nullopt;
@@ -70,13 +84,13 @@ constexpr std::optional<Candidate> candidate(int columns, int pairs, int steps, 
       has_rest ? ceil_div(turns * (pair_steps + kPartialSumSteps), 1 + (turns * equal_parts))
                : ceil_div(steps, equal_parts));
   if (part_steps * (parts - 1) >= steps) return std::nullopt;
-  // The part that ends last loads all others. It stores its own first unless it knows that it is.
+  // The part that ends last loads all others, once they are stored. A shorter one is by then.
   const int moves = parts == 2 && has_rest ? 1 : parts;
-  const std::int64_t longest =
-      (pairs / clusters * pair_steps) + part_steps + kEpilogueSteps + (moves * kPartialSumSteps);
-  return Candidate{columns,
-                   {steps, pairs - last, last, parts, part_steps},
-                   (longest * wave_cost(columns)) + kMeetingCost};
+  const std::int64_t longest = (pairs / clusters * pair_steps) + part_steps + kEpilogueSteps;
+  return Candidate{
+      columns,
+      {steps, pairs - last, last, parts, part_steps},
+      (longest * step_cost) + (moves * kPartialSumSteps * wave_cost(columns)) + kMeetingCost};
 }
 
 struct Tiling {
@@ -119,7 +133,8 @@ inline Tiling choose_tiling(const Product& product, std::span<const RowRun> runs
     const int most =
         may_split ? std::min(clusters / std::max(pairs % clusters, 1), kMostEqualParts) : 1;
     for (int way = 0; way < (may_split ? 2 * most : 1); ++way) {
-      const auto next = candidate(columns, pairs, steps, clusters, 1 + (way / 2), way % 2 == 1);
+      const auto next = candidate(columns, step_cost(product, columns), pairs, steps, clusters,
+                                  1 + (way / 2), way % 2 == 1);
       if (next && next->cost < best.cost) best = *next;
     }
   }

@@ -155,7 +155,7 @@ struct SideBySide : Config<T, kWideTileColumns, true, kBKMajor> {
       b.template load_share<kReceivers>(half, params.b[half], 0, (tile.column_tile - half) * kHalf,
                                         step * kTileK, filled);
     };
-    a.load(params.a, 0, tile.a_row, step * kTileK, filled);
+    a.load(params.a, 0, tile.a_row, step * kTileK, filled, /*is_alone=*/!tile.is_in_odd_row);
     if (tile.is_in_odd_row) {
       for (const int half : {0, 1}) load_half.template operator()<1>(half);
     } else {

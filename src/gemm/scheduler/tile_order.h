@@ -27,7 +27,7 @@ struct GemmTile {
   int column_tile;
   int band;
   int matrix = 0;              // Which one, where b or the output is a stack of matrices.
-  bool is_in_odd_row = false;  // The other block then needs other columns of b.
+  bool is_in_odd_row = false;  // The other block then has the same rows, and other columns.
 };
 
 // What a block computes at a time: a tile's sum over some k-steps, or over all.

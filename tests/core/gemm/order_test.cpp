@@ -111,7 +111,8 @@ TEST(GemmOrder, AWholeProductHasEachTileOnceAndAtMostOneIdleBlock) {
     for (int ticket = 0; ticket < order.tickets(); ++ticket) {
       const std::array pair{order.tile(ticket, 0), order.tile(ticket, 1)};
       ASSERT_EQ(pair[0].is_in_odd_row, pair[1].is_in_odd_row);
-      ASSERT_TRUE(pair[0].is_in_odd_row || pair[0].column_tile == pair[1].column_tile);
+      ASSERT_TRUE(pair[0].is_in_odd_row ? pair[0].a_row == pair[1].a_row
+                                        : pair[0].column_tile == pair[1].column_tile);
       for (const GemmTile& tile : pair) {
         // Some epilogues know an idle tile only by its place.
         const bool is_inside = tile.out_row < rows && tile.column_tile < column_tiles;
@@ -216,6 +217,15 @@ TEST(GemmTuning, ASplitTakesEveryStepOfEveryPairOnceAndInOrder) {
     splits += split.pairs > 0 ? 1 : 0;
   }
   EXPECT_GT(splits, 100);
+}
+
+TEST(GemmTuning, LinesThatAreNotAlignedSlowOnlyNarrowTiles) {
+  const auto cost = [](int stride, int columns) {
+    return step_cost({.a = {.row_stride = stride}, .b = {.row_stride = 1, .column_stride = stride}},
+                     columns);
+  };
+  EXPECT_EQ(cost(4104, kWideTileColumns), cost(4096, kWideTileColumns));
+  EXPECT_GT(cost(4104, kNarrowTileColumns), cost(4096, kNarrowTileColumns));
 }
 
 TEST(GemmTuning, LargeProductsGetWideTilesAndSmallOnesNarrow) {
