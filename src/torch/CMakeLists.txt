@@ -55,6 +55,7 @@ set(meter_sources
   meter/formulas/products.cpp
   meter/formulas/recurrent.cpp
   meter/labels.cpp
+  meter/named_masks.cpp
   meter/optimizers.cpp
   meter/pairs.cpp
   meter/python_calls.cpp

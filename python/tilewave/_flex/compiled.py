@@ -65,6 +65,8 @@ def _define(name: str, tensors: str, results: str, run: Callable[..., Any]) -> N
     count = tensors.count("Tensor")
 
     def real(*args: Any) -> Any:
+        if not args[count]:  # With no lists it takes no name, and a later call would get its one.
+            Recorder.drop_mask_names()
         with torch.no_grad():
             return run(*args[:count], *_mask_and_options(*args[count:]))
 

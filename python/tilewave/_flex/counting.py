@@ -25,7 +25,7 @@ def record(
 ) -> None:
     """Calls with the same `identity` share a count. A `mask` that is unknown gives a bound."""
     q, k, _ = inputs
-    pairs = _Pairs(identity[0], f"{identity[1]} {q.shape[:3]} {k.size(2)}")
+    pairs = _Pairs(identity[0], f"{identity[1]} {q.shape[:3]} {k.size(2)}", q, is_backward)
     if mask is not None and q.numel() and k.numel() and pairs.is_wanted(q):
         with torch.no_grad():
             pairs.set(_visible_pairs(mask, q, k, follows_lists=is_fused))

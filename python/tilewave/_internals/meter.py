@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -75,6 +76,16 @@ def source_of(graph: Any) -> str:
     return str(graph.source_code)
 
 
+def post_grad_text(graph: Any) -> str:
+    """Of a `compiled_graph`, or "". test_compiled_layers_count_each_mask_once"""
+    return getattr(graph, "inductor_post_grad_graph_str", None) or ""
+
+
+def written_inputs(graph: Any) -> list[int]:
+    """The places of those of a `compiled_graph`. test_a_mask_that_the_graph_changes"""
+    return list(graph.mutated_input_idxs)
+
+
 def is_graph_recording(event: Any) -> bool:
     """Whether such a callback tells of the capture of a CUDA graph, and not of a compilation."""
     return event.callback_trigger is _recording.get()
@@ -95,6 +106,19 @@ def overloads_of(op: Any) -> list[Any]:
     if isinstance(op, _Packet.get()):
         return [getattr(op, name) for name in op.overloads()]
     return [op] if isinstance(op, _Overload.get()) else []
+
+
+def overload_named(name: str) -> Any:
+    """That of a name such as "aten.where.self", or None."""
+    try:
+        return attrgetter(name)(torch.ops) if name.count(".") == 2 else None
+    except AttributeError:
+        return None
+
+
+def argument_names(overload: Any, *, only_written: bool = False) -> list[str]:
+    arguments = overload._schema.arguments if overload is not None else ()
+    return [each.name for each in arguments if each.is_write or not only_written]
 
 
 def has_own_kernels(name: str) -> bool:

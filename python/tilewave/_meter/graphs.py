@@ -69,6 +69,7 @@ class Graphs:
         original(graph)
         if (tally := self._tallies.get(graph)) is None:
             Recorder.forget_counts()
+            Recorder.drop_mask_names()
             name_call(UNKNOWN_REPLAY)
         else:
             tally.replay()

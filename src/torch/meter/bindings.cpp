@@ -16,6 +16,7 @@
 #include "meter/counter.h"
 #include "meter/foreign.h"
 #include "meter/labels.h"
+#include "meter/named_masks.h"
 #include "meter/optimizers.h"
 #include "meter/pairs.h"
 #include "meter/python_stack.h"
@@ -110,11 +111,17 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
       .def_static("mark_ignoring", &mark<&ThreadMarks::ignoring>)
       .def_static("is_recording", &is_to_be_recorded)
       .def_static("forget_counts", &forget_counts)
+      .def_static("forget_counts_of",
+                  [](const std::vector<at::Tensor>& tensors) {
+                    for (const at::Tensor& tensor : tensors) forget_counts_of(tensor);
+                  })
+      .def_static("name_masks", &name_masks)
+      .def_static("drop_mask_names", &drop_mask_names)
       .def_static("displaced_operators", &displaced_operators)
       .def_static("record_uncounted", &record_foreign_call)
       .def_static("record_products", &record_foreign_products);
   library.class_<BlockMaskPairs>("BlockMaskPairs")
-      .def(torch::init<std::vector<at::Tensor>, std::string>())
+      .def(torch::init<std::vector<at::Tensor>, std::string, at::Tensor, bool>())
       .def("is_wanted", &BlockMaskPairs::is_wanted)
       .def("set", &BlockMaskPairs::set)
       .def("record", &BlockMaskPairs::record);

@@ -9,6 +9,7 @@
 #include "meter/attribution.h"
 #include "meter/counter.h"
 #include "meter/formulas/formulas.h"
+#include "meter/named_masks.h"
 #include "meter/pairs.h"
 
 namespace tilewave::binding::meter {
@@ -35,9 +36,11 @@ void record_foreign_products(const std::string& name, const at::Tensor& operand,
   attribute_and_record(std::move(entry));
 }
 
-BlockMaskPairs::BlockMaskPairs(const std::vector<at::Tensor>& tensors, std::string text) {
-  if (tensors.empty()) return;
-  count_ = state_.emplace(tensors, std::vector<std::int64_t>(), std::move(text)).find();
+BlockMaskPairs::BlockMaskPairs(const std::vector<at::Tensor>& tensors, std::string text,
+                               const at::Tensor& q, bool is_backward) {
+  if (!is_backward) states_ = take_named_mask(q.device(), {}, text);
+  if (!tensors.empty()) states_.push_back(MaskState(tensors, {}, std::move(text)));
+  count_ = find_count(states_);
 }
 
 bool BlockMaskPairs::is_wanted(const at::Tensor& q) const {
@@ -46,7 +49,7 @@ bool BlockMaskPairs::is_wanted(const at::Tensor& q) const {
 
 void BlockMaskPairs::set(const at::Tensor& count) {
   count_ = DeviceValues::of({count});
-  if (state_) state_->keep(count_);
+  keep_count(states_, count_);
 }
 
 void BlockMaskPairs::record(const std::vector<at::Tensor>& inputs, bool is_backward, bool is_masked,

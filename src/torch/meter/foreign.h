@@ -5,7 +5,6 @@
 #include <ATen/core/ivalue.h>
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,8 +22,10 @@ void record_foreign_products(const std::string& name, const at::Tensor& operand,
 // The pairs that a block mask lets through, in all heads.
 class BlockMaskPairs final : public torch::CustomClassHolder {
  public:
-  // The count is shared among calls with the same arguments, unless `tensors` is empty.
-  BlockMaskPairs(const std::vector<at::Tensor>& tensors, std::string text);
+  // The count is shared among calls with the same `text` that have the same `tensors`, if any, or
+  // are forward calls whose masks have one name.
+  BlockMaskPairs(const std::vector<at::Tensor>& tensors, std::string text, const at::Tensor& q,
+                 bool is_backward);
 
   bool is_wanted(const at::Tensor& q) const;
 
@@ -36,7 +37,7 @@ class BlockMaskPairs final : public torch::CustomClassHolder {
               bool skips_hidden) const;
 
  private:
-  std::optional<MaskState> state_;
+  MaskStates states_;
   DeviceValues count_;
 };
 

@@ -9,8 +9,10 @@
 #include <cstdint>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "common/tensors.h"
+#include "meter/named_masks.h"
 #include "meter/shared_counts.h"
 #include "meter/unobserved.h"
 
@@ -106,19 +108,36 @@ DeviceValues count_anew(const at::Tensor& mask, const AttentionSizes& sizes) {
   return DeviceValues::of({repeats == 1 ? count : count.mul_(repeats)});
 }
 
-}  // namespace
+std::vector<std::int64_t> numbers_of(const AttentionSizes& sizes) {
+  const auto& [left, right, bottom_right] = sizes.band;
+  return {sizes.heads,       sizes.q_len,        sizes.kv_len,
+          left.value_or(-1), right.value_or(-1), bottom_right ? 1 : 0};
+}
 
-DeviceValues count_visible(const at::Tensor& mask, const AttentionSizes& sizes, Reuse reuse,
-                           const at::Tensor& query) {
-  const Band& band = sizes.band;
-  const MaskState state(query.defined() ? Tensors{mask, query} : Tensors{mask},
-                        {sizes.heads, sizes.q_len, sizes.kv_len, band.left.value_or(-1),
-                         band.right.value_or(-1), band.bottom_right ? 1 : 0});
-  DeviceValues count = reuse == Reuse::kAllowed ? state.find() : DeviceValues();
+DeviceValues count_once(const at::Tensor& mask, const AttentionSizes& sizes,
+                        const MaskStates& states) {
+  DeviceValues count = find_count(states);
   if (!count) {
     count = count_anew(mask, sizes);
-    state.keep(count);
+    keep_count(states, count);
   }
+  return count;
+}
+
+}  // namespace
+
+DeviceValues count_visible(const at::Tensor& mask, const AttentionSizes& sizes) {
+  return count_once(mask, sizes, {MaskState({mask}, numbers_of(sizes))});
+}
+
+DeviceValues count_for_operator(const at::Tensor& mask, const at::Tensor& query,
+                                const AttentionSizes& sizes, bool is_forward) {
+  const std::vector<std::int64_t> numbers = numbers_of(sizes);
+  // Inductor refills its buffers with no change of version, but not those that it has saved.
+  const MaskState saved({mask, query}, numbers);
+  if (!is_forward) return count_once(mask, sizes, {saved});
+  DeviceValues count = count_once(mask, sizes, take_named_mask(query.device(), numbers));
+  saved.keep(count);
   return count;
 }
 

@@ -3,7 +3,6 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <cstdint>
 #include <functional>
 
 #include "meter/device_values.h"
@@ -11,12 +10,13 @@
 
 namespace tilewave::binding::meter {
 
-enum class Reuse : std::uint8_t { kAllowed, kForbidden };
-
 // One value, for all heads. The mask is boolean, additive, or the kernels' summary of one.
-// An earlier count is reused only if it was for the same `query` too, if that is given.
-DeviceValues count_visible(const at::Tensor& mask, const AttentionSizes& sizes, Reuse reuse,
-                           const at::Tensor& query = {});
+DeviceValues count_visible(const at::Tensor& mask, const AttentionSizes& sizes);
+
+// The same for an operator that compiled code may have called. Forward calls share a count only if
+// their mask has a name, and a backward call takes that of the forward call with its `query`.
+DeviceValues count_for_operator(const at::Tensor& mask, const at::Tensor& query,
+                                const AttentionSizes& sizes, bool is_forward);
 
 // Makes an entry's useful work follow such a count, and its executed work too if its kernel skips
 // hidden pairs.

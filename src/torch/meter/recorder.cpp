@@ -8,6 +8,7 @@
 
 #include "common/state_lock.h"
 #include "meter/metering.h"
+#include "meter/named_masks.h"
 #include "meter/shared_counts.h"
 #include "meter/streams.h"
 
@@ -80,6 +81,7 @@ void Recorder::record(const Entry& entry) {
 
 void Recorder::replay(const Tally& graph) {
   forget_counts();
+  drop_mask_names();  // It may be a part of Inductor's graph, whose calls have then taken none.
   const Tally once = graph.replayed();
   const std::scoped_lock lock(state_mutex);
   for (Recorder* recorder : recorders()) {

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/function.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <deque>
@@ -44,6 +45,13 @@ MaskState::MaskState(const std::vector<at::Tensor>& tensors, std::vector<std::in
   if (!tensors.empty()) numbers_.push_back(is_capturing(tensors[0].device()) ? 1 : 0);
 }
 
+void MaskState::add_call(c10::Device device, const std::vector<std::int64_t>& numbers,
+                         const std::string& text) {
+  numbers_.insert(numbers_.end(), numbers.begin(), numbers.end());
+  numbers_.push_back(is_capturing(device) ? 1 : 0);
+  text_ += text;
+}
+
 DeviceValues MaskState::find() const {
   if (!torch::autograd::get_current_node() && has_run_backward.exchange(false)) forget_counts();
   if (!has_versions_) return {};
@@ -61,13 +69,37 @@ void MaskState::keep(const DeviceValues& count) const {
   if (known_counts().size() > kMostMasks) known_counts().pop_back();
 }
 
+bool MaskState::reads(const c10::StorageImpl* storage) const {
+  return std::ranges::any_of(storages_,
+                             [&](const auto& own) { return own._unsafe_get_target() == storage; });
+}
+
 bool MaskState::is_same(const MaskState& other) const {
   return storages_ == other.storages_ && numbers_ == other.numbers_ && text_ == other.text_;
+}
+
+DeviceValues find_count(const MaskStates& states) {
+  for (const MaskState& state : states) {
+    if (DeviceValues count = state.find()) return count;
+  }
+  return {};
+}
+
+void keep_count(const MaskStates& states, const DeviceValues& count) {
+  for (const MaskState& state : states) state.keep(count);
 }
 
 void forget_counts() {
   const std::scoped_lock lock(state_mutex);
   known_counts().clear();
+}
+
+void forget_counts_of(const at::TensorBase& tensor) {
+  if (!tensor.has_storage()) return;
+  const c10::StorageImpl* const storage =
+      tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  const std::scoped_lock lock(state_mutex);
+  std::erase_if(known_counts(), [&](const auto& known) { return known.first.reads(storage); });
 }
 
 void note_backward_pass() { has_run_backward.store(true, std::memory_order_relaxed); }

@@ -20,9 +20,15 @@ class MaskState {
   MaskState(const std::vector<at::Tensor>& tensors, std::vector<std::int64_t> numbers,
             std::string text = {});
 
+  // For a state that was taken before the call, and perhaps before a capture began.
+  void add_call(c10::Device device, const std::vector<std::int64_t>& numbers,
+                const std::string& text);
+
   // Empty if it has not been counted.
   DeviceValues find() const;
   void keep(const DeviceValues& count) const;
+
+  bool reads(const c10::StorageImpl* storage) const;
 
  private:
   bool is_same(const MaskState& other) const;
@@ -34,7 +40,15 @@ class MaskState {
   bool has_versions_ = true;
 };
 
+// Several ways to know one mask.
+using MaskStates = std::vector<MaskState>;
+
+DeviceValues find_count(const MaskStates& states);
+void keep_count(const MaskStates& states, const DeviceValues& count);
+
 void forget_counts();
+// Of those that depend on this tensor's storage.
+void forget_counts_of(const at::TensorBase& tensor);
 void note_backward_pass();
 
 }  // namespace tilewave::binding::meter

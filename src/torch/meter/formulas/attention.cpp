@@ -109,9 +109,9 @@ Entry attention(const Arguments& arguments) {
   } else if (mask.defined()) {
     const Work per_pair = work_per_pair(kPassWork, sizes);
     if (kConvention.skips_hidden) entry.executed_per_pair = per_pair.executed;
-    // Inductor refills its buffers with no change of version, but not those that it has saved.
-    const Reuse reuse = entry.is_forward_op ? Reuse::kForbidden : Reuse::kAllowed;
-    depend_on_pairs(entry, per_pair.useful, [=] { return count_visible(mask, sizes, reuse, q); });
+    const bool is_forward = entry.is_forward_op;
+    depend_on_pairs(entry, per_pair.useful,
+                    [=] { return count_for_operator(mask, q, sizes, is_forward); });
   }
   return entry;
 }
