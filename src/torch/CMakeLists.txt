@@ -42,6 +42,7 @@ set(attention_sources
   override/switch.cpp
   override/varlen_ops.cpp)
 set(meter_sources
+  meter/aliases.cpp
   meter/attention_scope.cpp
   meter/attribution.cpp
   meter/bindings.cpp

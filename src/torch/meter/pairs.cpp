@@ -13,7 +13,6 @@
 
 #include "common/tensors.h"
 #include "meter/named_masks.h"
-#include "meter/shared_counts.h"
 #include "meter/unobserved.h"
 
 namespace tilewave::binding::meter {
@@ -114,8 +113,14 @@ std::vector<std::int64_t> numbers_of(const AttentionSizes& sizes) {
           left.value_or(-1), right.value_or(-1), bottom_right ? 1 : 0};
 }
 
-DeviceValues count_once(const at::Tensor& mask, const AttentionSizes& sizes,
-                        const MaskStates& states) {
+}  // namespace
+
+MaskState state_of(const at::Tensor& mask, const AttentionSizes& sizes) {
+  return {{mask}, numbers_of(sizes)};
+}
+
+DeviceValues count_visible(const at::Tensor& mask, const AttentionSizes& sizes,
+                           const MaskStates& states) {
   DeviceValues count = find_count(states);
   if (!count) {
     count = count_anew(mask, sizes);
@@ -124,19 +129,13 @@ DeviceValues count_once(const at::Tensor& mask, const AttentionSizes& sizes,
   return count;
 }
 
-}  // namespace
-
-DeviceValues count_visible(const at::Tensor& mask, const AttentionSizes& sizes) {
-  return count_once(mask, sizes, {MaskState({mask}, numbers_of(sizes))});
-}
-
 DeviceValues count_for_operator(const at::Tensor& mask, const at::Tensor& query,
                                 const AttentionSizes& sizes, bool is_forward) {
   const std::vector<std::int64_t> numbers = numbers_of(sizes);
   // Inductor refills its buffers with no change of version, but not those that it has saved.
   const MaskState saved({mask, query}, numbers);
-  if (!is_forward) return count_once(mask, sizes, {saved});
-  DeviceValues count = count_once(mask, sizes, take_named_mask(query.device(), numbers));
+  if (!is_forward) return count_visible(mask, sizes, {saved});
+  DeviceValues count = count_visible(mask, sizes, take_named_mask(query.device(), numbers));
   saved.keep(count);
   return count;
 }

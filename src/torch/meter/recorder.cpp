@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/state_lock.h"
+#include "meter/aliases.h"
 #include "meter/metering.h"
 #include "meter/named_masks.h"
 #include "meter/shared_counts.h"
@@ -29,6 +30,7 @@ std::vector<Recorder*>& recorders() {
 Recorder::Recorder(bool names_modules, const std::optional<at::Tensor>& log)
     : names_modules_(names_modules), log_(log ? std::make_shared<GraphLog>(*log) : nullptr) {
   forget_counts();
+  watch_aliases();
   if (log_) open_log(log_);
   const std::scoped_lock lock(state_mutex);
   recorders().push_back(this);

@@ -10,12 +10,13 @@
 #include <utility>
 
 #include "common/state_lock.h"
+#include "meter/aliases.h"
 #include "meter/streams.h"
 
 namespace tilewave::binding::meter {
 namespace {
 
-constexpr std::size_t kMostMasks = 256;  // Compiled code has one for each layer.
+constexpr std::size_t kMostMasks = 256;  // Compiled code has one for each layer's backward.
 
 std::atomic<bool> has_run_backward = false;
 
@@ -35,6 +36,7 @@ MaskState::MaskState(const std::vector<at::Tensor>& tensors, std::vector<std::in
     has_versions_ = !tensor.is_inference() && tensor.has_storage() &&
                     (tensor.is_cuda() || tensor.storage().resizable());
     if (!has_versions_) return;
+    has_aliases_ = has_aliases_ || may_have_aliases(tensor);
     storages_.push_back(tensor.storage().getWeakStorageImpl());
     numbers_.insert(numbers_.end(), {tensor._version(), tensor.storage_offset(), tensor.dim(),
                                      static_cast<std::int64_t>(tensor.scalar_type())});
@@ -86,7 +88,9 @@ DeviceValues find_count(const MaskStates& states) {
 }
 
 void keep_count(const MaskStates& states, const DeviceValues& count) {
-  for (const MaskState& state : states) state.keep(count);
+  for (const MaskState& state : states) {
+    if (!state.has_aliases()) state.keep(count);
+  }
 }
 
 void forget_counts() {

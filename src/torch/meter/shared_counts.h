@@ -1,7 +1,8 @@
 // Remembers the counts of the latest masks, so that one which all layers share is counted once.
 //
-// A tensor's version tells of most changes. Others, as by a kernel that is no operator, come
-// between forward passes, so all is forgotten after a step, a backward pass and a graph's replay.
+// A tensor's version tells of most changes, and aliases.h of those through `data`. Others, as by a
+// kernel that is no operator, come between forward passes, so all is forgotten after a step, a
+// backward pass and a graph's replay.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -28,6 +29,7 @@ class MaskState {
   DeviceValues find() const;
   void keep(const DeviceValues& count) const;
 
+  bool has_aliases() const { return has_aliases_; }
   bool reads(const c10::StorageImpl* storage) const;
 
  private:
@@ -38,12 +40,14 @@ class MaskState {
   std::vector<std::int64_t> numbers_;
   std::string text_;
   bool has_versions_ = true;
+  bool has_aliases_ = false;
 };
 
 // Several ways to know one mask.
 using MaskStates = std::vector<MaskState>;
 
 DeviceValues find_count(const MaskStates& states);
+// Not under a state whose tensors could be written through an alias.
 void keep_count(const MaskStates& states, const DeviceValues& count);
 
 void forget_counts();

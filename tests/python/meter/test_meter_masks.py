@@ -1,5 +1,6 @@
 """Useful attention follows the pairs that a mask lets through, however it is asked for."""
 
+import ctypes
 import random
 from contextlib import nullcontext
 from functools import partial
@@ -140,11 +141,12 @@ def test_a_refilled_mask_is_counted_again(between):
     with FlopMeter() as meter, torch.inference_mode(between == "inference"):
         mask = torch.empty(12, 12, dtype=torch.bool)
         for seen in masks:
-            # Through `data`, the mask's version does not change.
             if between == "numpy":
                 mask.numpy()[:] = seen.numpy()
+            elif between in ("backward", "step"):  # As by a kernel that is no operator.
+                ctypes.memmove(mask.data_ptr(), seen.data_ptr(), seen.nbytes)
             else:
-                (mask.data if between in ("backward", "step") else mask).copy_(seen)
+                mask.copy_(seen)
             out = sdpa(*tensors, mask)
             expected += passes_of(seen, 12, 12)[0].useful * (3 if between == "backward" else 1)
             if between == "backward":
@@ -152,6 +154,49 @@ def test_a_refilled_mask_is_counted_again(between):
             elif between == "step":
                 meter.step()
     assert meter.total() == expected
+
+
+@either_device
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize(
+    "way", ["passing", "earlier alias", "later alias", "view of alias", "set", "lent", "moved"]
+)
+def test_a_write_through_data_is_noticed(device, is_compiled, way):
+    masks = [torch.rand(64, 64, device=device) < share for share in (0.3, 0.5, 0.8)]
+    tensors, mask = inputs(64, 64, device, needs_grad=False), masks[0].clone()
+    attend = torch.compile(lambda *arguments: sdpa(*arguments)) if is_compiled else sdpa
+    alias = {"earlier alias": mask.data, "view of alias": mask.data[:]}.get(way)
+    with FlopMeter() as meter:
+        if way == "moved":  # The view keeps the number of the version's holders at two.
+            _view, alias = mask[:], masks[0].clone()
+            mask.data = alias
+        attend(*tensors, mask)
+        if way == "later alias":
+            alias = mask.data
+        elif way == "lent":
+            alias = torch.empty_like(mask)
+            alias.data = mask
+        for seen in masks[1:]:
+            if way == "set":
+                mask.data = seen
+            else:
+                (mask.data if alias is None else alias).copy_(seen)
+            attend(*tensors, mask)
+    assert meter.total() == sum(passes_of(seen, 64, 64)[0].useful for seen in masks)
+
+
+@either_device
+def test_a_mask_is_shared_again_once_its_alias_is_gone(device):
+    tensors = inputs(64, 64, device)
+    mask = additive(torch.rand(64, 64, device=device) < 0.5, tensors[0].dtype)
+    mask.untyped_storage()  # This holds the storage from now on, and is no alias.
+
+    def step():
+        mask.data.neg_().neg_()
+        return [sdpa(*tensors, mask[:]) + tensors[0].data for _ in range(3)]
+
+    with FlopMeter():
+        assert [times_counted(step) for _ in range(2)] == [1, 1]
 
 
 def test_a_selective_checkpoint_does_not_see_the_count():
