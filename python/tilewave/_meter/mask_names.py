@@ -17,45 +17,57 @@ from tilewave._meter.native import Recorder
 
 _name_masks, _drop_names = Recorder.name_masks, Recorder.drop_mask_names
 _forget_counts, _forget_counts_of = Recorder.forget_counts, Recorder.forget_counts_of
+_mark_refilling = Recorder.mark_refilling
 _FEW_INPUTS = 8  # To pass on each of an optimizer's would cost the host more than a count does.
 _FLEX = "higher_order.flex_attention"
 _ATTENTION = re.compile(
     r"aten\._(scaled_dot_product_\w+_attention(_for_cpu|_overrideable)?|\w+_attention_forward)\.|"
     rf"tilewave\.(attention|_fallback)\.|{_FLEX}\b"
 )
-# Any other may call attention from within: a custom operator, a loop, a nested region.
-_PLAIN = re.compile(
-    r"$|(aten|prims|inductor|tilewave|mkl|mkldnn|onednn|_c10d_functional|_dtensor|symm_mem|fsdp)\.|"
-    r"higher_order\.(triton_kernel_wrapper_mutation|flex_attention|flex_attention_backward)$"
+# What may attend from within: a custom operator, a loop, a nested region.
+_OPAQUE = re.compile(
+    r"torch\.ops\.(?!"
+    r"(aten|prims|inductor|tilewave|mkl|mkldnn|onednn|_c10d_functional|_dtensor|symm_mem|fsdp)\.|"
+    r"higher_order\.(triton_kernel_wrapper_mutation|flex_attention|\w+_rng_state))"
 )
 
 # For each masked call, its mask's index or -1. For each mask, an expression and the places of the
-# inputs that it reads, or "" if it reads more. Only builtins, since Inductor may pickle them.
+# inputs that it reads, or "" if it reads more.
 MaskNames = tuple[list[int], list[tuple[str, list[int]]]]
+# A graph's names, whether it is opaque, and the inputs that it writes to. These are builtins, since
+# they are kept on an object that Inductor may pickle.
+GraphMasks = tuple[MaskNames | None, bool, list[int]]
 
 
-def read_mask_names(text: str) -> MaskNames | None:
-    """From the text of a post-grad graph."""
-    with suppress(SyntaxError, RecursionError):
-        return _names_of(parse(text)) if _ATTENTION.search(text) else None
-    return None
+def read_masks(text: str, written: list[int]) -> GraphMasks | None:
+    """From a post-grad graph's text, and the places of the inputs that it writes to.
+
+    None if its calls need no care.
+    """
+    names, is_opaque = None, _OPAQUE.search(text) is not None
+    if not is_opaque and _ATTENTION.search(text):
+        with suppress(SyntaxError, RecursionError):
+            names = _names_of(parse(text))
+    return (names, is_opaque, written) if names or is_opaque or written else None
 
 
-def call_with_names(
-    graph: Callable[[list[object]], object],
-    inputs: list[object],
-    names: MaskNames | None,
-    written: list[int],
+def call_with_masks(
+    call: Callable[..., object], graph: object, inputs: list[object], masks: GraphMasks
 ) -> object:
-    """`written` has the places of the inputs that the graph writes to. It empties `inputs`."""
+    """The graph empties `inputs`, and nothing here keeps one alive that it would free."""
+    names, is_opaque, written = masks
     changed = [inputs[place] for place in written] if len(written) <= _FEW_INPUTS else None
-    if names is not None:
+    if names:
         _give(names, inputs)
+    elif is_opaque:
+        _mark_refilling(True)
     try:
-        return graph(inputs)
+        return call(graph, inputs)
     finally:
-        if names is not None:
+        if names:
             _drop_names()
+        elif is_opaque:
+            _mark_refilling(False)
         # Their versions change before the call, or through `data` not at all.
         if changed is None:
             _forget_counts()
@@ -80,8 +92,6 @@ def _names_of(graph: Graph) -> MaskNames | None:
     calls = {name: mask for name, node in nodes.items() if (mask := _mask_of(node))}
     # The meter may not read the masks of some operator, which would then take no names.
     if len({nodes[name].op for name in calls}) != 1:
-        return None
-    if not all(_PLAIN.match(node.op) for node in nodes.values()):
         return None
     if not all(_takes_a_name(nodes[name]) for name in calls):
         return None

@@ -6,7 +6,7 @@ The watchers are in place while any meter is open. Afterwards these are as they 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from tilewave._meter.clock import is_capturing
 from tilewave._meter.foreign import name_call, watch_other_libraries
 from tilewave._meter.graphs import Graphs
 from tilewave._meter.inductor import uncounted_kernels
-from tilewave._meter.mask_names import call_with_names, read_mask_names
+from tilewave._meter.mask_names import call_with_masks, read_masks
 from tilewave._meter.native import Recorder
 from tilewave._meter.wrapping import wrap_method
 from tilewave._untraced import never_compiled
@@ -83,15 +83,14 @@ class _Compiler:
         if (findings := getattr(graph, "tilewave_findings", None)) is None:
             findings = graph.tilewave_findings = (
                 uncounted_kernels(internals.source_of(graph)),
-                read_mask_names(internals.post_grad_text(graph)),
-                internals.written_inputs(graph),
+                read_masks(internals.post_grad_text(graph), internals.written_inputs(graph)),
             )
-        kernels, masks, written = findings
+        kernels, masks = findings
         for name in kernels:
             name_call(name)
-        if masks is None and not written:
+        if masks is None:
             return original(graph, inputs)
-        return call_with_names(partial(original, graph), inputs, masks, written)
+        return call_with_masks(original, graph, inputs, masks)
 
 
 @lru_cache(maxsize=1)

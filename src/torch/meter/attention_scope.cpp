@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "meter/attribution.h"
 #include "meter/labels.h"
 
 namespace tilewave::binding::meter {
@@ -26,7 +27,7 @@ AttentionScope* AttentionScope::current() { return outermost_scope; }
 AttentionScope::AttentionScope(const AttentionSizes& sizes, at::Tensor mask)
     : sizes_(sizes), mask_(std::move(mask)) {
   if (outermost_scope != nullptr) return;
-  if (mask_.defined()) states_.push_back(state_of(mask_, sizes_));
+  if (mask_.defined() && thread_marks().refilling == 0) states_.push_back(state_of(mask_, sizes_));
   outermost_scope = this;
   is_open_ = true;
   first_sequence_nr_ = next_node_id().sequence_nr;

@@ -12,6 +12,8 @@ struct ThreadMarks {
   int recomputing = 0;
   // The work is none of the model's, as when a compiler times products, or is counted as a whole.
   int ignoring = 0;
+  // Inductor's code may pass a buffer that it refills to an operator that attends from within.
+  int refilling = 0;
 };
 
 ThreadMarks& thread_marks();

@@ -109,6 +109,7 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
       .def_static("reset_marks", [] { thread_marks() = {}; })
       .def_static("mark_recomputing", &mark<&ThreadMarks::recomputing>)
       .def_static("mark_ignoring", &mark<&ThreadMarks::ignoring>)
+      .def_static("mark_refilling", &mark<&ThreadMarks::refilling>)
       .def_static("is_recording", &is_to_be_recorded)
       .def_static("forget_counts", &forget_counts)
       .def_static("forget_counts_of",

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <utility>
 
+#include "meter/attribution.h"
+
 namespace tilewave::binding::meter {
 namespace {
 
@@ -25,7 +27,7 @@ void name_masks(std::vector<std::int64_t> order, const std::vector<std::string>&
   for (std::size_t index = 0; index < masks.size(); ++index) {
     // The first serves even if the inputs have no versions, as in inference mode.
     masks[index].push_back(MaskState({}, {++serial}));
-    if (expressions[index].empty()) continue;
+    if (expressions[index].empty() || thread_marks().refilling > 0) continue;
     masks[index].push_back(MaskState(inputs.at(index), {}, expressions[index]));
   }
   mask_names = {.masks = std::move(masks), .order = std::move(order)};

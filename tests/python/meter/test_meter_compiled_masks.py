@@ -192,6 +192,27 @@ def test_a_custom_operator_that_attends_takes_no_layers_count():
     assert meter.total() == work_of(mask, hidden, mask)
 
 
+@pytest.mark.parametrize("is_compiled_within", [False, True])
+def test_a_custom_operator_that_gets_a_refilled_buffer(is_compiled_within):
+    block = torch.compile(attend) if is_compiled_within else attend
+
+    @torch.library.custom_op("meter_test::attend_to_buffer", mutates_args=())
+    def within(q: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        return block(q, mask).contiguous()
+
+    @torch.compile(fullgraph=True)
+    def model(q, places):
+        for window in (10, 50, 90):  # Each mask has to wait for the layer before.
+            q = within(q, (places[:, None] - places).abs() < window + q[0, 0, :, :1].isnan())
+        return q
+
+    within.register_fake(lambda q, _: q.new_empty(q.shape))
+    places = torch.arange(LENGTH)
+    with FlopMeter() as meter:
+        model(query("cpu"), places)
+    assert meter.total() == work_of(*((places[:, None] - places).abs() < n for n in (10, 50, 90)))
+
+
 @either_device
 @either_setting
 @pytest.mark.usefixtures("lenient")
