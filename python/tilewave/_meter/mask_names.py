@@ -16,7 +16,7 @@ from tilewave._meter.fx_text import Graph, Node, names_in, parse
 from tilewave._meter.native import Recorder
 
 _name_masks, _drop_names = Recorder.name_masks, Recorder.drop_mask_names
-_forget_counts, _forget_counts_of = Recorder.forget_counts, Recorder.forget_counts_of
+_forget_all, _forget_counts_of = Recorder.forget_forward_counts, Recorder.forget_counts_of
 _mark_refilling = Recorder.mark_refilling
 _FEW_INPUTS = 8  # To pass on each of an optimizer's would cost the host more than a count does.
 _FLEX = "higher_order.flex_attention"
@@ -70,7 +70,7 @@ def call_with_masks(
             _mark_refilling(False)
         # Their versions change before the call, or through `data` not at all.
         if changed is None:
-            _forget_counts()
+            _forget_all()
         elif changed:
             _forget_counts_of(changed)
 

@@ -112,6 +112,7 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
       .def_static("mark_refilling", &mark<&ThreadMarks::refilling>)
       .def_static("is_recording", &is_to_be_recorded)
       .def_static("forget_counts", &forget_counts)
+      .def_static("forget_forward_counts", &forget_forward_counts)
       .def_static("forget_counts_of",
                   [](const std::vector<at::Tensor>& tensors) {
                     for (const at::Tensor& tensor : tensors) forget_counts_of(tensor);

@@ -133,7 +133,8 @@ DeviceValues count_for_operator(const at::Tensor& mask, const at::Tensor& query,
                                 const AttentionSizes& sizes, bool is_forward) {
   const std::vector<std::int64_t> numbers = numbers_of(sizes);
   // Inductor refills its buffers with no change of version, but not those that it has saved.
-  const MaskState saved({mask, query}, numbers);
+  MaskState saved({mask, query}, numbers);
+  saved.is_for_backward = true;
   if (!is_forward) return count_visible(mask, sizes, {saved});
   DeviceValues count = count_visible(mask, sizes, take_named_mask(query.device(), numbers));
   saved.keep(count);

@@ -98,6 +98,11 @@ void forget_counts() {
   known_counts().clear();
 }
 
+void forget_forward_counts() {
+  const std::scoped_lock lock(state_mutex);
+  std::erase_if(known_counts(), [](const auto& known) { return !known.first.is_for_backward; });
+}
+
 void forget_counts_of(const at::TensorBase& tensor) {
   if (!tensor.has_storage()) return;
   const c10::StorageImpl* const storage =

@@ -32,6 +32,8 @@ class MaskState {
   bool has_aliases() const { return has_aliases_; }
   bool reads(const c10::StorageImpl* storage) const;
 
+  bool is_for_backward = false;  // No forward call looks for it.
+
  private:
   bool is_same(const MaskState& other) const;
 
@@ -51,6 +53,7 @@ DeviceValues find_count(const MaskStates& states);
 void keep_count(const MaskStates& states, const DeviceValues& count);
 
 void forget_counts();
+void forget_forward_counts();
 // Of those that depend on this tensor's storage.
 void forget_counts_of(const at::TensorBase& tensor);
 void note_backward_pass();

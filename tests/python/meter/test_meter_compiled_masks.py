@@ -127,6 +127,20 @@ def test_a_mask_that_the_graph_changes(device, through_data):
 
 
 @either_device
+@pytest.mark.parametrize("buffers", [1, 20])
+def test_a_graph_that_writes_to_other_inputs_keeps_the_count_for_its_backward(device, buffers):
+    @torch.compile(fullgraph=True)
+    def model(q, mask, statistics):
+        for each in statistics:
+            each.add_(1)
+        return attend(q, mask, mask).sum()
+
+    q, mask = query(device, needs_grad=True), some_mask(device)
+    statistics = [torch.zeros(4, device=device) for _ in range(buffers)]
+    assert metered(lambda: model(q, mask, statistics).backward(), device) == (6 * work_of(mask), 1)
+
+
+@either_device
 def test_random_masks(device):
     @torch.compile(fullgraph=True)
     def block(q):
