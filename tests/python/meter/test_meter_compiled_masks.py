@@ -40,17 +40,23 @@ def attend(q, *masks):
     return q
 
 
-def metered(step, device, counting=("aten::gt", "tilewave::_count_pairs")):
+def sums_flags(event):
+    """A count of a mask's entries adds them up in rows of 64 words."""
+    return event.name == "aten::sum" and event.input_shapes[0][1:] == [64]
+
+
+def metered(step, device, is_count=sums_flags):
     """The useful work of a step after the first, and how many times it counted a mask."""
     with FlopMeter():
         step()
     profile = torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True
+        activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True, record_shapes=True
     )
     with FlopMeter() as meter, profile, no_waits(device):
         step()
     assert not meter.to_dict()["total_bounds"]
-    return meter.total(), sum(event.name in counting for event in profile.events())
+    counts = [is_count(each) or each.name == "tilewave::_count_pairs" for each in profile.events()]
+    return meter.total(), sum(counts)
 
 
 @either_device
@@ -247,7 +253,7 @@ def test_flex_attention_in_a_compiled_model(device, setting, maker):
     tensors = [query(device, 256) for _ in range(3)]
     step = partial(model, *tensors, block_masks() if maker == "caller" else None)
     with setting():
-        reading = metered(step, device, counting=("aten::stack", "tilewave::_count_pairs"))
+        reading = metered(step, device, is_count=lambda event: event.name == "aten::stack")
     assert reading == (2 * work_of(ids[:, None] == ids, ids[:, None] >= ids), 2)
 
 
