@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
@@ -23,8 +23,8 @@ _MIN_VOCABULARY = 1024
 _MIN_LOGITS = 2**23
 
 
-# The linear layers of an attention, which are projections in 16 bits too.
-attention_layers: WeakSet[nn.Module] = WeakSet()
+# The linear layers of an attention, which are projections in 16 bits too, by their ids.
+attention_layers: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
 
 def is_stock_forward(forward: object) -> bool:
@@ -94,7 +94,7 @@ def linear_route(layer: nn.Linear, args: tuple[Any, ...], kwargs: dict[str, Any]
         logits = deferred.defer(layer, args[0], _linear_in_eager)
         if logits is not None:
             return logits
-    return _linear_in_eager(args[0], layer.weight, layer.bias, layer in attention_layers)
+    return _linear_in_eager(args[0], layer.weight, layer.bias, id(layer) in attention_layers)
 
 
 def is_large_odd_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

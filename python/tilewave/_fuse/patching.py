@@ -5,7 +5,6 @@ replicas of DataParallel are ordinary modules. A wrapper stays for good, since a
 to recompute a fused forward pass after its block has ended.
 """
 
-from collections import deque
 from collections.abc import Callable
 from functools import update_wrapper
 from inspect import signature
@@ -19,11 +18,10 @@ from torch import nn
 
 from tilewave import _device
 from tilewave._fuse import tensors
+from tilewave._fuse.history import History
 from tilewave._internals.fuse import (
-    is_in_custom_forward,
     is_plain_eager,
     next_node_number,
-    number_of,
     running_node,
 )
 from tilewave._locks import state_lock
@@ -32,8 +30,6 @@ from tilewave._untraced import outside_dynamo
 # Takes the module, and the call's positional and keyword arguments. It runs only in plain eager
 # mode: see is_plain_eager().
 Route = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-
-_KEPT_CHANGES = 64
 
 
 class Site:
@@ -44,13 +40,9 @@ class Site:
         self.is_automatic = False
         self.fusions_without_logits = 0
         self._fusions = 0
-        # The thread of its last call, and the number of that thread's next autograd node then.
-        self._last_thread, self.last_number = get_ident(), next_node_number()
-        # That thread, if the call was fused and in a forward pass, and no fusion has ended since.
+        self.history = History()
+        # The thread of its last call, if that was fused and in a forward pass, and no fusion has ended since.
         self.steady_thread: int | None = None
-        # From which node on its calls were fused, or were not.
-        self._changes = deque([(0, False)], maxlen=_KEPT_CHANGES)
-        self._in_inner_checkpoint: bool | None = None
 
     def add_fusions(self, count: int) -> None:
         self._fusions += count
@@ -59,38 +51,19 @@ class Site:
     def is_fused(self, module: nn.Module) -> bool:
         """For the call that is beginning. A recomputation does as its forward pass did."""
         node = running_node()
-        wanted = self._is_wanted() if node is None else self._was_fused_for(node)
+        wanted = self._is_wanted() if node is None else self.history.recall(node)
         fused = wanted and is_plain_eager()
         if wanted and not fused:
             tensors.count_handed_back(type(module).__name__, tensors.NOT_EAGER)
         if node is None:
-            self._note_call(fused)
-        self.steady_thread = self._last_thread if fused and node is None else None
+            self.history.note(fused)
+        self.steady_thread = get_ident() if fused and node is None else None
         if not self._is_wanted():  # Another thread may have ended the fusion just now.
             self.steady_thread = None
         return fused
 
     def _is_wanted(self) -> bool:
         return self._fusions > 0 or (self.is_automatic and _is_on_hopper())
-
-    def _was_fused_for(self, node: Any) -> bool:
-        number, inner = number_of(node), self._in_inner_checkpoint
-        before = (was for first, was in reversed(self._changes) if first <= number)
-        fused = next(before, self._changes[0][1]) if inner is None else inner
-        # The node of a reentrant checkpoint within another is made in the backward pass.
-        self._in_inner_checkpoint = None if torch.is_grad_enabled() else fused
-        return fused
-
-    def _note_call(self, fused: bool) -> None:
-        last_thread, last_number = self._last_thread, self.last_number
-        thread, number = self._last_thread, self.last_number = get_ident(), next_node_number()
-        self._in_inner_checkpoint = None
-        if fused == self._changes[-1][1] and thread == last_thread:
-            return
-        # A reentrant checkpoint has made its node already, and any other kind is yet to. Another
-        # thread's numbers say nothing about this one's.
-        first = last_number if is_in_custom_forward() else number
-        self._changes.append((first if thread == last_thread else 0, fused))
 
 
 _hopper_answers: list[bool] = []
@@ -145,7 +118,7 @@ def _serve(
     if site is None or (route := site.routes.get(original)) is None:
         return _UNFUSED
     if site.steady_thread == get_ident() and running_node() is None and is_plain_eager():
-        site.last_number = next_node_number()  # All that is_fused would change.
+        site.history.last_number = next_node_number()  # All that is_fused would change.
     elif not site.is_fused(module):
         return _UNFUSED
     return route(module, args, kwargs)

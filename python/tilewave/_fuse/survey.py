@@ -244,7 +244,7 @@ def _route_projections(module: nn.Module) -> list[Site]:
     ]
     if len(layers) <= 2:
         return []
-    linear.attention_layers.update(layers)
+    linear.attention_layers.update({id(layer): layer for layer in layers})
     return [add_route(layer, "forward", linear.linear_route) for layer in layers]
 
 

@@ -28,6 +28,7 @@ _GLOBAL_HOOKS = [
     for kind in ("forward", "forward_pre", "backward", "backward_pre")
 ]
 _is_forward_ad_enabled = PART.declare("torch._C:_is_fwd_grad_enabled")
+_saved_tensor_hooks = PART.declare("torch._C._autograd:_top_saved_tensors_default_hooks")
 _WithoutFunctionModes = PART.declare("torch._C:DisableTorchFunction")
 _WithoutDispatchModes = PART.declare("torch._C:_DisableTorchDispatch")
 PART.declare("torch.autograd.forward_ad:_current_level")
@@ -42,6 +43,11 @@ _STOCK_CALLS = tuple(
 def is_in_custom_forward() -> bool:
     """That of an `autograd.Function`, such as a reentrant checkpoint's."""
     return not (_is_forward_ad_enabled() or torch.is_inference_mode_enabled())
+
+
+def has_saved_tensor_hooks() -> bool:
+    """As in a recomputation that is not reentrant."""
+    return _saved_tensor_hooks.get()(False) is not None
 
 
 @contextmanager
