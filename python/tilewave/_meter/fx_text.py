@@ -1,6 +1,7 @@
 """Reads an FX graph back from its text, which is all of it that Inductor's compiled code keeps."""
 
 import ast
+import re
 from typing import Any, NamedTuple
 
 from tilewave._internals import meter as internals
@@ -11,6 +12,7 @@ _RANDOM_CALLERS = {
     "higher_order.run_with_rng_state": 1,
     "higher_order.graphsafe_run_with_rng_state": 0,
 }
+_EMPTY = re.compile(r"\w+\[([^\]]*, )?0[,\]]")  # As "f32[4, 0][1, 1]cpu".
 
 
 class Node(NamedTuple):
@@ -19,6 +21,7 @@ class Node(NamedTuple):
     code: ast.expr
     op: str  # As "aten.where.self", if it calls one of `torch.ops`.
     is_number: bool
+    is_empty: bool = False  # It has no elements, so what reads it need not wait for it.
 
     @property
     def overload(self) -> Any:
@@ -75,7 +78,8 @@ def parse(text: str) -> Graph:
             case ast.Assign(targets=[ast.Name(id=name)], value=code):
                 nodes[name] = _node_of(code, is_number=False)
             case ast.AnnAssign(ast.Name(id=name), ast.Constant(str(kind)), ast.expr() as code):
-                nodes[name] = _node_of(code, is_number=kind.startswith("Sym("))
+                node = _node_of(code, is_number=kind.startswith("Sym("))
+                nodes[name] = node._replace(is_empty=_EMPTY.match(kind) is not None)
             case _:
                 raise SyntaxError("not a node")
     subgraphs = {

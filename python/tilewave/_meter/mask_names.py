@@ -128,7 +128,7 @@ def _run_in_order(graph: Graph, calls: list[str]) -> bool:
     waits_for = []
     for name, node in graph.nodes.items():
         before = max((latest.get(each, -1) for each in names_in(node.code)), default=-1)
-        latest[name] = -1 if node.is_number else places.get(name, before)
+        latest[name] = -1 if node.is_number or node.is_empty else places.get(name, before)
         if name in places:
             waits_for.append(before)
     return waits_for == list(range(-1, len(calls) - 1))

@@ -14,8 +14,10 @@
 #include <utility>
 
 #include "meter/attribution.h"
+#include "meter/coverage.h"
 #include "meter/metering.h"
 #include "meter/python_calls.h"
+#include "meter/shared_counts.h"
 
 namespace tilewave::binding::meter {
 namespace {
@@ -52,6 +54,15 @@ Key first_operand_key(const Arguments& arguments) {
     if (tensor.defined()) return key_of(tensor, at::Float32Op::MATMUL);
   }
   return {.op = {}, .dtype = "unknown"};
+}
+
+void forget_counts_in(const Stack& stack, std::size_t arguments) {
+  for (const c10::IValue& argument : c10::ArrayRef(stack).slice(stack.size() - arguments)) {
+    argument.visit([](const c10::IValue& value) {
+      if (value.isTensor() && value.toTensor().defined()) forget_counts_of(value.toTensor());
+      return !value.isList();
+    });
+  }
 }
 
 class BoxedWrapper final : public c10::OperatorKernel {
@@ -120,7 +131,10 @@ bool is_to_be_recorded() {
 }
 
 Counter::Counter(const c10::OperatorHandle& op)
-    : name_(op.schema().name()), formula_(find_formula(name_)) {
+    : name_(op.schema().name()),
+      formula_(find_formula(name_)),
+      is_collective_(is_collective(name_)),
+      writes_unseen_(is_collective_ || (op.schema().is_mutable() && !name_.starts_with("aten::"))) {
   constexpr std::string_view kAten = "aten::";
   if (name_.starts_with(kAten)) name_.erase(0, kAten.size());
 }
@@ -139,7 +153,8 @@ void Counter::pass_on(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
 }
 
 void Counter::call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) const {
-  if (!is_to_be_recorded()) {
+  if (writes_unseen_ && is_metering()) forget_counts_in(*stack, op.schema().arguments().size());
+  if (!is_to_be_recorded() || (is_collective_ && !has_user_formula_)) {
     pass_on(op, keys, stack);
     return;
   }
@@ -162,7 +177,7 @@ void Counter::call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stac
 
 void Counter::record_uncounted(const c10::OperatorHandle& op, c10::Device device) const {
   // A composite is only a name for other operators.
-  if (!is_to_be_recorded() ||
+  if (!is_to_be_recorded() || is_collective_ ||
       op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) {
     return;
   }

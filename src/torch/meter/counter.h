@@ -54,6 +54,8 @@ class Counter {
 
   std::string name_;
   Formula formula_;
+  bool is_collective_;
+  bool writes_unseen_;  // It may write to an argument and leave its version as it was.
   std::atomic<bool> has_user_formula_ = false;
   std::atomic<const Inner*> inner_ = nullptr;
 };

@@ -37,6 +37,10 @@ constexpr auto kClearedOfOurs = std::to_array<std::string_view>({
 
 }  // namespace
 
+bool is_collective(std::string_view op) {
+  return op.starts_with("c10d::") || (op.starts_with("_c10d_functional::") && op.ends_with('_'));
+}
+
 bool may_hold_work(std::string_view op) {
   if (op.starts_with("tilewave::")) return std::ranges::count(kClearedOfOurs, op) == 0;
   if (!op.starts_with("aten::")) {

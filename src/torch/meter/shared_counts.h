@@ -1,8 +1,8 @@
 // Remembers the counts of the latest masks, so that one which all layers share is counted once.
 //
-// A tensor's version tells of most changes, and aliases.h of those through `data`. Others, as by a
-// kernel that is no operator, come between forward passes, so all is forgotten after a step, a
-// backward pass and a graph's replay.
+// A tensor's version tells of most changes, aliases.h of those through `data`, and counter.h of
+// those by collectives. Others, as by a kernel that is no operator, come between forward passes, so
+// all is forgotten after a step, a backward pass and a graph's replay.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -42,7 +42,8 @@ class Registry {
   }
 
   void announce(const c10::OperatorName& op) {
-    if (find_formula(op.name) == nullptr && !may_hold_work(op.name)) return;
+    if (find_formula(op.name) == nullptr && !may_hold_work(op.name) && !is_collective(op.name))
+      return;
     const std::scoped_lock lock(waiting_mutex_);
     waiting_.push_back(op);
     if (find_formula(op.name) != nullptr) with_formulas_.push_back(op);

@@ -173,6 +173,16 @@ def test_dynamic_shapes_and_numbers(device, setting):
     assert reading == (work_of(*(band(*each) for each in cases)), 3)
 
 
+def test_a_value_with_no_elements_orders_nothing():
+    @torch.compile
+    def model(q, one, other):
+        return attend(q + attend(q, one)[:, :, :0].sum(), other, one)
+
+    q, one, other = query("cpu"), some_mask("cpu", 0.2), some_mask("cpu", 0.8)
+    work, _ = metered(partial(model, q, one, other), "cpu")
+    assert work == work_of(one, other, one)
+
+
 @either_device
 def test_calls_in_no_certain_order_share_only_a_single_mask(device):
     branches = torch.compile(lambda q, *masks: [attend(q + n, m) for n, m in enumerate(masks)])

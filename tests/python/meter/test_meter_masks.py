@@ -199,6 +199,25 @@ def test_a_mask_is_shared_again_once_its_alias_is_gone(device):
         assert [times_counted(step) for _ in range(2)] == [1, 1]
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_mask_that_a_collective_fills_is_counted_again(is_compiled):
+    masks = [torch.rand(12, 12) < share for share in (0.3, 0.8)]
+    tensors, mask = inputs(12, 12, "cpu", needs_grad=False), torch.empty(12, 12, dtype=torch.bool)
+    attend = torch.compile(lambda *arguments: sdpa(*arguments)) if is_compiled else sdpa
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        with FlopMeter() as meter:
+            for seen in masks:
+                torch.distributed.scatter(mask, [seen])
+                attend(*tensors, mask)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert meter.total() == sum(passes_of(seen, 12, 12)[0].useful for seen in masks)
+    assert not meter.to_dict()["total_bounds"]
+
+
 def test_a_selective_checkpoint_does_not_see_the_count():
     def policy(_context, _op, *_, **__):
         return CheckpointPolicy.MUST_SAVE
