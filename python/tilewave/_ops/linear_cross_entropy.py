@@ -103,6 +103,7 @@ class _Loss(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Any, head: _Head, *options: Any
     ) -> Tensor:
         ctx.reduction, is_training = options
+        ctx.set_materialize_grads(False)
         ctx.dtypes = [None if each is None else each.dtype for each in (x, weight, bias)]
         ctx.gain = _FLOAT16_GAIN if head.x.dtype is torch.float16 else 1.0
         wanted = tuple(is_training and each for each in ctx.needs_input_grad[:3])
@@ -121,7 +122,9 @@ class _Loss(torch.autograd.Function):
         return total if count is None else total / count
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
         if torch.is_grad_enabled():
             raise RuntimeError("linear_cross_entropy has no second derivative: create_graph is set")
         if ctx.reduction == "none":

@@ -22,12 +22,14 @@ struct Activate : torch::autograd::Function<Activate> {
                             GateHalf gate_half, std::int64_t kind, at::ScalarType dtype) {
     static const auto op = find_op<activation_kernel>("tilewave::_activation");
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    context->set_materialize_grads(false);
     context->save_for_backward({x, up.value_or(at::Tensor())});
     ActivationForm{gate_half, static_cast<Activation>(kind)}.save(context);
     return op.call(x, up, gate_half, kind, dtype);
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
+    if (!grads[0].defined()) return Tensors(5);
     const ActivationForm form = ActivationForm::saved_in(context);
     const auto definition = [&](const Tensors& inputs) {
       return form.definition(inputs, grads[0].scalar_type());

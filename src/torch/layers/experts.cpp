@@ -59,12 +59,14 @@ struct Experts : torch::autograd::Function<Experts> {
     const at::Tensor own_bias = bias.value_or(at::Tensor());
     const RoutedRows rows = RoutedRows::of(choices, gate_up.size(0));
     const at::Tensor first = rows.product(rows.gather(x), gate_up, own_bias);
+    context->set_materialize_grads(false);
     context->save_for_backward({x, weights, gate_up, down, own_bias, choices, rows.tables, first});
     context->saved_data["gate"] = gate.vec();
     return rows.sum(rows.product(rows.gate(first, weights, gate_of(gate)), down));
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
+    if (!grads[0].defined()) return Tensors(7);
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const Tensors saved = context->get_saved_variables();
     const ExpertGate gate = gate_of(context->saved_data["gate"].toDoubleVector());

@@ -64,6 +64,7 @@ struct Head : torch::autograd::Function<Head> {
                             const OptionalTensor& bias) {
     static const auto op = find_op<head_kernel>("tilewave::_head");
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    context->set_materialize_grads(false);
     context->save_for_backward(
         {weight.requires_grad() ? x : at::Tensor(), x.requires_grad() ? weight : at::Tensor()});
     context->saved_data["has_bias"] = bias.has_value();
@@ -71,6 +72,7 @@ struct Head : torch::autograd::Function<Head> {
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
+    if (!grads[0].defined()) return Tensors(3);
     const Tensors saved = context->get_saved_variables();
     const at::Tensor &x = saved[0], &weight = saved[1];
     Tensors results(3);

@@ -2,6 +2,7 @@
 //
 // Each has a kernel and a definition in PyTorch's operators. The definition runs off the GPU, and
 // gives the gradients where a kernel cannot: for a second derivative, under vmap and in a trace.
+// A result that gets no gradient gives its inputs none, or an optimizer would decay their weights.
 #pragma once
 
 #include <ATen/TensorOperators.h>

@@ -39,6 +39,7 @@ struct AddThinProduct : torch::autograd::Function<AddThinProduct> {
                             const at::Tensor& thin, const at::Tensor& /*weight*/, double scale,
                             const SavedFactors& saved) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    context->set_materialize_grads(false);
     context->save_for_backward(saved.tensors);
     context->saved_data["is_projection"] = saved.is_projection;
     context->saved_data["scale"] = scale;
@@ -47,6 +48,7 @@ struct AddThinProduct : torch::autograd::Function<AddThinProduct> {
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
+    if (!grads[0].defined()) return Tensors(kInputs);
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const SavedFactors saved{
         context->saved_data["is_projection"].toBool(), {}, context->get_saved_variables()};

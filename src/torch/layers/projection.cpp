@@ -44,6 +44,7 @@ struct Projection : torch::autograd::Function<Projection> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight,
                             const OptionalTensor& bias, const NarrowOperands& narrow,
                             bool is_shared) {
+    context->set_materialize_grads(false);
     context->save_for_backward({weight.requires_grad() ? narrow.x : at::Tensor(),
                                 x.requires_grad() ? narrow.weight : at::Tensor()});
     context->saved_data["has_bias"] = bias.has_value();
@@ -54,6 +55,7 @@ struct Projection : torch::autograd::Function<Projection> {
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
+    if (!grads[0].defined()) return Tensors(kInputs);
     Tensors results(kInputs);
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     auto& data = context->saved_data;

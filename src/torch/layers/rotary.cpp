@@ -75,6 +75,7 @@ struct Rotate : torch::autograd::Function<Rotate> {
                             at::ScalarType dtype, bool contiguous) {
     static const auto op = find_op<rotary_kernel>("tilewave::_rotary");
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    context->set_materialize_grads(false);
     context->save_for_backward({cos, sin});
     auto& data = context->saved_data;
     data["new_dims"] = new_dims;
@@ -87,6 +88,7 @@ struct Rotate : torch::autograd::Function<Rotate> {
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
+    if (!grads[0].defined()) return Tensors(9);
     auto& data = context->saved_data;
     const at::Tensor& grad = grads[0];
     const RotaryOptions options{data["rotary_dim"].toInt(), data["interleaved"].toBool(), false};

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -21,9 +22,11 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.models.llama.modeling_llama import LlamaConfig, LlamaForCausalLM, LlamaMLP
 
 import layer_forms
 import tilewave
+from differentiating import GivesNone
 from fusing import Calls, relative_error, results_of
 from layer_forms import NORMS, ROTARIES, WIDTH, Layer, caller_of, heads_and_tables, rows, whole
 
@@ -252,6 +255,34 @@ def test_a_recomputation_is_handed_back_if_its_forward_pass_was(cpu):
         loss = checkpoint(model, x, use_reentrant=False).sum()
     loss.backward()
     assert (calls.fused, calls.reasons.total()) == (0, 5)  # With the three linear layers.
+
+
+@pytest.mark.parametrize("is_forward_counted", [False, True])
+def test_a_hook_on_an_activation_may_come_or_go_before_the_recomputation(
+    device, is_forward_counted
+):
+    mlp = LlamaMLP(LlamaConfig(hidden_size=64, intermediate_size=32, num_attention_heads=1))
+    mlp, x = mlp.to(device), torch.randn(5, 64, device=device, requires_grad=True)
+    (expected,) = torch.autograd.grad(mlp(x).sum(), x)
+    tilewave.fuse(mlp)
+    scopes = [nullcontext, partial(FlopCounterMode, display=False)]
+    for forward, backward in [scopes[::-1] if is_forward_counted else scopes] * 2:
+        with forward():
+            loss = checkpoint(mlp, x, use_reentrant=False).sum()
+        with backward():
+            loss.backward()
+    torch.testing.assert_close(x.grad, 2 * expected)
+
+
+@pytest.mark.usefixtures("small_heads")
+@pytest.mark.parametrize("logits", [True, False])
+def test_no_gradient_for_the_loss_is_none_for_every_weight(device, logits):
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 1}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=1031, num_hidden_layers=1, **sizes))
+    model, tokens = model.to(device, torch.bfloat16), torch.arange(9, device=device)[None]
+    with tilewave.enable(), tilewave.fuse(model, logits=logits):
+        GivesNone.apply(model(tokens, labels=tokens).loss).backward()
+    assert [name for name, each in model.named_parameters() if each.grad is not None] == []
 
 
 class InPlace(nn.Module):

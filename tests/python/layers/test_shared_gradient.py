@@ -14,6 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention
 
 import tilewave
 from differentiating import (
+    GivesNone,
     batched,
     by_compiled_autograd,
     check,
@@ -123,6 +124,21 @@ def test_a_hook_on_a_node_may_replace_its_gradient(case, hooked):
         return out
 
     check(*case, call=partial(project, between=hook))
+
+
+@pytest.mark.parametrize("cut", range(3))
+def test_a_projection_that_gets_no_gradient_gives_none(case, cut):
+    places = iter([0, 1, 2] * 2)
+
+    def present(out, leaves):
+        grads = torch.autograd.grad(out, leaves, out.detach(), allow_unused=True)
+        assert sum(each is None for each in grads) == 2  # Its weight's and its bias's.
+        return [each for each in grads if each is not None]
+
+    def between(out):
+        return GivesNone.apply(out) if next(places) == cut else out
+
+    check(*case, present, partial(project, between=between))
 
 
 def test_an_optimizer_may_run_in_the_backward_pass(case):

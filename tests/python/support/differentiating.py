@@ -11,6 +11,11 @@ from fusing import Calls, relative_error
 ROUNDING = 2**-7  # A few of bfloat16's.
 
 
+class GivesNone(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.clone())
+    backward = staticmethod(lambda context, grad: None)
+
+
 def leaves_of(layer, x):
     return [each for each in (x, *layer.parameters()) if each.requires_grad]
 

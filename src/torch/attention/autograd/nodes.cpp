@@ -168,12 +168,14 @@ struct Attention : torch::autograd::Function<Attention<kEngine>> {
     *saved = transforms->call_below_autograd(
         [&] { return forward_op(kEngine, call, seeded.dropout_state); });
     save_record(context, call, kEngine == Engine::kKernels ? *saved : seeded);
+    context->set_materialize_grads(call.differentiable_lse);
     variable_list outputs{std::move(saved->out)};
     if (call.differentiable_lse) outputs.push_back(std::move(saved->lse));
     return outputs;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    if (!grads[0].defined()) return variable_list(8);
     const Upstream upstream{.out = grads[0], .lse = grads.size() > 1 ? grads[1] : at::Tensor()};
     return one_per_argument(input_gradients(kEngine, context, upstream), 8);
   }
@@ -185,10 +187,12 @@ struct FusedFallback : torch::autograd::Function<FusedFallback> {
                             const at::Tensor& /*k*/, const at::Tensor& /*v*/,
                             const Optional& /*mask*/, const at::Tensor& out, const Call& call) {
     save_record(context, call);
+    context->set_materialize_grads(false);
     return out.is_cpu() ? out.clone() : out.detach();
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    if (!grads[0].defined()) return variable_list(6);
     if (at::GradMode::is_enabled()) {
       return one_per_argument(input_gradients(Engine::kFallback, context, {grads[0]}), 6);
     }
