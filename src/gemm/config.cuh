@@ -90,7 +90,7 @@ struct OperandTile {
   }
 };
 
-// The operand of which both blocks of a cluster need the same tile. In an odd row, that is a.
+// The operand of which both blocks of a cluster need the same tile. An odd row always shares `a`.
 enum class Shares : bool { kA, kB };
 
 // One a and one b.

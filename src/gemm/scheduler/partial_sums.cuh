@@ -13,8 +13,8 @@ namespace tilewave::gemm_kernel {
 
 struct PartialSums {
   static constexpr int kConsumersOfPair = kGemmClusterBlocks * kConsumers;
-  static constexpr int kStored =
-      256;  // A counter has so many for each stored part, and 1 for each.
+  // A part adds 1 to its counter when it ends, and this when it has stored its sums.
+  static constexpr int kStored = 256;
 
   float4* sums;
   int* counters;  // One for each consumer of each split pair. They are 0, and are left at 0.

@@ -4,8 +4,8 @@
 // index in the order. Bands come one after another. Each is rasterised in groups of a few rows of
 // pairs, column by column, so that the pairs in flight share their operands in L2.
 //
-// An odd row of tiles would leave every second block idle. In a product with one band, the pairs of
-// that row can be neighbours in the row instead.
+// An odd row of tiles would leave every second block idle. Unless runs are given, the pairs of
+// that row are neighbours in the row instead.
 #pragma once
 
 #include <array>
