@@ -41,7 +41,7 @@ class Site:
         self.fusions_without_logits = 0
         self._fusions = 0
         self.history = History()
-        # The thread of its last call, if that was fused and in a forward pass, and no fusion has ended since.
+        # The thread of its last call, if that was a fused forward call and no fusion ended since.
         self.steady_thread: int | None = None
 
     def add_fusions(self, count: int) -> None:
