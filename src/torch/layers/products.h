@@ -42,7 +42,7 @@ struct GradientProduct {
 
   // left @ right + sum. `sum` is undefined, or an earlier result, which this may write over.
   at::Tensor operator()(const at::Tensor& left, const at::Tensor& right,
-                        at::Tensor sum = {}) const {
+                        const at::Tensor& sum = {}) const {
     if (!is_plain) return sum_of_defined(sum, left.mm(right));
     if (sum.defined()) return add_to(sum, left, right);
     if (!is_wide) return left.mm(right);
