@@ -3,10 +3,17 @@
 from collections import deque
 from threading import get_ident
 from typing import Any
+from weakref import finalize
 
 import torch
 
-from tilewave._internals.fuse import is_in_custom_forward, next_node_number, number_of
+from tilewave._internals.fuse import (
+    has_saved_tensor_hooks,
+    is_in_custom_forward,
+    next_node_number,
+    number_of,
+    running_node,
+)
 
 _KEPT_CHANGES = 64
 
@@ -41,3 +48,21 @@ class History:
         # The node of a reentrant checkpoint within another is made in the backward pass.
         self._in_inner_checkpoint = None if torch.is_grad_enabled() else choice
         return choice
+
+
+class Choices:
+    """One choice of any module, where each way saves other tensors for the backward pass."""
+
+    def __init__(self) -> None:
+        self._histories: dict[int, History] = {}  # By the module's id, for as long as it lives.
+
+    def settle(self, module: object, choice: bool) -> bool:
+        """`choice`, but a checkpoint that is not reentrant must save the same tensors twice."""
+        if (history := self._histories.get(id(module))) is None:
+            history = self._histories[id(module)] = History()
+            finalize(module, self._histories.pop, id(module)).atexit = False
+        if (node := running_node()) is None:
+            history.note(choice)
+            return choice
+        earlier = history.recall(node)
+        return earlier if has_saved_tensor_hooks() else choice

@@ -7,13 +7,17 @@ import torch
 from torch import Tensor
 
 from tilewave._fuse.guards import Guards, ModuleCheck
+from tilewave._fuse.history import Choices
 from tilewave._fuse.match_activation import Activation, Program
 from tilewave._fuse.match_linear import match_linears
 from tilewave._fuse.sandbox import Sandbox
+from tilewave._internals.fuse import count_dispatch_modes
 from tilewave._library import ops
+from tilewave._meter.native import Recorder
 
 # With more kinds of projection, or ones whose attributes keep changing, the rest are called.
 _MAX_TRACES = 32
+_is_unwatched, _names_are_wanted = Choices(), Recorder.names_are_wanted
 
 
 @dataclass
@@ -28,6 +32,9 @@ class Mlp:
 
     def __call__(self, module: Any, x: Tensor) -> Any:
         """None if the projections must be called."""
+        # A mode must see each operator, and a meter that names modules each module.
+        if not _is_unwatched.settle(module, not (count_dispatch_modes() or _names_are_wanted())):
+            return None
         for check, options in self._traces:  # noqa: B007
             if (tensors := check(module)) is not None:
                 break

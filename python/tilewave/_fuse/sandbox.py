@@ -14,17 +14,16 @@ from inspect import getattr_static
 from operator import attrgetter
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
-from weakref import finalize
 
 import torch
 from torch import Tensor, nn
 
 from tilewave._fuse import functions, symbols
 from tilewave._fuse.guards import MISSING, SCALARS, SEQUENCES, Guards
-from tilewave._fuse.history import History
+from tilewave._fuse.history import Choices
 from tilewave._fuse.patching import unwrapped
 from tilewave._fuse.symbols import Symbol, Trace, Unproven, refuse
-from tilewave._internals.fuse import has_saved_tensor_hooks, is_bare, running_node
+from tilewave._internals.fuse import is_bare
 
 _PURE_BUILTINS = "bool float getattr hasattr int len list max min range slice tuple zip"
 _BUILTINS = {name: getattr(builtins, name) for name in _PURE_BUILTINS.split()}
@@ -46,25 +45,13 @@ def forward_if_bare(module: Any) -> Any:
     return unwrapped(getattr(type(module), "forward", None)) if is_bare(module) else None
 
 
-_bare_histories: dict[int, History] = {}  # By the module's id, for as long as it lives.
+_is_bare = Choices()
 
 
-def _forward_if_traced(module: Any) -> Any:
-    """As `forward_if_bare`, but a hook that comes or goes does not change what is recomputed.
-
-    A checkpoint that is not reentrant must save the same tensors both times.
-    """
-    if (history := _bare_histories.get(id(module))) is None:
-        history = _bare_histories[id(module)] = History()
-        finalize(module, _bare_histories.pop, id(module)).atexit = False
-    forward = forward_if_bare(module)
-    if (node := running_node()) is None:
-        history.note(forward is not None)
-        return forward
-    was_bare = history.recall(node)
-    if not has_saved_tensor_hooks():
-        return forward
-    return unwrapped(type(module).forward) if was_bare else None
+def forward_if_it_was_bare(module: Any) -> Any:
+    """As `forward_if_bare`, but a hook that comes or goes does not change what is recomputed."""
+    was_bare = _is_bare.settle(module, is_bare(module))
+    return unwrapped(getattr(type(module), "forward", None)) if was_bare else None
 
 
 class _FixedList(list[Any]):
@@ -250,8 +237,8 @@ class Sandbox:
         return self.trace.source(self.child_dtype, rank, _CHILD_WIDTH, hidden=rank)
 
     def _activation_of(self, name: str, x: Symbol) -> Symbol | None:
-        first, forward = len(self.trace.symbols), _forward_if_traced(self.at(name))
-        self.guards.keep_answer(name, _forward_if_traced, forward)
+        first, forward = len(self.trace.symbols), forward_if_it_was_bare(self.at(name))
+        self.guards.keep_answer(name, forward_if_it_was_bare, forward)
         try:
             result = self.trace_child(name, forward, x)
         except Exception:

@@ -16,6 +16,7 @@ PART = Part("tilewave.fuse")
 running_node: Callable[[], Any] = PART.declare("torch._C:_current_autograd_node").peek()
 # Each thread numbers the nodes that it makes.
 next_node_number: Callable[[], int] = PART.declare("torch._C._autograd:_get_sequence_nr").peek()
+count_dispatch_modes: Callable[[], int] = PART.declare("torch._C:_len_torch_dispatch_stack").peek()
 
 _is_transformed = PART.declare("torch._C:_are_functorch_transforms_active").peek()
 _is_tracing = PART.declare("torch._C:_is_tracing").peek()

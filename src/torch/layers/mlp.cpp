@@ -3,9 +3,7 @@
 //
 // As one autograd node it costs the host less than its parts do. It does not keep the activation's
 // result, which the backward kernel writes again. mlp_products.h has the products with an epilogue.
-#include <ATen/SavedTensorHooks.h>
 #include <ATen/autocast_mode.h>
-#include <ATen/ops/_unsafe_view.h>
 
 #include <array>
 #include <bitset>
@@ -13,9 +11,9 @@
 #include <cstdint>
 
 #include "layers/activation.h"
+#include "layers/late_product.h"
 #include "layers/mlp_products.h"
 #include "layers/products.h"
-#include "meter/recorder.h"
 
 namespace tilewave::binding {
 namespace {
@@ -151,17 +149,22 @@ struct MlpGradients {
   }
 };
 
+// Where the forward pass leaves the activation's result, for the down projection that follows it.
+struct KeepHidden {
+  at::Tensor* target;
+};
+
 // Its inputs are the operands that are present, as they were given: `call` has them prepared.
 // The activation's inputs are results too, so that a second derivative finds its way through them.
 struct Mlp : torch::autograd::Function<Mlp> {
   enum Saved : std::uint8_t { kSavedRows, kWeights, kSavedDown = kWeights + 2, kInner };
 
   static Tensors forward(AutogradContext* context, at::TensorList given, const MlpCall& call,
-                         const OperandSets& sets) {
+                         const OperandSets& sets, const KeepHidden& keep) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const at::Tensor& x = given[0];
     const auto [inner, hidden] = call.first_half();
-    const at::Tensor out = call.apply(kDown, hidden);
+    *keep.target = hidden;
 
     // No more than PyTorch's own layers save, since the program may change the rest in place.
     const OperandSet& trained = sets.trained;
@@ -179,7 +182,9 @@ struct Mlp : torch::autograd::Function<Mlp> {
     data["present"] = static_cast<std::int64_t>(sets.present.to_ulong());
     data["wide"] = static_cast<std::int64_t>(sets.wide.to_ulong());
     data["sizes"] = x.sizes();
-    return with_copy({at::_unsafe_view(out, sizes_with_width(x, out.size(1))), inner[0]}, inner[1]);
+    return with_copy(
+        {stand_in(sizes_with_width(x, call.operands[kDown].size(1)), inner[0]), inner[0]},
+        inner[1]);
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
@@ -214,7 +219,7 @@ struct Mlp : torch::autograd::Function<Mlp> {
     for (std::size_t at = 0; at < kMlpOperands; ++at) {
       if (present[at]) results.push_back(std::move(pass.results[at]));
     }
-    results.resize(results.size() + 2);
+    results.resize(results.size() + 3);
     return results;
   }
 
@@ -248,10 +253,6 @@ OptionalTensor mlp(const at::Tensor& x, const at::Tensor& gate, const OptionalTe
                    const OptionalTensor& up, const OptionalTensor& up_bias, const at::Tensor& down,
                    const OptionalTensor& down_bias, std::optional<std::int64_t> gate_half,
                    std::int64_t kind, bool is_transposed, std::optional<at::ScalarType> autocast) {
-  // A mode must see each operator, and a meter that names modules each module.
-  if (c10::impl::dispatch_mode_enabled() || meter::Recorder::names_are_wanted()) return {};
-  // A checkpoint must save the same tensors when it recomputes, even if a module has gained a hook.
-  if (at::SavedTensorDefaultHooks::get_hooks()) return {};
   const at::Tensor none;
   MlpCall call{.operands = {x, gate, gate_bias.value_or(none), up.value_or(none),
                             up_bias.value_or(none), down, down_bias.value_or(none)},
@@ -275,7 +276,9 @@ OptionalTensor mlp(const at::Tensor& x, const at::Tensor& gate, const OptionalTe
     if (each.defined()) given.push_back(each);
   }
   call.prepare(autocast);
-  return Mlp::apply(at::TensorList(given), call, sets)[0];
+  at::Tensor hidden;
+  const at::Tensor result = Mlp::apply(at::TensorList(given), call, sets, KeepHidden{&hidden})[0];
+  return late_product(result, [&] { return call.apply(kDown, hidden); });
 }
 
 }  // namespace

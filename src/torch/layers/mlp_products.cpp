@@ -91,12 +91,12 @@ bool has_aligned_rows(const at::Tensor& matrix) {
 }
 
 // Whether the kernel takes left @ right, and gains by it. It is slower than cuBLAS on rows that are
-// not aligned to 128 bytes.
+// not aligned to 128 bytes. A dispatch mode would not know these operators.
 bool suits(const at::Tensor& left, const at::Tensor& right) {
-  return has_layer_kernels(left) && left.size(0) >= kFewestRows &&
-         left.size(0) * right.size(1) >= kFewestElements && right.size(0) % 64 == 0 &&
-         right.size(1) % 64 == 0 && !why_gemm_refuses(left) && has_aligned_rows(left) &&
-         is_addressable(matrix_of(right));
+  return has_layer_kernels(left) && !c10::impl::dispatch_mode_enabled() &&
+         left.size(0) >= kFewestRows && left.size(0) * right.size(1) >= kFewestElements &&
+         right.size(0) % 64 == 0 && right.size(1) % 64 == 0 && !why_gemm_refuses(left) &&
+         has_aligned_rows(left) && is_addressable(matrix_of(right));
 }
 
 InnerAndHidden unpacked(const ThreeTensors& results) {

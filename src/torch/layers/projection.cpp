@@ -7,28 +7,18 @@
 // has a node with one result: PyTorch's zero-bubble schedules add up all the gradients that arrive
 // at a node with a weight.
 #include <ATen/autocast_mode.h>
-#include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/linear.h>
 
 #include <cstdint>
 #include <tuple>
-#include <vector>
 
 #include "common/node_id.h"
+#include "layers/late_product.h"
 #include "layers/products.h"
 #include "layers/shared_gradient.h"
 
 namespace tilewave::binding {
 namespace {
-
-// It has the sizes of a result and is never read, so it borrows the storage of another tensor.
-at::Tensor stand_in(at::IntArrayRef sizes, const at::Tensor& lender) {
-  at::Tensor result = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(lender.storage()),
-                                                               lender.key_set(), lender.dtype());
-  result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes,
-                                                      std::vector<std::int64_t>(sizes.size()));
-  return result;
-}
 
 // What autocast makes of a projection's operands. They are not the node's inputs, so gradients go
 // straight to the float32 tensors, and only a second derivative passes through the casts.
@@ -36,8 +26,6 @@ struct NarrowOperands {
   at::Tensor x, weight, bias;
 };
 
-// Its forward pass only saves, and the product follows. So a checkpoint's recomputation, which
-// stops at the last tensor that is saved, leaves out a block's last product as it does in PyTorch.
 struct Projection : torch::autograd::Function<Projection> {
   enum Input : std::uint8_t { kX, kWeight, kBias, kInputs = kBias + 3 };
 
@@ -91,20 +79,6 @@ struct Projection : torch::autograd::Function<Projection> {
 
 using OutAndNarrow = std::tuple<at::Tensor, at::Tensor>;
 
-// It takes the place of `result` in the graph.
-at::Tensor product_for(const at::Tensor& result, const NarrowOperands& narrow) {
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  const at::Tensor product =
-      product_plus_bias(as_matrix(narrow.x), narrow.weight.transpose(0, 1), narrow.bias);
-  at::Tensor out = at::_unsafe_view(product, result.sizes());
-  // A selective checkpoint keeps the product, and must notice a change in place.
-  torch::autograd::impl::set_version_counter(out, torch::autograd::impl::version_counter(product));
-  if (result.requires_grad()) {
-    torch::autograd::impl::set_gradient_edge(out, torch::autograd::impl::gradient_edge(result));
-  }
-  return out;
-}
-
 // `narrow_x` is the second result of an earlier call with the same x. If `is_shared`, x is an alias
 // that only such calls read.
 OutAndNarrow projection(const at::Tensor& x, const OptionalTensor& narrow_x,
@@ -124,7 +98,10 @@ OutAndNarrow projection(const at::Tensor& x, const OptionalTensor& narrow_x,
   const NarrowOperands narrow{.x = narrow_x ? *narrow_x : cast(x),
                               .weight = cast(weight),
                               .bias = cast(bias.value_or(at::Tensor()))};
-  return {product_for(Projection::apply(x, weight, bias, narrow, is_shared), narrow), narrow.x};
+  const auto multiply = [&] {
+    return product_plus_bias(as_matrix(narrow.x), narrow.weight.transpose(0, 1), narrow.bias);
+  };
+  return {late_product(Projection::apply(x, weight, bias, narrow, is_shared), multiply), narrow.x};
 }
 
 }  // namespace

@@ -110,6 +110,7 @@ TORCH_LIBRARY_FRAGMENT(tilewave, library) {
       .def_static("mark_recomputing", &mark<&ThreadMarks::recomputing>)
       .def_static("mark_ignoring", &mark<&ThreadMarks::ignoring>)
       .def_static("mark_refilling", &mark<&ThreadMarks::refilling>)
+      .def_static("names_are_wanted", &Recorder::names_are_wanted)
       .def_static("is_recording", &is_to_be_recorded)
       .def_static("forget_counts", &forget_counts)
       .def_static("forget_forward_counts", &forget_forward_counts)

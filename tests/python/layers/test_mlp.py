@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import differentiating
@@ -31,6 +32,11 @@ def mlp_of(device, form="llama", projection=nn.Linear, dtype=torch.float32):
     for each in layer.parameters():
         each.requires_grad_(each.grad is not None).grad = None
     return layer
+
+
+class Passing(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        return operator(*args, **kwargs or {})
 
 
 def is_whole(out):
@@ -286,6 +292,38 @@ def test_a_hook_may_come_between_a_checkpoint_and_its_recomputation(device, reen
         layer.a.register_forward_hook(lambda *_: None)
         out.square().sum().backward()
     assert relative_error(x.grad, expected) < 1e-5
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+@pytest.mark.parametrize("watcher", ["hook", "mode", "meter"])
+def test_a_checkpoints_passes_may_be_watched_apart(device, watcher, is_first):
+    layer, x = mlp_of(device), rows(device, dtype=torch.float32)
+    expected = first_gradients(layer(x), leaves_of(layer, x))
+    watch = {
+        "hook": lambda: layer.a.register_forward_hook(lambda *_: None),
+        "mode": Passing,
+        "meter": lambda: tilewave.FlopMeter(layer),
+    }[watcher]
+    with tilewave.fuse(layer):
+        with watch() if is_first else nullcontext():
+            out = checkpoint(layer, x, use_reentrant=False)
+        with nullcontext() if is_first else watch():
+            results = first_gradients(out, leaves_of(layer, x))
+    assert is_whole(out) != is_first
+    assert max(map(relative_error, results, expected)) < 1e-5
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_checkpoint_does_not_recompute_the_down_projection(device, is_frozen):
+    layer, x = mlp_of(device).requires_grad_(not is_frozen), rows(device, dtype=torch.float32)
+    phases = []
+    for scope in nullcontext, tilewave.fuse:
+        with scope(layer), tilewave.FlopMeter() as meter:
+            out = checkpoint(layer, x, use_reentrant=False)
+            out.sum().backward()
+        phases.append(meter.to_dict()["region"]["by_phase"])
+    assert is_whole(out)
+    assert phases[0] == phases[1]
 
 
 def test_the_meter_still_names_each_projection(device):

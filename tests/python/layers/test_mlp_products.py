@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import tilewave
 from differentiating import check, leaves_of
@@ -163,6 +164,13 @@ def test_any_operand_of_a_large_mlp_may_be_frozen():
         for each in leaves:
             each.requires_grad_(each is wanted)
         assert check(layer, x, nullcontext) == 1
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_large_mlp_under_a_checkpoint(is_frozen):
+    layer, x = large_mlp("llama", torch.nn.Linear, torch.bfloat16)
+    layer.requires_grad_(not is_frozen)
+    assert check(layer, x, nullcontext, call=partial(checkpoint, use_reentrant=False)) == 1
 
 
 def test_a_gradient_that_is_one_value_expanded_is_right():
