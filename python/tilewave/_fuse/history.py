@@ -1,25 +1,25 @@
 """Lets a checkpoint's recomputation choose as its forward pass did."""
 
 from collections import deque
+from collections.abc import Iterator
 from threading import get_ident
-from typing import Any
-from weakref import finalize
+from typing import Any, TypeVar
 
 import torch
 
 from tilewave._internals.fuse import (
-    has_saved_tensor_hooks,
     is_in_custom_forward,
     next_node_number,
     number_of,
-    running_node,
+    running_checkpoint,
 )
 
 _KEPT_CHANGES = 64
+_Choice = TypeVar("_Choice")
 
 
 class History:
-    """Of one choice that each call of one module makes, by the numbers of autograd's nodes."""
+    """Of one module's calls, by the numbers of autograd's nodes. It serves any checkpoint."""
 
     def __init__(self) -> None:
         # The thread of the last call, and the number of that thread's next node then.
@@ -50,19 +50,18 @@ class History:
         return choice
 
 
-class Choices:
-    """One choice of any module, where each way saves other tensors for the backward pass."""
+def as_in_forward(chooser: object, choice: _Choice) -> _Choice:
+    """`choice`, unless this call is recomputed for a checkpoint that is not reentrant.
 
-    def __init__(self) -> None:
-        self._histories: dict[int, History] = {}  # By the module's id, for as long as it lives.
-
-    def settle(self, module: object, choice: bool) -> bool:
-        """`choice`, but a checkpoint that is not reentrant must save the same tensors twice."""
-        if (history := self._histories.get(id(module))) is None:
-            history = self._histories[id(module)] = History()
-            finalize(module, self._histories.pop, id(module)).atexit = False
-        if (node := running_node()) is None:
-            history.note(choice)
-            return choice
-        earlier = history.recall(node)
-        return earlier if has_saved_tensor_hooks() else choice
+    That must save the same tensors twice, even if a hook or a mode has come or gone. So each
+    `chooser` then gets its choices of the forward pass again, in their order.
+    """
+    if (found := running_checkpoint()) is None:
+        return choice
+    frame, recomputation = found
+    made: dict[object, list[_Choice]] = vars(frame).setdefault("tilewave_choices", {})
+    if recomputation is None:
+        made.setdefault(chooser, []).append(choice)
+        return choice
+    left: dict[object, Iterator[_Choice]] = vars(recomputation).setdefault("tilewave_choices", {})
+    return next(left.setdefault(chooser, iter(made.get(chooser, ()))), choice)

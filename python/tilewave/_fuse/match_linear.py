@@ -11,7 +11,7 @@ from torch import nn
 
 from tilewave._fuse.functions import is_torchs_own
 from tilewave._fuse.guards import Guards
-from tilewave._fuse.sandbox import Sandbox, forward_if_it_was_bare
+from tilewave._fuse.sandbox import Sandbox, forward_if_bare
 from tilewave._fuse.symbols import HiddenSize, Trace, Unproven, refuse
 from tilewave._fuse.tensors import is_ordinary
 from tilewave._internals.fuse import has_children
@@ -107,7 +107,7 @@ class _LinearSandbox(Sandbox):
 
 
 def _forward_if_bare_leaf(module: nn.Module) -> Any:
-    return None if has_children(module) else forward_if_it_was_bare(module)
+    return None if has_children(module) else forward_if_bare(module)
 
 
 def match_linears(

@@ -1,13 +1,14 @@
 """Recognises an MLP whose projections are bare linear layers, which then need not be called."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewave._fuse.guards import Guards, ModuleCheck
-from tilewave._fuse.history import Choices
+from tilewave._fuse.history import as_in_forward
 from tilewave._fuse.match_activation import Activation, Program
 from tilewave._fuse.match_linear import match_linears
 from tilewave._fuse.sandbox import Sandbox
@@ -17,7 +18,12 @@ from tilewave._meter.native import Recorder
 
 # With more kinds of projection, or ones whose attributes keep changing, the rest are called.
 _MAX_TRACES = 32
-_is_unwatched, _names_are_wanted = Choices(), Recorder.names_are_wanted
+_names_are_wanted = Recorder.names_are_wanted
+
+
+class _Form(NamedTuple):
+    paths: list[str | None]  # Of the operator's tensors.
+    options: tuple[Any, ...]
 
 
 @dataclass
@@ -27,31 +33,35 @@ class Mlp:
     activation: Activation
     rank: int
     autocast: torch.dtype | None
-    # A check that gives the operator's tensors, and its options if the projections are linear.
-    _traces: list[tuple[ModuleCheck, tuple[Any, ...] | None]] = field(default_factory=list)
+    # A check that gives the operator's tensors, and its form if the projections are linear.
+    _traces: list[tuple[ModuleCheck, _Form | None]] = field(default_factory=list)
 
     def __call__(self, module: Any, x: Tensor) -> Any:
         """None if the projections must be called."""
         # A mode must see each operator, and a meter that names modules each module.
-        if not _is_unwatched.settle(module, not (count_dispatch_modes() or _names_are_wanted())):
+        is_taken = x.is_contiguous() and not (count_dispatch_modes() or _names_are_wanted())
+        present, tensors = self._match(module) if is_taken else (None, None)
+        if (form := as_in_forward(id(module), present)) is None:
             return None
-        for check, options in self._traces:  # noqa: B007
-            if (tensors := check(module)) is not None:
-                break
-        else:
-            if len(self._traces) >= _MAX_TRACES:
-                return None
-            check, options = self._trace(module)
-            self._traces.append((check, options))
-            tensors = check(module)
-        if options is None or tensors is None:
-            return None
-        if (out := ops._mlp.default(x, *tensors, *options)) is not None:
+        if form is not present or tensors is None:
+            tensors = [path and attrgetter(path)(module) for path in form.paths]
+        if (out := ops._mlp.default(x, *tensors, *form.options)) is not None:
             for name in self.followers:
                 out = getattr(module, name)(out)
         return out
 
-    def _trace(self, module: Any) -> tuple[ModuleCheck, tuple[Any, ...] | None]:
+    def _match(self, module: Any) -> tuple[_Form | None, list[Any] | None]:
+        for check, form in self._traces:
+            if (tensors := check(module)) is not None:
+                return form, tensors
+        if len(self._traces) >= _MAX_TRACES:
+            return None, None
+        check, form = self._trace(module)
+        self._traces.append((check, form))
+        tensors = check(module)
+        return None if tensors is None else form, tensors
+
+    def _trace(self, module: Any) -> tuple[ModuleCheck, _Form | None]:
         guards, activation = Guards(), self.activation
         layers = match_linears(module, self.projections, self.rank, guards)
         if layers is None or len({each.is_transposed for each in layers}) > 1:
@@ -60,7 +70,7 @@ class Mlp:
         if activation.up is None:
             paths[2:2] = None, None
         options = activation.gate_half, activation.kind, layers[0].is_transposed, self.autocast
-        return guards.compile(paths), options
+        return guards.compile(paths), _Form(paths, options)
 
 
 def match_mlp(program: Program, sandbox: Sandbox) -> Mlp | None:

@@ -18,7 +18,7 @@ from torch import nn
 
 from tilewave import _device
 from tilewave._fuse import tensors
-from tilewave._fuse.history import History
+from tilewave._fuse.history import History, as_in_forward
 from tilewave._internals.fuse import (
     is_plain_eager,
     next_node_number,
@@ -52,8 +52,9 @@ class Site:
         """For the call that is beginning. A recomputation does as its forward pass did."""
         node = running_node()
         wanted = self._is_wanted() if node is None else self.history.recall(node)
-        fused = wanted and is_plain_eager()
-        if wanted and not fused:
+        is_plain = is_plain_eager()
+        fused = as_in_forward(self, wanted and is_plain) and is_plain
+        if wanted and not is_plain:
             tensors.count_handed_back(type(module).__name__, tensors.NOT_EAGER)
         if node is None:
             self.history.note(fused)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilewave._fuse import tensors
 from tilewave._fuse.guards import SCALARS, ArgumentCheck, Guards, ModuleCheck, argument_check
+from tilewave._fuse.history import as_in_forward
 from tilewave._fuse.linear import sharing_inputs
 from tilewave._fuse.match_activation import Program, match_program
 from tilewave._fuse.match_mlp import Mlp, match_mlp
@@ -57,7 +58,7 @@ class Planner:
         self._function = function
         self.plans: dict[tuple[Any, ...], list[Plan]] = {}
 
-    def route(self) -> Route:
+    def route(self, *, is_activation: bool = False) -> Route:
         """For one module, or one caller of a function. It tries its last plan first."""
         last = Plan()
 
@@ -68,6 +69,9 @@ class Planner:
             if given is None or (stored := plan.check_module(module)) is None:
                 plan = last = self._plan_of_call(module, args, kwargs)
                 given, stored = plan.check_arguments(args, kwargs), plan.check_module(module)
+            # A hook on an activation changes the plan. No such plan reads the module's tensors.
+            if is_activation and (earlier := as_in_forward((self, id(module)), plan)) is not plan:
+                plan, given, stored = earlier, earlier.check_arguments(args, kwargs), []
             if plan.run and given is not None and stored is not None:
                 result = plan.run(module, given + stored, args, kwargs)
                 if result is not NotImplemented:

@@ -20,7 +20,6 @@ from torch import Tensor, nn
 
 from tilewave._fuse import functions, symbols
 from tilewave._fuse.guards import MISSING, SCALARS, SEQUENCES, Guards
-from tilewave._fuse.history import Choices
 from tilewave._fuse.patching import unwrapped
 from tilewave._fuse.symbols import Symbol, Trace, Unproven, refuse
 from tilewave._internals.fuse import is_bare
@@ -43,15 +42,6 @@ def runs_code(owner: object, name: str) -> bool:
 def forward_if_bare(module: Any) -> Any:
     """Its class's own `forward`, if calling the module runs that and nothing else."""
     return unwrapped(getattr(type(module), "forward", None)) if is_bare(module) else None
-
-
-_is_bare = Choices()
-
-
-def forward_if_it_was_bare(module: Any) -> Any:
-    """As `forward_if_bare`, but a hook that comes or goes does not change what is recomputed."""
-    was_bare = _is_bare.settle(module, is_bare(module))
-    return unwrapped(getattr(type(module), "forward", None)) if was_bare else None
 
 
 class _FixedList(list[Any]):
@@ -237,8 +227,8 @@ class Sandbox:
         return self.trace.source(self.child_dtype, rank, _CHILD_WIDTH, hidden=rank)
 
     def _activation_of(self, name: str, x: Symbol) -> Symbol | None:
-        first, forward = len(self.trace.symbols), forward_if_it_was_bare(self.at(name))
-        self.guards.keep_answer(name, forward_if_it_was_bare, forward)
+        first, forward = len(self.trace.symbols), forward_if_bare(self.at(name))
+        self.guards.keep_answer(name, forward_if_bare, forward)
         try:
             result = self.trace_child(name, forward, x)
         except Exception:

@@ -61,7 +61,8 @@ def _survey(module: nn.Module, is_complete: bool) -> Findings:
     elif type(forward) is FunctionType and forward is not nn.Module.forward:
         plan = _plan_of(forward, module) if is_complete else None
         if plan and plan.kind:
-            findings.site = add_route(module, "forward", planner_of(forward).route())
+            route = planner_of(forward).route(is_activation=plan.kind == "activation")
+            findings.site = add_route(module, "forward", route)
             findings.fused.append((name, plan.kind))
         else:
             _survey_globals(module, forward, findings)

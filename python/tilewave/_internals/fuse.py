@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from inspect import unwrap
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ _GLOBAL_HOOKS = [
     for kind in ("forward", "forward_pre", "backward", "backward_pre")
 ]
 _is_forward_ad_enabled = PART.declare("torch._C:_is_fwd_grad_enabled")
-_saved_tensor_hooks = PART.declare("torch._C._autograd:_top_saved_tensors_default_hooks")
+_saved_tensor_hooks = PART.declare("torch._C._autograd:_top_saved_tensors_default_hooks").peek()
 _WithoutFunctionModes = PART.declare("torch._C:DisableTorchFunction")
 _WithoutDispatchModes = PART.declare("torch._C:_DisableTorchDispatch")
 PART.declare("torch.autograd.forward_ad:_current_level")
@@ -46,9 +47,20 @@ def is_in_custom_forward() -> bool:
     return not (_is_forward_ad_enabled() or torch.is_inference_mode_enabled())
 
 
-def has_saved_tensor_hooks() -> bool:
-    """As in a recomputation that is not reentrant."""
-    return _saved_tensor_hooks.get()(False) is not None
+def running_checkpoint() -> tuple[object, object | None] | None:
+    """The frame of the non-reentrant checkpoint that tensors are now saved to, if there is one.
+
+    With it comes an object that stands for this recomputation, or None in the forward pass.
+    test_a_checkpoints_passes_may_be_watched_apart
+    """
+    hooks = _saved_tensor_hooks(False)
+    if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+        return None
+    pack = unwrap(hooks[0])
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), pack
+    return (cells["frame"].cell_contents, None) if "frame" in cells else None
 
 
 @contextmanager

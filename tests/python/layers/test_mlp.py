@@ -1,5 +1,6 @@
 """An MLP whose projections are bare linear layers is one operator, which does not call them."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 
@@ -311,6 +312,42 @@ def test_a_checkpoints_passes_may_be_watched_apart(device, watcher, is_first):
             results = first_gradients(out, leaves_of(layer, x))
     assert is_whole(out) != is_first
     assert max(map(relative_error, results, expected)) < 1e-5
+
+
+REENTRANT, PLAIN = (partial(checkpoint, use_reentrant=each) for each in (True, False))
+
+
+def once_with_a_hook(layer, x):
+    x = layer(x)
+    with layer.a.register_forward_hook(lambda *call: 2 * call[2]):
+        return layer(x)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda layer, x: REENTRANT(partial(PLAIN, layer), x),
+        lambda layer, x: REENTRANT(once_with_a_hook, layer, x),
+        lambda layer, x: PLAIN(once_with_a_hook, layer, x),
+        lambda layer, x: PLAIN(layer, x.transpose(0, 1)),
+        lambda layer, x: PLAIN(lambda x: (x.sin(), layer(x)), x)[0] + layer(x),
+    ],
+    ids=["nested", "reentrant with a hook", "with a hook", "strided", "entered early"],
+)
+def test_each_call_in_a_checkpoint_is_recomputed_as_it_ran(device, call):
+    results = []
+    for scope in nullcontext, tilewave.fuse:
+        # With a bias, PyTorch's own layers save other tensors once the input is contiguous.
+        layer = mlp_of(device, projection=partial(nn.Linear, bias=False))
+        x = rows(device, dtype=torch.float32)
+        # As on a GPU, another thread runs the backward pass.
+        with scope(layer), ThreadPoolExecutor(1) as pool:
+            for _ in range(2):
+                with torch.autograd.graph.save_on_cpu(pin_memory=True):
+                    loss = call(layer, x).square().sum()
+                pool.submit(loss.backward).result()
+        results.append([each.grad for each in leaves_of(layer, x)])
+    assert max(map(relative_error, *results)) < 1e-4
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])
