@@ -169,7 +169,8 @@ def test_any_operand_of_a_large_mlp_may_be_frozen():
 @pytest.mark.parametrize("is_frozen", [False, True])
 def test_a_large_mlp_under_a_checkpoint(is_frozen):
     layer, x = large_mlp("llama", torch.nn.Linear, torch.bfloat16)
-    layer.requires_grad_(not is_frozen)
+    if is_frozen:
+        layer.requires_grad_(False)
     assert check(layer, x, nullcontext, call=partial(checkpoint, use_reentrant=False)) == 1
 
 
