@@ -90,7 +90,8 @@ at::Tensor loss_gradient(const Tensors& saved, const at::Tensor& grad,
 struct Loss : torch::autograd::Function<Loss> {
   static Tensors forward(AutogradContext* context, const at::Tensor& logits,
                          const at::Tensor& labels, std::int64_t reduction,
-                         std::int64_t ignore_index, bool copies, at::Tensor* statistics) {
+                         std::int64_t ignore_index, bool copies, at::Tensor* statistics,
+                         at::Tensor* saved_copy) {
     static const auto op = find_op<loss_kernel>("tilewave::_cross_entropy");
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const auto [loss, saved, copy] = op.call(logits, labels, reduction, ignore_index, copies);
@@ -99,6 +100,7 @@ struct Loss : torch::autograd::Function<Loss> {
     context->saved_data["owns"] =
         copies && !at::SavedTensorDefaultHooks::get_hooks() && !c10::impl::dispatch_mode_enabled();
     *statistics = saved;
+    *saved_copy = copy;
     context->set_materialize_grads(false);
     context->saved_data["reduction"] = reduction;
     context->saved_data["ignore"] = ignore_index;
@@ -106,7 +108,7 @@ struct Loss : torch::autograd::Function<Loss> {
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
-    Tensors results(6);
+    Tensors results(7);
     results[0] = copy_in(grads, 1);
     if (!grads[0].defined()) return results;
     auto& data = context->saved_data;
@@ -125,9 +127,11 @@ struct Loss : torch::autograd::Function<Loss> {
 
 LossAndSaved loss_with_gradient(const at::Tensor& logits, const at::Tensor& labels,
                                 std::int64_t reduction, std::int64_t ignore_index, bool copies) {
-  at::Tensor statistics;
-  const Tensors results = Loss::apply(logits, labels, reduction, ignore_index,
-                                      copies && logits.requires_grad(), &statistics);
+  at::Tensor statistics, copy;
+  const Tensors results = apply_saving({&copy}, [&] {
+    return Loss::apply(logits, labels, reduction, ignore_index, copies && logits.requires_grad(),
+                       &statistics, &copy);
+  });
   return {results[0], statistics, copy_in(results, 1)};
 }
 

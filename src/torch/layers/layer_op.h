@@ -17,6 +17,7 @@
 #include "common/differentiate.h"
 #include "common/find_op.h"
 #include "common/launch.h"
+#include "common/saved_results.h"
 #include "layers/counts.h"
 #include "override/torch_cuda.h"
 #include "tilewave/layers.h"

@@ -149,9 +149,9 @@ struct MlpGradients {
   }
 };
 
-// Where the forward pass leaves the activation's result, for the down projection that follows it.
-struct KeepHidden {
-  at::Tensor* target;
+// What the forward pass leaves to its caller, whose down projection follows it.
+struct FirstHalf {
+  at::Tensor gate, up, hidden;
 };
 
 // Its inputs are the operands that are present, as they were given: `call` has them prepared.
@@ -160,11 +160,11 @@ struct Mlp : torch::autograd::Function<Mlp> {
   enum Saved : std::uint8_t { kSavedRows, kWeights, kSavedDown = kWeights + 2, kInner };
 
   static Tensors forward(AutogradContext* context, at::TensorList given, const MlpCall& call,
-                         const OperandSets& sets, const KeepHidden& keep) {
+                         const OperandSets& sets, FirstHalf* first_half) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const at::Tensor& x = given[0];
     const auto [inner, hidden] = call.first_half();
-    *keep.target = hidden;
+    *first_half = {inner[0], inner[1], hidden};
 
     // No more than PyTorch's own layers save, since the program may change the rest in place.
     const OperandSet& trained = sets.trained;
@@ -276,9 +276,11 @@ OptionalTensor mlp(const at::Tensor& x, const at::Tensor& gate, const OptionalTe
     if (each.defined()) given.push_back(each);
   }
   call.prepare(autocast);
-  at::Tensor hidden;
-  const at::Tensor result = Mlp::apply(at::TensorList(given), call, sets, KeepHidden{&hidden})[0];
-  return late_product(result, [&] { return call.apply(kDown, hidden); });
+  FirstHalf half;
+  const at::Tensor result = apply_saving({&half.gate, &half.up}, [&] {
+    return Mlp::apply(at::TensorList(given), call, sets, &half)[0];
+  });
+  return late_product(result, [&] { return call.apply(kDown, half.hidden); });
 }
 
 }  // namespace

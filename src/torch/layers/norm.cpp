@@ -78,11 +78,12 @@ struct Norm : torch::autograd::Function<Norm> {
   static Tensors forward(AutogradContext* context, const at::Tensor& x,
                          const OptionalTensor& weight, const OptionalTensor& bias, double eps,
                          bool subtracts_mean, double offset, bool rounds, at::ScalarType dtype,
-                         bool contiguous, bool copies) {
+                         bool contiguous, bool copies, at::Tensor* saved_copy) {
     static const auto op = find_op<norm_kernel>("tilewave::_norm");
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const auto [out, copy] =
         op.call(x, weight, bias, eps, subtracts_mean, offset, rounds, dtype, contiguous, copies);
+    *saved_copy = copy;
     context->save_for_backward({copies ? copy : x, weight.value_or(at::Tensor())});
     if (bias && bias->requires_grad()) context->saved_data["bias"] = bias->scalar_type();
     context->set_materialize_grads(false);
@@ -111,7 +112,7 @@ struct Norm : torch::autograd::Function<Norm> {
       results = serves_backward(grads[0]) ? norm_gradients(inputs, grads[0], options)
                                           : gradients_of(definition, inputs, grads[0]);
     }
-    results.resize(10);
+    results.resize(11);
     results[0] = sum_of_defined(results[0], copy_in(grads, 1));
     return results;
   }
@@ -122,8 +123,11 @@ OutAndCopy norm_with_gradient(const at::Tensor& x, const OptionalTensor& weight,
                               double offset, bool rounds, at::ScalarType dtype, bool contiguous,
                               bool copies) {
   copies = copies && torch::autograd::compute_requires_grad(x, weight, bias);
-  const Tensors results =
-      Norm::apply(x, weight, bias, eps, subtracts_mean, offset, rounds, dtype, contiguous, copies);
+  at::Tensor copy;
+  const Tensors results = apply_saving({&copy}, [&] {
+    return Norm::apply(x, weight, bias, eps, subtracts_mean, offset, rounds, dtype, contiguous,
+                       copies, &copy);
+  });
   return {results[0], copy_in(results, 1)};
 }
 

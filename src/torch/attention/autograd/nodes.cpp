@@ -18,6 +18,7 @@
 #include "attention/ops.h"
 #include "attention/transforms.h"
 #include "common/node_id.h"
+#include "common/saved_results.h"
 
 namespace tilewave::binding {
 namespace {
@@ -169,8 +170,8 @@ struct Attention : torch::autograd::Function<Attention<kEngine>> {
         [&] { return forward_op(kEngine, call, seeded.dropout_state); });
     save_record(context, call, kEngine == Engine::kKernels ? *saved : seeded);
     context->set_materialize_grads(call.differentiable_lse);
-    variable_list outputs{std::move(saved->out)};
-    if (call.differentiable_lse) outputs.push_back(std::move(saved->lse));
+    variable_list outputs{saved->out};
+    if (call.differentiable_lse) outputs.push_back(saved->lse);
     return outputs;
   }
 
@@ -246,9 +247,10 @@ Saved forward_with_autograd(Call&& call, const at::Tensor& seed) {
   }
   Saved saved{{}, {}, seed};
   HiddenTransforms transforms;
-  variable_list outputs =
-      Attention<kEngine>::apply(call.q, call.k, call.v, if_defined(call.mask),
-                                if_defined(call.sinks), call, &saved, &transforms);
+  variable_list outputs = apply_saving({&saved.out, &saved.lse}, [&] {
+    return Attention<kEngine>::apply(call.q, call.k, call.v, if_defined(call.mask),
+                                     if_defined(call.sinks), call, &saved, &transforms);
+  });
   saved.out = std::move(outputs[0]);
   if (call.differentiable_lse) saved.lse = std::move(outputs[1]);
   return saved;
