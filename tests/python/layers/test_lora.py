@@ -6,7 +6,6 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tilewave
@@ -15,6 +14,7 @@ from differentiating import (
     by_compiled_autograd,
     check,
     first_gradients,
+    in_two_passes,
     leaves_of,
     one_at_a_time,
     second_derivatives,
@@ -135,15 +135,6 @@ def test_a_selective_checkpoint_keeps_the_base_layers_product(case):
 
 
 def test_a_zero_bubble_schedule_may_take_the_weights_gradients_later(case):
-    def in_two_passes(out, leaves):
-        x, *weights = leaves
-        grads, groups = stage_backward_input([out], [2 * out.detach()], [x], iter(weights))
-        stage_backward_weight(iter(weights), groups)
-        results = [*grads, *(each.grad for each in weights)]
-        for each in leaves:
-            each.grad = None
-        return results
-
     assert nothing_handed_back(*case, in_two_passes, call=lambda layer, x: layer(x * 1) * 1)
 
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 from torch.utils.checkpoint import (
     CheckpointPolicy,
     checkpoint,
@@ -20,6 +19,7 @@ from differentiating import (
     by_compiled_autograd,
     check,
     first_gradients,
+    in_two_passes,
     leaves_of,
     one_at_a_time,
     second_derivatives,
@@ -144,15 +144,6 @@ def test_a_cast_is_shared_past_a_call_that_is_handed_back(layer, device, autocas
 
 
 def test_a_zero_bubble_schedule_may_take_the_weights_gradients_later(layer, device, autocast):
-    def in_two_passes(out, leaves):
-        x, *weights = leaves
-        grads, groups = stage_backward_input([out], [2 * out.detach()], [x], iter(weights))
-        stage_backward_weight(iter(weights), groups)
-        results = [*grads, *(each.grad for each in weights)]
-        for each in leaves:
-            each.grad = None
-        return results
-
     check(layer, rows(device), autocast, in_two_passes, call=lambda layer, x: layer(x * 1) * 1)
 
 

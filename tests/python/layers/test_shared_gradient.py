@@ -8,7 +8,6 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 from torch.utils.checkpoint import checkpoint
 from transformers.models.llama.modeling_llama import LlamaAttention
 
@@ -19,6 +18,7 @@ from differentiating import (
     by_compiled_autograd,
     check,
     first_gradients,
+    in_two_passes,
     leaves_of,
     one_at_a_time,
     second_derivatives,
@@ -157,15 +157,6 @@ def test_an_optimizer_may_run_in_the_backward_pass(case):
 
 
 def test_a_zero_bubble_schedule_may_take_the_weights_gradients_later(case):
-    def in_two_passes(out, leaves):
-        x, *weights = leaves
-        grads, groups = stage_backward_input([out], [2 * out.detach()], [x], iter(weights))
-        stage_backward_weight(iter(weights), groups)
-        results = [*grads, *(each.grad for each in weights)]
-        for each in leaves:
-            each.grad = None
-        return results
-
     check(*case, in_two_passes, lambda layer, x: project(layer, x * 1) * 1)
 
 

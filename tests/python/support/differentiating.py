@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 import torch
+from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewave
@@ -60,6 +61,17 @@ def by_compiled_autograd(out, leaves):
     torch.compiler.reset()
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         return first_gradients(out, leaves)
+
+
+def in_two_passes(out, leaves):
+    """As a zero-bubble schedule does: the input's gradient first, and the weights' later."""
+    x, *weights = leaves
+    grads, groups = stage_backward_input([out], [2 * out.detach()], [x], iter(weights))
+    stage_backward_weight(iter(weights), groups)
+    results = [*grads, *(each.grad for each in weights)]
+    for each in leaves:
+        each.grad = None
+    return results
 
 
 def batched(out, leaves):
