@@ -42,7 +42,6 @@ set(attention_sources
   override/switch.cpp
   override/varlen_ops.cpp)
 set(meter_sources
-  meter/aliases.cpp
   meter/attention_scope.cpp
   meter/attribution.cpp
   meter/bindings.cpp

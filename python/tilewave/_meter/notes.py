@@ -76,8 +76,9 @@ def _on_counts(summary: dict[str, Any], ledger: Ledger, rows: Sequence[Row]) -> 
         )
     if any(row.basis in ("unread mask", "unread lengths") for row in rows):
         yield (
-            "Some masks, packed lengths or group offsets could not be read, as on meta tensors, so "
-            "all that they might let through counts: an upper bound."
+            "Some masks, packed lengths or group offsets could not be read, as on meta tensors or "
+            "after a write that changed no version, so all that they might let through counts: an "
+            "upper bound."
         )
     if ledger.ran_compiled_code or any(row.in_compiled_backward for row in rows):
         yield (

@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "meter/attribution.h"
 #include "meter/labels.h"
 
 namespace tilewave::binding::meter {
@@ -27,7 +26,6 @@ AttentionScope* AttentionScope::current() { return outermost_scope; }
 AttentionScope::AttentionScope(const AttentionSizes& sizes, at::Tensor mask)
     : sizes_(sizes), mask_(std::move(mask)) {
   if (outermost_scope != nullptr) return;
-  if (mask_.defined() && thread_marks().refilling == 0) states_.push_back(state_of(mask_, sizes_));
   outermost_scope = this;
   is_open_ = true;
   first_sequence_nr_ = next_node_id().sequence_nr;
@@ -35,7 +33,7 @@ AttentionScope::AttentionScope(const AttentionSizes& sizes, at::Tensor mask)
 
 void AttentionScope::claim(Entry& entry) {
   const bool is_first = !std::exchange(is_counted_, true);
-  if (is_first && mask_.defined()) visible_pairs_ = count_visible(mask_, sizes_, states_);
+  if (is_first && mask_.defined()) visible_pairs_ = count_visible(mask_, sizes_);
   (is_first ? work_of(attention_forward_work) : ModelAttention{}).give_to(entry);
   if (next_node_id().sequence_nr == first_sequence_nr_) return;  // The newest is the caller's.
   Labels::write(last_node_.emplace(newest_node()), [&](Label& label, bool is_new) {

@@ -45,7 +45,6 @@ class AttentionScope {
 
   AttentionSizes sizes_;
   at::Tensor mask_;
-  MaskStates states_;  // From before the backend has made aliases of the mask.
   DeviceValues visible_pairs_;
   bool is_open_ = false;
   bool is_counted_ = false;

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -43,7 +44,7 @@ struct Key {
 // Work that depends on what tensors hold, such as a mask or the lengths of packed sequences.
 struct DataDependence {
   std::function<DeviceValues()> values;  // Called once the operator has accepted its arguments.
-  std::function<Work(const Integers&)> work;
+  std::function<std::optional<Work>(const Integers&)> work;  // None if a mask's count is stale.
   Basis if_unread = Basis::kUnreadLengths;
 };
 

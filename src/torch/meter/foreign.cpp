@@ -15,6 +15,9 @@
 namespace tilewave::binding::meter {
 namespace {
 
+// To count a block mask costs far more than to compare its tensors.
+constexpr std::int64_t kMostBlockMaskBytes = 256 << 20;
+
 std::string_view lasting(const std::string& name) {
   static auto* const names = new std::unordered_set<std::string>;
   const std::scoped_lock lock(state_mutex);
@@ -39,7 +42,9 @@ void record_foreign_products(const std::string& name, const at::Tensor& operand,
 BlockMaskPairs::BlockMaskPairs(const std::vector<at::Tensor>& tensors, std::string text,
                                const at::Tensor& q, bool is_backward) {
   if (!is_backward) states_ = take_named_mask(q.device(), {}, text);
-  if (!tensors.empty()) states_.push_back(MaskState(tensors, {}, std::move(text)));
+  if (!tensors.empty()) {
+    states_.push_back(MaskState::of_contents(tensors, {}, std::move(text), kMostBlockMaskBytes));
+  }
   count_ = find_count(states_);
 }
 
@@ -47,10 +52,7 @@ bool BlockMaskPairs::is_wanted(const at::Tensor& q) const {
   return !count_ && DeviceValues::can_read(q.device());
 }
 
-void BlockMaskPairs::set(const at::Tensor& count) {
-  count_ = DeviceValues::of({count});
-  keep_count(states_, count_);
-}
+void BlockMaskPairs::set(const at::Tensor& count) { count_ = keep_count(states_, count); }
 
 void BlockMaskPairs::record(const std::vector<at::Tensor>& inputs, bool is_backward, bool is_masked,
                             bool skips_hidden) const {

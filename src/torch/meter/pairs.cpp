@@ -12,7 +12,9 @@
 #include <vector>
 
 #include "common/tensors.h"
+#include "meter/attribution.h"
 #include "meter/named_masks.h"
+#include "meter/shared_counts.h"
 #include "meter/unobserved.h"
 
 namespace tilewave::binding::meter {
@@ -90,12 +92,9 @@ at::Tensor count_in_summary(const at::Tensor& summary, const AttentionSizes& siz
   return op.call(summary, sizes.q_len, sizes.kv_len, left, right, bottom_right);
 }
 
-DeviceValues count_anew(const at::Tensor& mask, const AttentionSizes& sizes) {
-  if (!DeviceValues::can_read(mask.device())) return {};
+at::Tensor count_anew(const at::Tensor& mask, const AttentionSizes& sizes) {
   const Unobserved unobserved;
-  if (sizes.heads == 0 || sizes.q_len == 0 || sizes.kv_len == 0) {
-    return DeviceValues::of({at::zeros({}, at::kLong)});
-  }
+  if (sizes.heads == 0 || sizes.q_len == 0 || sizes.kv_len == 0) return at::zeros({}, at::kLong);
   std::int64_t repeats = 1;
   at::Tensor count;
   if (mask.scalar_type() == at::kInt) {
@@ -104,7 +103,7 @@ DeviceValues count_anew(const at::Tensor& mask, const AttentionSizes& sizes) {
   } else {
     count = count_in_entries(mask, sizes, repeats);
   }
-  return DeviceValues::of({repeats == 1 ? count : count.mul_(repeats)});
+  return repeats == 1 ? count : count.mul_(repeats);
 }
 
 std::vector<std::int64_t> numbers_of(const AttentionSizes& sizes) {
@@ -113,20 +112,21 @@ std::vector<std::int64_t> numbers_of(const AttentionSizes& sizes) {
           left.value_or(-1), right.value_or(-1), bottom_right ? 1 : 0};
 }
 
-}  // namespace
-
-MaskState state_of(const at::Tensor& mask, const AttentionSizes& sizes) {
-  return {{mask}, numbers_of(sizes)};
+DeviceValues find_or_count(const at::Tensor& mask, const AttentionSizes& sizes,
+                           const MaskStates& states) {
+  if (DeviceValues count = find_count(states)) return count;
+  if (!DeviceValues::can_read(mask.device())) return {};
+  return keep_count(states, count_anew(mask, sizes));
 }
 
-DeviceValues count_visible(const at::Tensor& mask, const AttentionSizes& sizes,
-                           const MaskStates& states) {
-  DeviceValues count = find_count(states);
-  if (!count) {
-    count = count_anew(mask, sizes);
-    keep_count(states, count);
+}  // namespace
+
+DeviceValues count_visible(const at::Tensor& mask, const AttentionSizes& sizes) {
+  MaskStates states;
+  if (thread_marks().refilling == 0) {
+    states.push_back(MaskState::of_contents({mask}, numbers_of(sizes)));
   }
-  return count;
+  return find_or_count(mask, sizes, states);
 }
 
 DeviceValues count_for_operator(const at::Tensor& mask, const at::Tensor& query,
@@ -135,23 +135,26 @@ DeviceValues count_for_operator(const at::Tensor& mask, const at::Tensor& query,
   // Inductor refills its buffers with no change of version, but not those that it has saved.
   MaskState saved({mask, query}, numbers);
   saved.is_for_backward = true;
-  if (!is_forward) return count_visible(mask, sizes, {saved});
-  DeviceValues count = count_visible(mask, sizes, take_named_mask(query.device(), numbers));
+  if (!is_forward) return find_or_count(mask, sizes, {saved});
+  DeviceValues count = find_or_count(mask, sizes, take_named_mask(query.device(), numbers));
   saved.keep(count);
   return count;
 }
 
 void depend_on_pairs(Entry& entry, Flops useful_per_pair, std::function<DeviceValues()> count) {
-  entry.dependence = {
-      .values = std::move(count),
-      .work =
-          [=, bound = entry.work, executed = entry.executed_per_pair](const Integers& values) {
-            const auto pairs = static_cast<Flops>(values[0][0]);
-            return Work{.useful = pairs * useful_per_pair,
-                        .conventional = bound.conventional,
-                        .executed = executed != 0 ? pairs * executed : bound.executed};
-          },
-      .if_unread = Basis::kUnreadMask};
+  entry.dependence = {.values = std::move(count),
+                      .work = [=, bound = entry.work, executed = entry.executed_per_pair](
+                                  const Integers& values) -> std::optional<Work> {
+                        if (values[0][0] == kStaleCount) {
+                          share_by_contents(false);
+                          return std::nullopt;
+                        }
+                        const auto pairs = static_cast<Flops>(values[0][0]);
+                        return Work{.useful = pairs * useful_per_pair,
+                                    .conventional = bound.conventional,
+                                    .executed = executed != 0 ? pairs * executed : bound.executed};
+                      },
+                      .if_unread = Basis::kUnreadMask};
 }
 
 }  // namespace tilewave::binding::meter

@@ -7,16 +7,11 @@
 
 #include "meter/device_values.h"
 #include "meter/entry.h"
-#include "meter/shared_counts.h"
 
 namespace tilewave::binding::meter {
 
-MaskState state_of(const at::Tensor& mask, const AttentionSizes& sizes);
-
 // One value, for all heads. The mask is boolean, additive, or the kernels' summary of one.
-// An earlier count is reused if it was kept under one of `states`.
-DeviceValues count_visible(const at::Tensor& mask, const AttentionSizes& sizes,
-                           const MaskStates& states);
+DeviceValues count_visible(const at::Tensor& mask, const AttentionSizes& sizes);
 
 // The same for an operator that compiled code may have called. Forward calls share a count only if
 // their mask has a name, and a backward call takes that of the forward call with its `query`.

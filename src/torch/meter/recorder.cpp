@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "common/state_lock.h"
-#include "meter/aliases.h"
 #include "meter/metering.h"
 #include "meter/named_masks.h"
 #include "meter/shared_counts.h"
@@ -30,7 +29,7 @@ std::vector<Recorder*>& recorders() {
 Recorder::Recorder(bool names_modules, const std::optional<at::Tensor>& log)
     : names_modules_(names_modules), log_(log ? std::make_shared<GraphLog>(*log) : nullptr) {
   forget_counts();
-  watch_aliases();
+  if (!is_metering()) share_by_contents(true);
   if (log_) open_log(log_);
   const std::scoped_lock lock(state_mutex);
   recorders().push_back(this);
@@ -41,6 +40,7 @@ Recorder::Recorder(bool names_modules, const std::optional<at::Tensor>& log)
 
 void Recorder::close() {
   close_log(log_.get());
+  forget_forward_counts();  // They hold copies of masks.
   const std::scoped_lock lock(state_mutex);
   if (std::erase(recorders(), this) == 0) return;
   naming_recorders -= names_modules_ ? 1 : 0;
@@ -75,7 +75,7 @@ void Recorder::record(const Entry& entry) {
       tally.add(key, entry.work);
       continue;
     }
-    tally.add({.key = key, .values = values, .work = entry.dependence.work});
+    tally.add({.key = key, .values = values, .work = entry.dependence.work, .bound = entry.work});
     // Keeps the queue short. CUDA forbids asking an event while any thread captures.
     if (!any_capture) tally.poll();
   }

@@ -1,5 +1,7 @@
 #include "meter/shared_counts.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/cat.h>
 #include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
@@ -7,36 +9,70 @@
 #include <cstddef>
 #include <deque>
 #include <mutex>
+#include <tuple>
 #include <utility>
 
 #include "common/state_lock.h"
-#include "meter/aliases.h"
+#include "common/tensors.h"
 #include "meter/streams.h"
+#include "meter/unobserved.h"
 
 namespace tilewave::binding::meter {
 namespace {
 
 constexpr std::size_t kMostMasks = 256;  // Compiled code has one for each layer's backward.
+constexpr int kMostCopies = 4;
 
 std::atomic<bool> has_run_backward = false;
+std::atomic<bool> shares_by_contents = true;
 
-// Never destroyed, since a thread may end after the static objects have.
-std::deque<std::pair<MaskState, DeviceValues>>& known_counts() {
-  static auto* const known = new std::deque<std::pair<MaskState, DeviceValues>>;
+struct KnownCount {
+  MaskState state;
+  DeviceValues values;
+  at::Tensor count;
+};
+
+// The newest first. Never destroyed, since a thread may end after the static objects have.
+std::deque<KnownCount>& known_counts() {
+  static auto* const known = new std::deque<KnownCount>;
   return *known;
 }
 
+// Undefined if there are too many, or if they do not lie in one device's memory.
+at::Tensor copy_of_bytes(const std::vector<at::Tensor>& tensors, std::int64_t most_bytes) {
+  const c10::Device device = tensors[0].device();
+  if (!DeviceValues::can_read(device) || at::areAnyTensorSubclassLike(tensors)) return {};
+  const Unobserved unobserved;
+  std::vector<at::Tensor> parts;
+  for (const at::Tensor& tensor : tensors) {
+    const at::Tensor own = unexpanded(tensor, tensor.dim());
+    most_bytes -= own.numel() * own.element_size();
+    if (most_bytes < 0 || own.device() != device) return {};
+    parts.push_back(own.contiguous().as_strided({own.numel()}, {1}).view(at::kByte));
+  }
+  return at::cat(parts);
+}
+
 }  // namespace
+
+MaskState MaskState::of_contents(const std::vector<at::Tensor>& tensors,
+                                 std::vector<std::int64_t> numbers, std::string text,
+                                 std::int64_t most_bytes) {
+  MaskState state(tensors, std::move(numbers), std::move(text));
+  if (!state.can_match_ || tensors.empty()) return state;
+  if (shares_by_contents) state.contents_ = copy_of_bytes(tensors, most_bytes);
+  state.can_match_ = state.contents_.defined();
+  // Another stream might compare the copy before it is written.
+  if (tensors[0].is_cuda()) state.numbers_.push_back(current_stream(tensors[0].device()).id());
+  return state;
+}
 
 MaskState::MaskState(const std::vector<at::Tensor>& tensors, std::vector<std::int64_t> numbers,
                      std::string text)
     : numbers_(std::move(numbers)), text_(std::move(text)) {
   for (const at::Tensor& tensor : tensors) {
-    // Memory that cannot be resized is shared with another library, such as NumPy.
-    has_versions_ = !tensor.is_inference() && tensor.has_storage() &&
-                    (tensor.is_cuda() || tensor.storage().resizable());
-    if (!has_versions_) return;
-    has_aliases_ = has_aliases_ || may_have_aliases(tensor);
+    can_match_ = !tensor.is_inference() && tensor.has_storage();
+    if (!can_match_) return;
     storages_.push_back(tensor.storage().getWeakStorageImpl());
     numbers_.insert(numbers_.end(), {tensor._version(), tensor.storage_offset(), tensor.dim(),
                                      static_cast<std::int64_t>(tensor.scalar_type())});
@@ -56,19 +92,32 @@ void MaskState::add_call(c10::Device device, const std::vector<std::int64_t>& nu
 
 DeviceValues MaskState::find() const {
   if (!torch::autograd::get_current_node() && has_run_backward.exchange(false)) forget_counts();
-  if (!has_versions_) return {};
-  const std::scoped_lock lock(state_mutex);
-  for (const auto& [state, count] : known_counts()) {
-    if (is_same(state)) return count;
+  if (!can_match_) return {};
+  at::Tensor earlier, count;
+  DeviceValues values;
+  {
+    const std::scoped_lock lock(state_mutex);
+    const auto known =
+        std::ranges::find_if(known_counts(), [&](const auto& each) { return is_same(each.state); });
+    if (known == known_counts().end()) return {};
+    std::tie(earlier, count, values) =
+        std::tie(known->state.contents_, known->count, known->values);
   }
-  return {};
+  if (!contents_.defined() || contents_.is_same(earlier)) return values;
+  const Unobserved unobserved;
+  if (contents_.is_cpu()) return contents_.equal(earlier) ? values : DeviceValues();
+  if (count.device() != contents_.device()) return {};
+  return DeviceValues::of({count.masked_fill(contents_.ne(earlier).any(), kStaleCount)});
 }
 
-void MaskState::keep(const DeviceValues& count) const {
-  if (!has_versions_ || !count) return;
+void MaskState::keep(const DeviceValues& values, const at::Tensor& count) const {
+  if (!can_match_ || !values) return;
   const std::scoped_lock lock(state_mutex);
-  known_counts().emplace_front(*this, count);
+  known_counts().emplace_front(*this, values, contents_.defined() ? count : at::Tensor());
   if (known_counts().size() > kMostMasks) known_counts().pop_back();
+  int copies = 0;
+  std::erase_if(known_counts(),
+                [&](const auto& known) { return known.count.defined() && ++copies > kMostCopies; });
 }
 
 bool MaskState::reads(const c10::StorageImpl* storage) const {
@@ -87,11 +136,13 @@ DeviceValues find_count(const MaskStates& states) {
   return {};
 }
 
-void keep_count(const MaskStates& states, const DeviceValues& count) {
-  for (const MaskState& state : states) {
-    if (!state.has_aliases()) state.keep(count);
-  }
+DeviceValues keep_count(const MaskStates& states, const at::Tensor& count) {
+  DeviceValues values = DeviceValues::of({count});
+  for (const MaskState& state : states) state.keep(values, count);
+  return values;
 }
+
+void share_by_contents(bool does) { shares_by_contents = does; }
 
 void forget_counts() {
   const std::scoped_lock lock(state_mutex);
@@ -100,7 +151,7 @@ void forget_counts() {
 
 void forget_forward_counts() {
   const std::scoped_lock lock(state_mutex);
-  std::erase_if(known_counts(), [](const auto& known) { return !known.first.is_for_backward; });
+  std::erase_if(known_counts(), [](const auto& known) { return !known.state.is_for_backward; });
 }
 
 void forget_counts_of(const at::TensorBase& tensor) {
@@ -108,7 +159,7 @@ void forget_counts_of(const at::TensorBase& tensor) {
   const c10::StorageImpl* const storage =
       tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
   const std::scoped_lock lock(state_mutex);
-  std::erase_if(known_counts(), [&](const auto& known) { return known.first.reads(storage); });
+  std::erase_if(known_counts(), [&](const auto& known) { return known.state.reads(storage); });
 }
 
 void note_backward_pass() { has_run_backward.store(true, std::memory_order_relaxed); }

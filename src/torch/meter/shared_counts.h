@@ -1,8 +1,10 @@
 // Remembers the counts of the latest masks, so that one which all layers share is counted once.
 //
-// A tensor's version tells of most changes, aliases.h of those through `data`, and counter.h of
-// those by collectives. Others, as by a kernel that is no operator, come between forward passes, so
-// all is forgotten after a step, a backward pass and a graph's replay.
+// A tensor's version tells of most writes, but not of those through `data`, DLPack or a raw
+// pointer. So a count is kept with a copy of what its tensors held, and each call that would reuse
+// it compares the two on their device. A GPU's answer comes too late for a second count: that call
+// gets kStaleCount, and no later one shares. Most such writes come between forward passes, so all
+// is forgotten after a step, a backward pass, a collective on the tensor and a graph's replay.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,9 +17,20 @@
 
 namespace tilewave::binding::meter {
 
+inline constexpr std::int64_t kStaleCount = -1;
+
+// A larger dense mask is counted at each call, which reads half as much as to compare it would.
+inline constexpr std::int64_t kMostBytesToCompare = 16 << 20;
+
 // All that a count depends on.
 class MaskState {
  public:
+  // With a copy of what the tensors hold. If that would pass `most_bytes`, it matches no state.
+  static MaskState of_contents(const std::vector<at::Tensor>& tensors,
+                               std::vector<std::int64_t> numbers, std::string text = {},
+                               std::int64_t most_bytes = kMostBytesToCompare);
+
+  // Without one, for tensors that a call has saved for its backward pass.
   MaskState(const std::vector<at::Tensor>& tensors, std::vector<std::int64_t> numbers,
             std::string text = {});
 
@@ -27,9 +40,9 @@ class MaskState {
 
   // Empty if it has not been counted.
   DeviceValues find() const;
-  void keep(const DeviceValues& count) const;
+  // Only a state with contents needs the `count` from which the values were copied.
+  void keep(const DeviceValues& values, const at::Tensor& count = {}) const;
 
-  bool has_aliases() const { return has_aliases_; }
   bool reads(const c10::StorageImpl* storage) const;
 
   bool is_for_backward = false;  // No forward call looks for it.
@@ -41,16 +54,18 @@ class MaskState {
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages_;
   std::vector<std::int64_t> numbers_;
   std::string text_;
-  bool has_versions_ = true;
-  bool has_aliases_ = false;
+  at::Tensor contents_;
+  bool can_match_ = true;
 };
 
 // Several ways to know one mask.
 using MaskStates = std::vector<MaskState>;
 
 DeviceValues find_count(const MaskStates& states);
-// Not under a state whose tensors could be written through an alias.
-void keep_count(const MaskStates& states, const DeviceValues& count);
+DeviceValues keep_count(const MaskStates& states, const at::Tensor& count);
+
+// After a kStaleCount, states with contents match none, until the last meter has closed.
+void share_by_contents(bool does);
 
 void forget_counts();
 void forget_forward_counts();

@@ -47,7 +47,10 @@ const Tally::Sums& Tally::sums() {
 
 void Tally::add_oldest() {
   const PendingCall& call = pending_.front();
-  add(call.key, call.work(call.values.read()));
+  const std::optional<Work> work = call.work(call.values.read());
+  Key key = call.key;
+  if (!work) key.basis = Basis::kUnreadMask;
+  add(key, work.value_or(call.bound));
   pending_.pop_front();
 }
 

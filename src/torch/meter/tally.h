@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <optional>
 #include <unordered_map>
 
 #include "meter/entry.h"
@@ -17,7 +18,8 @@ namespace tilewave::binding::meter {
 struct PendingCall {
   Key key;
   DeviceValues values;
-  std::function<Work(const Integers&)> work;
+  std::function<std::optional<Work>(const Integers&)> work;
+  Work bound;  // In place of none.
 };
 
 // Not thread-safe. Its size follows the number of keys, not of calls.

@@ -1,5 +1,6 @@
 """Useful attention follows the pairs that a mask lets through, however it is asked for."""
 
+import copy
 import ctypes
 import random
 from contextlib import nullcontext
@@ -156,47 +157,69 @@ def test_a_refilled_mask_is_counted_again(between):
     assert meter.total() == expected
 
 
+# None of these changes the tensor's version.
+ALIASES = {
+    "data": lambda tensor: tensor.data,
+    "DLPack": torch.from_dlpack,
+    "copy": copy.copy,
+    "storage": lambda tensor: tensor.new_empty(0).set_(tensor.untyped_storage()).view_as(tensor),
+}
+
+
+def check_unseen_writes(attend, write, masks, device):
+    """The GPU's answer comes after the call, which then counts all pairs, as a bound."""
+    length = masks[0].size(-1)
+    exact = [passes_of(seen, length, length)[0].useful for seen in masks]
+    with FlopMeter() as meter:
+        for index in range(2):
+            write(index)
+            with no_waits(device):
+                attend()
+        if device == "cuda":
+            exact[1] = 4 * BATCH * HEADS * DIM * length**2
+        assert meter.total() == sum(exact[:2])
+        assert meter.to_dict()["total_bounds"].get("useful") == {"cuda": "upper"}.get(device)
+        for index in (2, 0):
+            write(index)
+            attend()
+    assert meter.total() == sum(exact) + exact[0]
+
+
 @either_device
 @pytest.mark.parametrize("is_compiled", [False, True])
-@pytest.mark.parametrize(
-    "way", ["passing", "earlier alias", "later alias", "view of alias", "set", "lent", "moved"]
-)
-def test_a_write_through_data_is_noticed(device, is_compiled, way):
+@pytest.mark.parametrize("way", ALIASES)
+def test_a_write_that_changes_no_version_is_noticed(device, is_compiled, way):
     masks = [torch.rand(64, 64, device=device) < share for share in (0.3, 0.5, 0.8)]
     tensors, mask = inputs(64, 64, device, needs_grad=False), masks[0].clone()
     attend = torch.compile(lambda *arguments: sdpa(*arguments)) if is_compiled else sdpa
-    alias = {"earlier alias": mask.data, "view of alias": mask.data[:]}.get(way)
-    with FlopMeter() as meter:
-        if way == "moved":  # The view keeps the number of the version's holders at two.
-            _view, alias = mask[:], masks[0].clone()
-            mask.data = alias
-        attend(*tensors, mask)
-        if way == "later alias":
-            alias = mask.data
-        elif way == "lent":
-            alias = torch.empty_like(mask)
-            alias.data = mask
-        for seen in masks[1:]:
-            if way == "set":
-                mask.data = seen
-            else:
-                (mask.data if alias is None else alias).copy_(seen)
-            attend(*tensors, mask)
-    assert meter.total() == sum(passes_of(seen, 64, 64)[0].useful for seen in masks)
+    attend(*tensors, mask)
+    alias = ALIASES[way](mask)
+    check_unseen_writes(
+        partial(attend, *tensors, mask), lambda index: alias.copy_(masks[index]), masks, device
+    )
 
 
 @either_device
-def test_a_mask_is_shared_again_once_its_alias_is_gone(device):
-    tensors = inputs(64, 64, device)
-    mask = additive(torch.rand(64, 64, device=device) < 0.5, tensors[0].dtype)
-    mask.untyped_storage()  # This holds the storage from now on, and is no alias.
-
-    def step():
-        mask.data.neg_().neg_()
-        return [sdpa(*tensors, mask[:]) + tensors[0].data for _ in range(3)]
-
+def test_such_a_write_to_what_flex_attention_captured_is_noticed(device):
+    ids, masks = zip(*(documents(128, mean, device) for mean in (10, 30, 60)), strict=True)
+    captured, tensors = ids[0].clone(), inputs(128, 128, device, needs_grad=False)
+    rule = RULES["documents"][0](captured)
+    block_mask = flex.create_block_mask(rule, BATCH, None, 128, 128, device)
+    attend = partial(torch.compile(flex.flex_attention), *tensors, block_mask=block_mask)
     with FlopMeter():
-        assert [times_counted(step) for _ in range(2)] == [1, 1]
+        attend()
+    check_unseen_writes(attend, lambda index: captured.data.copy_(ids[index]), masks, device)
+
+
+@either_device
+def test_a_mask_too_large_to_compare_is_counted_at_each_call(device):
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    q, mask = (torch.zeros(1, 1, 3000, n, device=device, dtype=dtype) for n in (8, 3000))
+    with FlopMeter() as meter:
+        sdpa(q, q, q, mask)
+        mask.data[..., 1000:] = -torch.inf
+        sdpa(q, q, q, mask)
+    assert (meter.total(), meter.to_dict()["total_bounds"]) == (4 * 8 * 3000 * 4000, {})
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
