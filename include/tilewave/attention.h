@@ -114,6 +114,8 @@ struct AttentionForward {
   // Optional. With dropout, receives the seed and the offset that were used, in device memory,
   // unless the call has no scores.
   std::uint64_t* dropout_state = nullptr;
+  // Optional, and ignored in kFloat32: an opaque word for each entry of `lse`.
+  std::uint64_t* lse_parts = nullptr;
 };
 
 struct AttentionBackward {
@@ -136,9 +138,13 @@ struct AttentionBackward {
 
   // Lets a call with a mask use the memory of a dense `grad_q` in place of some workspace.
   bool borrows_grad_q = false;
+
+  // As the forward pass left them, if `lse` is not merged. Without them, rows whose `lse` passes
+  // 4,096 (512 in kFloat16) in magnitude are summed again, which is as exact but far slower.
+  const std::uint64_t* lse_parts = nullptr;
 };
 
-// Whether there are kernels for this head_dim or value_dim: a multiple of 8, from 8 to 256, or to
+// Whether there are kernels for this head_dim or value_dim: a multiple of 8, from 8 to 512, or to
 // 128 in kFloat32.
 bool attention_supports_head_dim(std::int64_t head_dim, DType dtype);
 

@@ -54,7 +54,7 @@ void launch_backward(const Launch& job, const AttentionBackward& call, const Bac
 using namespace attention;
 
 bool attention_supports_head_dim(std::int64_t head_dim, DType dtype) {
-  const int widest = dtype == DType::kFloat32 ? 128 : 256;
+  const int widest = dtype == DType::kFloat32 ? 128 : 512;
   return dtype != DType::kBool && head_dim >= 8 && head_dim <= widest && head_dim % 8 == 0;
 }
 

@@ -32,30 +32,54 @@ __device__ __forceinline__ void publish_barriers_to_cluster() {
                    : "memory");
 }
 
-// A converged warp arrives once on this barrier in each block.
+// Returns once all threads of the cluster have called this or ended.
+__device__ __forceinline__ void wait_for_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+namespace detail {
+
+__device__ __forceinline__ void arrive_if_below(int lanes, int block, Barrier& barrier) {
+  asm volatile(
+      "{ .reg .pred p; setp.lt.s32 p, %1, %2; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
+      :
+      : "r"(address_in_block(&barrier, block)), "r"(lane_index()), "r"(lanes)
+      : "memory");
+}
+
+}  // namespace detail
+
+// A converged warp arrives once on this barrier in one block.
+__device__ __forceinline__ void arrive_in_block(int block, Barrier& barrier) {
+  __syncwarp();
+  detail::arrive_if_below(kArrivalsPerWarp, block, barrier);
+}
+
+// The same in each block.
 template <int kBlocks>
 __device__ __forceinline__ void arrive_in_every_block(Barrier& barrier) {
-  const auto arrive_if = [&](int lanes, int block) {
-    asm volatile(
-        "{ .reg .pred p; setp.lt.s32 p, %1, %2; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
-        :
-        : "r"(address_in_block(&barrier, block)), "r"(lane_index()), "r"(lanes)
-        : "memory");
-  };
-  __syncwarp();
   if constexpr (kArrivalsPerWarp > 1) {
-    for (int block = 0; block < kBlocks; ++block) arrive_if(kArrivalsPerWarp, block);
+    for (int block = 0; block < kBlocks; ++block) arrive_in_block(block, barrier);
   } else {
-    arrive_if(kBlocks, lane_index() % kBlocks);
+    __syncwarp();
+    detail::arrive_if_below(kBlocks, lane_index() % kBlocks, barrier);
   }
 }
 
-// One thread writes another block's `slot`, as four of the bytes that its `filled` expects.
+// One thread writes another block's `slot`, as some of the bytes that its `filled` expects.
 __device__ __forceinline__ void send_to_block(int block, int& slot, int value, Barrier& filled) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
           address_in_block(&slot, block)),
       "r"(value), "r"(address_in_block(&filled, block))
+      : "memory");
+}
+__device__ __forceinline__ void send_to_block(int block, float4& slot, float4 value,
+                                              Barrier& filled) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(address_in_block(&slot, block)),
+      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(address_in_block(&filled, block))
       : "memory");
 }
 

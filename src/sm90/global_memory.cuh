@@ -37,15 +37,23 @@ struct RowsBefore {
   int end;
 };
 
+// Either kind of source, from one column on. What lies past its last column reads as 0.
+template <class Source>
+struct ColumnsFrom {
+  const Source& source;
+  int first;
+};
+
 // `corner` is that of the tile's first panel.
 template <class T, int kRows, int kColumns, int kRank>
 __device__ __forceinline__ void load_panels(SharedTile<T, kRows, kColumns>& tile,
                                             const CUtensorMap& map, std::int32_t (&corner)[kRank],
                                             Barrier& filled) {
   filled.arrive_expecting(sizeof(tile));
+  const int first_column = corner[0];
 #pragma unroll
   for (int column = 0; column < kColumns; column += kPanelColumns) {
-    corner[0] = column;
+    corner[0] = first_column + column;
     cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global,
                                     tile.elements + (column * kRows), &map, corner, &filled.state);
   }
@@ -54,20 +62,27 @@ __device__ __forceinline__ void load_panels(SharedTile<T, kRows, kColumns>& tile
 // One thread starts a TMA load. It counts as one arrival on `filled` once the tile is there.
 template <class Tile>
 __device__ __forceinline__ void load_tile(Tile& tile, const TensorMap& source, TileOrigin origin,
-                                          Barrier& filled) {
-  std::int32_t corner[] = {0, origin.row, origin.head * source.head_step,
+                                          Barrier& filled, int first_column = 0) {
+  std::int32_t corner[] = {first_column, origin.row, origin.head * source.head_step,
                            origin.batch * source.batch_step};
   load_panels(tile, source.map, corner, filled);
 }
 template <class Tile>
 __device__ __forceinline__ void load_tile(Tile& tile, RowsBefore rows, TileOrigin origin,
-                                          Barrier& filled) {
+                                          Barrier& filled, int first_column = 0) {
   const RaggedMap& source = rows.source;
   const int forward = source.is_packed * rows.end;
   const int back = source.is_packed * RaggedMap::kRows;
-  std::int32_t corner[] = {0, origin.row + back - forward, origin.head * source.head_step,
+  std::int32_t corner[] = {first_column, origin.row + back - forward,
+                           origin.head * source.head_step,
                            (origin.batch * source.batch_step) + forward, back};
   load_panels(tile, source.map, corner, filled);
+}
+
+template <class Tile, class Source>
+__device__ __forceinline__ void load_tile(Tile& tile, ColumnsFrom<Source> columns,
+                                          TileOrigin origin, Barrier& filled) {
+  load_tile(tile, columns.source, origin, filled, columns.first);
 }
 
 // A converged warp has TMA bring a tile into L2.
@@ -161,12 +176,12 @@ __device__ __forceinline__ void wait_for_copy_groups() {
 }
 
 // Gives 0 if the load is not wanted.
-__device__ __forceinline__ float load_if(bool wanted, const float* source) {
-  float value = 0;
-  asm("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.f32 %0, [%2]; }"
-      : "+f"(value)
+__device__ __forceinline__ float2 load_if(bool wanted, const float2* source) {
+  float2 pair{};
+  asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.cg.v2.f32 {%0, %1}, [%3]; }"
+      : "+f"(pair.x), "+f"(pair.y)
       : "r"(static_cast<int>(wanted)), "l"(source));
-  return value;
+  return pair;
 }
 
 // Hides how a pointer was computed, so that constant offsets from it stay immediate operands.

@@ -14,6 +14,7 @@ struct Grid {
   int blocks;
   int threads;
   std::size_t shared_bytes = 0;
+  unsigned cluster_blocks = 1;  // Unless the kernel fixes that itself.
 };
 
 // The kernel may start before the previous one has ended: see wait_for_previous_kernel().
@@ -21,15 +22,16 @@ template <class Params>
 void launch(void (*kernel)(Params), Grid grid, cudaStream_t stream, const Params& params) {
   if (grid.shared_bytes > 0)
     allow_shared_bytes(reinterpret_cast<const void*>(kernel), grid.shared_bytes);
-  cudaLaunchAttribute early_start{};
-  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early_start.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                       .val = {.programmaticStreamSerializationAllowed = 1}},
+                                      {.id = cudaLaunchAttributeClusterDimension,
+                                       .val = {.clusterDim = {grid.cluster_blocks, 1, 1}}}};
   const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = grid.shared_bytes,
                                   .stream = stream,
-                                  .attrs = &early_start,
-                                  .numAttrs = 1};
+                                  .attrs = attributes,
+                                  .numAttrs = grid.cluster_blocks > 1 ? 2U : 1U};
   check_cuda(cudaLaunchKernelEx(&config, kernel, params), "cudaLaunchKernelEx");
 }
 

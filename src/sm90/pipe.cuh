@@ -69,6 +69,20 @@ struct Barrier {
                                          cuda::ptx::space_shared, &state, bytes);
   }
 
+  // The same for a converged warp, with no branch.
+  __device__ __forceinline__ void arrive_expecting_as_warp(std::uint32_t bytes) {
+    if constexpr (kArrivalsPerWarp > 1) {
+      if (elect_one()) expect(bytes);
+      arrive_as_warp();
+    } else {
+      asm volatile(
+          "{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF;"
+          "@p mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1; }" ::"r"(shared_address(&state)),
+          "r"(bytes)
+          : "memory");
+    }
+  }
+
   // Returns once the phase of this parity is complete. On a new barrier, parity 1 is.
   __device__ __forceinline__ void wait(std::uint32_t parity) {
     spin_until([&] { return cuda::ptx::mbarrier_try_wait_parity(&state, parity); });

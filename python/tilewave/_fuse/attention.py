@@ -76,7 +76,7 @@ def _kernels_take(query: Any, key: Any, value: Any, mask: Any) -> bool:
     """What they would hand back is left to the model, which knows what suits PyTorch."""
     if not (type(query) is type(key) is type(value) is Tensor and is_plain_eager()):
         return False
-    widest = 128 if (tensors.autocast_dtype() or query.dtype) is torch.float32 else 256
+    widest = 128 if (tensors.autocast_dtype() or query.dtype) is torch.float32 else 512
     return (
         (mask is None or type(mask) is Tensor)
         and is_hopper(query.device)

@@ -72,7 +72,7 @@ def attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention with packed sequences, a sliding window, a soft cap, sinks and ALiBi.
 
-    The kernels take float16, bfloat16 and float32 on a Hopper GPU, at head dims up to 256 (128 in
+    The kernels take float16, bfloat16 and float32 on a Hopper GPU, at head dims up to 512 (128 in
     float32). Any other call runs on PyTorch's kernels, and `stats()` counts it.
 
     Args:

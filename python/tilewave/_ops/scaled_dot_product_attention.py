@@ -40,7 +40,7 @@ def scaled_dot_product_attention(
     """`torch.nn.functional.scaled_dot_product_attention`, on tilewave's kernels.
 
     The kernels take dense float16, bfloat16 and float32 tensors on a Hopper GPU, of any rank and
-    with any mask and dropout, at head dims up to 256 (128 in float32). The result is dense, with
+    with any mask and dropout, at head dims up to 512 (128 in float32). The result is dense, with
     its dimensions in the order of `query`'s. Any other call goes to PyTorch, and `stats()` counts
     it with its reason. `enable()` is not needed.
 

@@ -171,7 +171,7 @@ def _is_left_to_stock(
         _count("unknown keyword", inputs[0].is_cuda)
         return True
     query, _, value = inputs
-    is_narrow = max(query.size(-1), value.size(-1)) <= 256
+    is_narrow = max(query.size(-1), value.size(-1)) <= 512
     if not has_package or (is_narrow and _has_kernels(query.device)):
         return False
     # A call with no rows has the library count the reason, or refuse in strict mode.

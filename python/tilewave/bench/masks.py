@@ -36,5 +36,11 @@ def dense_mask(
         mask = torch.zeros(shape, dtype=dtype, device=device)
         mask[-1, :, :, length // 2 :] = torch.finfo(dtype).min
         return mask
+    if name in ("right_padding", "left_padding"):
+        tokens = torch.linspace(length / 2, length, batch).int().to(device).view(-1, 1, 1, 1)
+        is_token = torch.arange(length, device=device) < tokens
+        is_token = is_token.flip(-1) if name == "left_padding" else is_token
+        mask = torch.zeros(shape, dtype=dtype, device=device)
+        return mask.masked_fill(~is_token.expand(shape).tril(), torch.finfo(dtype).min)
     indices = torch.meshgrid([torch.arange(size, device=device) for size in shape], indexing="ij")
     return BOOLEAN_RULES[name](batch, length, device)(*indices).contiguous()

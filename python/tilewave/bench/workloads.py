@@ -12,6 +12,7 @@ from tilewave.bench.masks import dense_mask
 
 DIRECTIONS = ("forward", "backward")
 _TYPICAL_FLOPS_PER_SECOND = 500e12
+_OFFSET_IN_KEYS = 4  # Large keys would amplify the rounding of dS in dq, for every contender.
 _MEAN_SINK = 4  # It matters beside a hundred keys, so that a call without it fails the check.
 
 
@@ -19,9 +20,10 @@ _MEAN_SINK = 4  # It matters beside a hundred keys, so that a call without it fa
 class Workload:
     """One attention call.
 
-    With `packed_qkv`, q, k and v are slices of one projection's output. `mask` is a name from
-    masks.py, and `dtype` the name of a torch dtype that replaces the run's. `lengths` are those of
-    sequences packed into a batch of one. A `window` counts the query's own key.
+    With `packed_qkv`, q, k and v are slices of one projection's output. `mask` is "bias",
+    "learned_bias" or a name from masks.py, and `dtype` the name of a torch dtype that replaces the run's. `lengths` are those of
+    sequences packed into a batch of one. A `window` counts the query's own key. `value_dim` is
+    `head_dim` unless given. Every scaled score lies near `logit_offset`.
     """
 
     name: str
@@ -41,6 +43,8 @@ class Workload:
     window: int | None = None
     softcap: float | None = None
     sinks: bool = False
+    value_dim: int | None = None
+    logit_offset: float = 0.0
 
     def flops(self, direction: str) -> float:
         """The customary count: a causal square is half the square, and backward is 2.5 forwards."""
@@ -64,6 +68,11 @@ def standard_workloads() -> dict[str, Workload]:
 def feature_workloads() -> dict[str, Workload]:
     """The workloads with masks, dropout, float32 and decoding, by name."""
     return _read("attention_features")
+
+
+def unusual_workloads() -> dict[str, Workload]:
+    """The workloads with unusual head dims, biases, large logits and left padding, by name."""
+    return _read("attention_unusual")
 
 
 def read_section(section: str) -> list[dict[str, Any]]:
@@ -102,7 +111,8 @@ class Inputs(NamedTuple):
     def leaves(self) -> list[torch.Tensor]:
         """What has a gradient."""
         sinks = self.options.sinks
-        return [self.q, self.k, self.v, *([] if sinks is None else [sinks])]
+        bias = self.mask if self.mask is not None and self.mask.requires_grad else None
+        return [self.q, self.k, self.v, *(each for each in (sinks, bias) if each is not None)]
 
     def gradients(self, out: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Run backward from `out`, and keep the graph for another time."""
@@ -115,20 +125,30 @@ def make_inputs(workload: Workload, dtype: torch.dtype, device: torch.device) ->
     if workload.dtype:
         dtype = getattr(torch, workload.dtype)
 
-    def normal(length: int, heads: int) -> torch.Tensor:
-        shape = (workload.batch, length, heads, workload.head_dim)
+    value_dim = workload.value_dim or workload.head_dim
+
+    def normal(length: int, heads: int, dim: int = workload.head_dim) -> torch.Tensor:
+        shape = (workload.batch, length, heads, dim)
         return torch.randn(shape, generator=generator, dtype=dtype, device=device).transpose(1, 2)
 
     heads = [workload.heads, workload.kv_heads, workload.kv_heads]
     if workload.packed_qkv:
         parts = list(torch.split(normal(workload.q_len, sum(heads)), heads, dim=1))
     else:
-        parts = list(map(normal, (workload.q_len, workload.kv_len, workload.kv_len), heads))
+        lengths = workload.q_len, workload.kv_len, workload.kv_len
+        parts = list(map(normal, lengths, heads, (workload.head_dim, workload.head_dim, value_dim)))
+    if workload.logit_offset:
+        parts[0][..., 0] = workload.logit_offset * workload.head_dim**0.5 / _OFFSET_IN_KEYS
+        parts[1][..., 0] = _OFFSET_IN_KEYS
     # Each slice is a leaf of its own, or backward would also time joining their gradients.
     q, k, v = (part.detach().requires_grad_(not workload.forward_only) for part in parts)
-    grad_out = normal(workload.q_len, workload.heads)
+    grad_out = normal(workload.q_len, workload.heads, value_dim)
     mask = None
-    if workload.mask:
+    if workload.mask in ("bias", "learned_bias"):
+        shape = (1, workload.heads, workload.q_len, workload.kv_len)
+        mask = torch.randn(shape, generator=generator, dtype=dtype, device=device)
+        mask.requires_grad_(workload.mask == "learned_bias")
+    elif workload.mask:
         mask = dense_mask(workload.mask, workload.batch, workload.kv_len, dtype, device)
     options = Options(window=workload.window, softcap=workload.softcap)
     if workload.lengths:

@@ -17,6 +17,7 @@
 #include "attention/backward/row_shifts.cuh"
 #include "attention/backward/semaphore.cuh"
 #include "attention/common/alibi.cuh"
+#include "attention/common/block_pair.cuh"
 #include "attention/common/column_values.cuh"
 #include "attention/common/dropout.cuh"
 #include "attention/common/row_ranges.cuh"
@@ -41,7 +42,9 @@ template <class Element, int kIndex>
 struct Config {
   using T = Element;
   static constexpr BackwardTuning kTuning = kBackwardTunings[kIndex];
-  static constexpr int kHeadDim = kTuning.head_dim;
+  static constexpr int kBlocks = blocks_per_item(kTuning.head_dim);
+  static constexpr int kHeadDim = kTuning.head_dim / kBlocks;  // This block's share.
+  static constexpr int kValueDim = kTuning.value_dim / kBlocks;
   static constexpr bool kRelays = kTuning.dq_mode == DqMode::kRelayed;
   static constexpr bool kHasAllKeys = kTuning.dq_mode == DqMode::kWhole;
   static constexpr bool kHasDqWriters = !is_wide(kHeadDim) && !kHasAllKeys;
@@ -55,11 +58,11 @@ struct Config {
   static constexpr int kQueries = kTuning.tile_queries;
   static constexpr int kKeys = kTuning.tile_keys;
   static constexpr int kKStages = kTuning.k_stages;
-  static constexpr int kVStages = kTuning.v_stages;
   static constexpr int kQStages = kTuning.q_stages;
   static constexpr int kGradOutStages = kTuning.grad_out_stages;
   static constexpr bool kCutsFirst = kTuning.cuts_first;
-  static constexpr bool kKvInRegisters = kTuning.kv_in_registers;
+  static constexpr bool kKInRegisters = kTuning.k_in_registers;
+  static constexpr bool kVInRegisters = kTuning.v_in_registers;
 };
 
 struct Nothing {};
@@ -88,7 +91,7 @@ struct Params {
   float scale;
   float logit_scale;
   // An extreme scale cannot be folded into the exponent's factor. Every step then takes the path of
-  // Step::kShifted, which scales the scores first, and the factor is 1.
+  // Step::kScaled, and the factor is 1.
   bool scale_first;
   float factor_log2;
   float inverse_factor;
@@ -129,6 +132,7 @@ struct alignas(16) Step {
   static constexpr std::uint32_t kCut = 1 << 16;      // As in Tiles.
   static constexpr std::uint32_t kShifted = 1 << 17;  // One of its queries has a RowShift.
   static constexpr std::uint32_t kLast = 1 << 18;     // No later key tile adds to its part of dQ.
+  static constexpr std::uint32_t kScaled = 1 << 19;   // The scores become logits first.
 };
 
 // A semaphore whose additions a dQ writer has finished, on its way to release_semaphores().
@@ -142,15 +146,19 @@ inline constexpr int kReleaseStages = 4;
 // `Scratch` is what a kernel's consumer warpgroups keep among themselves.
 template <class C, class Scratch>
 struct Shared {
-  SharedTile<typename C::T, C::kKeys, C::kHeadDim> k[C::kKStages], v[C::kVStages];
-  SharedTile<typename C::T, C::kQueries, C::kHeadDim> q[C::kQStages], grad_out[C::kGradOutStages];
+  SharedTile<typename C::T, C::kKeys, C::kHeadDim> k[C::kKStages];
+  SharedTile<typename C::T, C::kKeys, C::kValueDim> v[1];
+  SharedTile<typename C::T, C::kQueries, C::kHeadDim> q[C::kQStages];
+  SharedTile<typename C::T, C::kQueries, C::kValueDim> grad_out[C::kGradOutStages];
   Scratch scratch;
+  Mailboxes<C::kBlocks, 2 * kConsumerWarps, C::kKeys / 2> mail;  // For S and dP.
   // Rows past q_len get an lse of infinity, which makes their P 0. See stored_position().
   alignas(16) float lse_log2[C::kQStages][C::kQueries], delta[C::kQStages][C::kQueries];
+  alignas(16) float largest[C::kQStages][C::kQueries];  // Only in a Step::kShifted.
   Step step[C::kQStages];
   Item<C> item[C::kKStages];
   Pipe<C::kKStages> k_pipe;
-  Pipe<C::kVStages> v_pipe;
+  Pipe<1> v_pipe;
   Pipe<C::kQStages> q_pipe;
   Pipe<C::kGradOutStages> grad_out_pipe;
   Barrier ds_written;  // See delayed_dq.cuh and dq_writer.cuh for the rest.
@@ -162,7 +170,7 @@ struct Shared {
 template <class C>
 struct Stages {
   Stage<C::kKStages> k;
-  Stage<C::kVStages> v;
+  Stage<1> v;
   Stage<C::kQStages> q;
   Stage<C::kGradOutStages> grad_out;
 };

@@ -12,7 +12,7 @@
 
 namespace tilewave::attention::backward {
 
-// A `Consumer` is one warpgroup, as seen by one of its threads. It releases V in an item's last
+// A `Consumer` is one warpgroup, as seen by one of its threads. It releases V by an item's last
 // step. With `kDelaysDq` it also releases K, in the step after that or in flush().
 template <class C, class Consumer>
 __device__ __forceinline__ void consume(const Params<C>& params,
@@ -62,8 +62,9 @@ __global__ void __launch_bounds__(kThreads, 1)
       for (auto& handover : shared.handover) handover.init(4, 1);
       shared.release_pipe.init(2, 1);
     }
+    shared.mail.init();
   }
-  publish_barriers();
+  start_together<C::kBlocks>();
   wait_for_previous_kernel();
 
   const int warp = warp_index();
@@ -82,6 +83,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     grow_registers<232>();
     consume<C, Consumer>(params, shared, warp - 4);
   }
+  end_together<C::kBlocks>();
 }
 
 template <class C, class Consumer>
@@ -129,9 +131,10 @@ void launch_main(const Launch& job, const AttentionBackward& call, const Backwar
                    .softcap = Softcap::of(job),
                    .alibi = AlibiBias::of(job)};
   if constexpr (C::kHasAllKeys) params.out = make_tensor_map(call.out, C::kQueries);
-  const Grid grid{.blocks = std::min(job.sm_count, plan.schedule.items()),
+  const Grid grid{.blocks = C::kBlocks * std::min(job.sm_count / C::kBlocks, plan.schedule.items()),
                   .threads = kThreads,
-                  .shared_bytes = sizeof(Shared<C, typename Consumer::Scratch>)};
+                  .shared_bytes = sizeof(Shared<C, typename Consumer::Scratch>),
+                  .cluster_blocks = C::kBlocks};
   launch(attention_backward_kernel<C, Consumer>, grid, job.stream, params);
 }
 

@@ -19,7 +19,8 @@ class Narrow {
   using T = typename C::T;
   static constexpr int kSlabs = C::kKeys / 128;
   static constexpr bool kTwoParts = kSlabs == 2 || C::kQueries == 128;
-  static_assert(kTwoParts == (C::kHeadDim == 64) && (kSlabs == 1 || !C::kKvInRegisters));
+  static_assert(kTwoParts == (C::kHeadDim == 64) && (kSlabs == 1 || !C::kVInRegisters));
+  static_assert(C::kVInRegisters || !C::kKInRegisters);
 
  public:
   static constexpr bool kDelaysDq = true;
@@ -36,10 +37,11 @@ class Narrow {
   __device__ __forceinline__ void begin(const Stages<C>& stage, bool has_steps) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) grad_k_[slab] = grad_v_[slab] = {};
-    if constexpr (C::kKvInRegisters) {
+    if constexpr (C::kKInRegisters) k_ = read_rows(shared_.k[stage.k.index], 16 * warp_);
+    if constexpr (C::kVInRegisters) {
       if (has_steps) shared_.v_pipe.wait(stage.v);
-      k_ = read_rows(shared_.k[stage.k.index], 16 * warp_);
-      v_ = read_rows(shared_.v[stage.v.index], 16 * warp_);
+      v_ = read_rows(shared_.v[0], 16 * warp_);
+      shared_.v_pipe.release(stage.v, has_steps);
     }
   }
 
@@ -119,7 +121,7 @@ class Narrow {
   // After the second part's dS.
   __device__ __forceinline__ void end_step(const Stages<C>& stage, bool is_last) {
     delayed_dq_.hand_over();
-    shared_.v_pipe.release(stage.v, is_last);
+    if constexpr (!C::kVInRegisters) shared_.v_pipe.release(stage.v, is_last);
   }
 
   // Computes a part's P and dS, starts its dV and returns dS. The first part also receives `step`.
@@ -133,17 +135,20 @@ class Narrow {
     Accumulator<64> p;
     Accumulator<64> ds;
     if (part == 0) shared_.q_pipe.wait(stage.q);
-    if constexpr (C::kKvInRegisters) {
+    if constexpr (C::kKInRegisters) {
       multiply(p, k_, rows_of(q, query));
+    } else {
+      multiply(p, rows_of(shared_.k[stage.k.index], first_key), rows_of(q, query));
+    }
+    if constexpr (C::kVInRegisters) {
       if (part == 0) shared_.grad_out_pipe.wait(stage.grad_out);
       multiply(ds, v_, rows_of(grad_out, query));
     } else {
-      multiply(p, rows_of(shared_.k[stage.k.index], first_key), rows_of(q, query));
       if (part == 0 || kSlabs == 1) {
         shared_.grad_out_pipe.wait(stage.grad_out);
         shared_.v_pipe.wait(stage.v);
       }
-      multiply(ds, rows_of(shared_.v[stage.v.index], first_key), rows_of(grad_out, query));
+      multiply(ds, rows_of(shared_.v[0], first_key), rows_of(grad_out, query));
     }
 
     if (part == 0) step = receive_step(shared_, stage.q);
@@ -151,8 +156,8 @@ class Narrow {
     if (kSlabs == 2 && key_of(part) + 16 <= step.key_limit) own.flags &= ~Step::kCut;
     const Scores<C, Down::kKeys, 64> scores(params_, dropout_, own, item, query, key_of(part));
     scores.finish(
-        p, ds, [&] { return ColumnValues::read(shared_.lse_log2[stage.q.index] + query); },
-        [&] { return ColumnValues::read(shared_.delta[stage.q.index] + query); }, [] {});
+        p, ds, OwnProducts(), QueryValues::of(shared_, stage.q.index),
+        [&](const float* values) { return ColumnValues::read(values + query); }, [] {});
     const PackedTile<T, 64> packed_ds = pack<T>(ds);
     multiply_add(grad_v_[slab_of(part)], pack<T>(p),
                  columns_of(grad_out).template terms<64>(query));
@@ -164,7 +169,7 @@ class Narrow {
   const DropoutPattern& dropout_;
   int warp_;
   DelayedDq<C> delayed_dq_;
-  PackedTile<T, C::kHeadDim> k_, v_;  // Unused unless kKvInRegisters.
+  PackedTile<T, C::kHeadDim> k_, v_;  // Unused unless kKInRegisters, kVInRegisters.
   Accumulator<C::kHeadDim> grad_k_[kSlabs];
   Accumulator<C::kHeadDim> grad_v_[kSlabs];
 };

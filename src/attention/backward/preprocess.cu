@@ -1,5 +1,6 @@
-// The backward pass's preprocess: writes delta (unless the main kernel computes it), the shifts of
-// row_shifts.cuh and the zeros that the main kernel adds to. It is bound by memory bandwidth.
+// The backward pass's preprocess: writes delta (unless the main kernel computes it), any missing
+// shifts of row_shifts.cuh, and the zeros that the main kernel adds to. It is bound by memory
+// bandwidth.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -26,6 +27,7 @@ struct Params {
   const float* lse;
   float* delta;
   RowShifts<T> shifts;
+  bool has_shifts;  // From the forward pass.
   ScoreSquares<T> squares;
   int strips;
   float4* zeros;
@@ -99,11 +101,9 @@ __device__ __forceinline__ void write_shifts(const Params<T>& params, TileOrigin
     const RowTotal total = softmax.total(half);
     const TileOrigin row{strip.batch, strip.head, strip.row + fragment_row(lane_index(), half)};
     if (row.row >= params.out.length) continue;
-    const float factor = total.end(sink_of(params.sinks, row.head))
-                             .within(__ldcg(params.lse + params.out.flat_index(row)), kSlack)
-                             .factor;
-    params.shifts[row] = {.shift = total.sum == 0 ? 0 : total.largest,
-                          .sum_log2 = -__log2f(factor)};
+    const RowEnd end = total.end(sink_of(params.sinks, row.head))
+                           .within(__ldcg(params.lse + params.out.flat_index(row)), kSlack);
+    params.shifts[row] = RowShift::of(total.largest, /*is_logit=*/true, end);
   }
 }
 
@@ -134,10 +134,10 @@ __global__ void __launch_bounds__(kThreads, kWritesDelta ? 8 : 6)
 
   const int strip = (block * kWarps) + warp_index();
   if constexpr (!kWritesDelta) {
-    find_shifts(params, 8 * strip);
+    if (!params.has_shifts) find_shifts(params, 8 * strip);
   } else if (strip < params.strips) {
     const TileOrigin origin = params.out.strip_origin(strip);
-    if (write_delta(params, origin)) write_shifts(params, origin);
+    if (write_delta(params, origin) && !params.has_shifts) write_shifts(params, origin);
   }
 
   const std::int64_t first = block * params.zeros_per_block;
@@ -154,6 +154,7 @@ void launch_backward_preprocess(const Launch& job, const AttentionBackward& call
     const int strips = strip_count(call.out);
     const auto zero_count = static_cast<std::int64_t>(plan.zeroed_bytes / sizeof(float4));
     const bool writes_delta = kBackwardTunings.at(plan.tuning).dq_mode != DqMode::kWhole;
+    const bool has_shifts = call.lse_parts != nullptr;
     const int blocks = std::max(ceil_div(strips, writes_delta ? kWarps : 8 * kWarps),
                                 static_cast<int>(ceil_div(zero_count, kMostZerosPerBlock)));
     launch(writes_delta ? attention_backward_prepare_kernel<T, true>
@@ -164,6 +165,7 @@ void launch_backward_preprocess(const Launch& job, const AttentionBackward& call
                      .lse = call.lse,
                      .delta = job.at<float>(plan.delta),
                      .shifts = RowShifts<T>::of(job, call, plan),
+                     .has_shifts = has_shifts,
                      .squares = ScoreSquares<T>::of(job, call, plan),
                      .strips = strips,
                      .zeros = reinterpret_cast<float4*>(job.workspace),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstdint>
 
 #include "attention/backward/config.cuh"
 #include "attention/backward/steps.cuh"
@@ -36,23 +37,38 @@ struct LaneValues {
   }
 };
 
-// Turns each lse into what is subtracted in exp2. Returns whether the step is Step::kShifted.
+// Turns each lse into what is subtracted in exp2. Returns the step's flags, and writes `largest` if
+// they have Step::kShifted.
 template <class C>
-__device__ __forceinline__ bool to_offsets(const Params<C>& params, TileOrigin queries,
-                                           LaneValues<C::kQueries>& lse) {
-  bool shifted = params.scale_first;
+__device__ __forceinline__ std::uint32_t to_offsets(const Params<C>& params, TileOrigin queries,
+                                                    LaneValues<C::kQueries>& lse,
+                                                    float (&largest)[C::kQueries]) {
+  // An empty row has no weights.
+  const auto offset_of = [](float value) { return value == -INFINITY ? INFINITY : value * kLog2e; };
+  bool is_shifted = false;
+  for (const float value : lse.values) is_shifted |= params.shifts.needed(value);
+  if (__any_sync(kAllLanes, is_shifted) == 0) {
+    for (float& value : lse.values) value = offset_of(value);
+    return params.scale_first ? Step::kScaled : 0;
+  }
+
+  RowShift shifts[C::kQueries / 32];
   queries.row += lane_index();
 #pragma unroll
   for (int i = 0; i < C::kQueries / 32; ++i, queries.row += 32) {
-    float& value = lse.values[i];
-    if (params.shifts.needed(value)) {
-      shifted = true;
-      value = params.shifts[queries].sum_log2;
-    } else {
-      value = value == -INFINITY ? INFINITY : value * kLog2e;  // An empty row has no weights.
-    }
+    const float2 pair = load_if(params.shifts.needed(lse.values[i]),
+                                reinterpret_cast<const float2*>(&params.shifts[queries]));
+    shifts[i] = {pair.x, pair.y};
   }
-  return __any_sync(kAllLanes, shifted) != 0;
+  bool is_scaled = params.scale_first;
+#pragma unroll
+  for (int i = 0; i < C::kQueries / 32; ++i) {
+    float& value = lse.values[i];
+    value = params.shifts.needed(value) ? shifts[i].sum_log2() : offset_of(value);
+    largest[stored_position(lane_index()) + (32 * i)] = shifts[i].largest;
+    is_scaled |= shifts[i].is_of_logits();
+  }
+  return Step::kShifted | (__any_sync(kAllLanes, is_scaled) != 0 ? Step::kScaled : 0);
 }
 
 template <class C>
@@ -72,18 +88,22 @@ __device__ __forceinline__ Step step_at(const Candidates<C>& candidates, TileOri
 template <class C, class Scratch>
 __device__ __forceinline__ void produce(const Params<C>& params, Shared<C, Scratch>& shared) {
   Stages<C> stage;
+  Stage<1> ticket_stage;
   while (true) {
-    const auto work = draw(params);
+    const auto work =
+        draw(params, [&](unsigned drawn) { return shared.mail.share(drawn, ticket_stage); });
     if (work.tiles == 0) break;
     const Item<C> item = item_of<C>(params, work);
-    load_next(shared.k, shared.k_pipe, stage.k, within(params.k, item.span.k), item.keys,
+    load_next(shared.k, shared.k_pipe, stage.k,
+              own_columns<C::kBlocks>(within(params.k, item.span.k)), item.keys,
               [&](int index) { shared.item[index] = item; });
     if constexpr (C::kHasAllKeys) prefetch_tile<C::kHeadDim>(params.v, item.keys);
 
     bool is_v_pending = true;  // V is loaded late, since its stage is the last to come free.
     const auto load_v = [&] {
       if (!is_v_pending) return;
-      load_next(shared.v, shared.v_pipe, stage.v, within(params.v, item.span.k), item.keys);
+      load_next(shared.v, shared.v_pipe, stage.v,
+                own_columns<C::kBlocks>(within(params.v, item.span.k)), item.keys);
       is_v_pending = false;
     };
     const Candidates<C> candidates{params, item};
@@ -96,21 +116,22 @@ __device__ __forceinline__ void produce(const Params<C>& params, Shared<C, Scrat
       const LaneValues<C::kQueries> delta(params.delta + first, C::kHasAllKeys ? 0 : rows, 0);
 
       const int index = stage.q.index;
-      load_next(shared.q, shared.q_pipe, stage.q, within(params.q, item.span.q), queries);
+      load_next(shared.q, shared.q_pipe, stage.q,
+                own_columns<C::kBlocks>(within(params.q, item.span.q)), queries);
       if constexpr (C::kHasAllKeys) {
         auto same_stage = stage.grad_out;
         load_next(shared.scratch.out, shared.grad_out_pipe, same_stage, params.out, queries);
       }
       load_next(shared.grad_out, shared.grad_out_pipe, stage.grad_out,
-                within(params.grad_out, item.span.q), queries);
-      if constexpr (C::kVStages > 1) load_v();
+                own_columns<C::kBlocks>(within(params.grad_out, item.span.q)), queries);
+      if constexpr (C::kVInRegisters) load_v();
 
-      if (to_offsets(params, queries, lse)) step.flags |= Step::kShifted;
+      step.flags |= to_offsets(params, queries, lse, shared.largest[index]);
       lse.store(shared.lse_log2[index]);
       if constexpr (!C::kHasAllKeys) delta.store(shared.delta[index]);
       if (elect_one()) shared.step[index] = step;
       shared.q_pipe.filled[index].arrive_as_warp();
-      if constexpr (C::kVStages == 1) load_v();
+      if constexpr (!C::kVInRegisters) load_v();
     });
   }
   Barrier& k_filled = shared.k_pipe.claim(stage.k);

@@ -27,7 +27,7 @@ using namespace sm90;
 using Squares = ScoreSquares<__half>;
 
 constexpr int kSide = Squares::kSide;
-constexpr int kWarps = 8;  // A thread for each column of the widest head.
+constexpr int kWarps = 8;
 constexpr int kStepRows = kSide * kWarps;
 
 // Where the main kernel has left a gradient: in its sums, if it has any, or else in its rows.
@@ -83,8 +83,10 @@ __device__ __forceinline__ Squares::Square ds_at(const Params& params, const Spa
     const int query = corner.query + fragment_row(lane_index(), fragment_half(i));
     const TileOrigin row{corner.batch, corner.head, smaller(query, span.q.end - 1)};
     const float lse = params.lse[squares.q.flat_index(row)];
-    const RowShift shift = params.shifts.needed(lse) ? params.shifts[row] : RowShift{lse, 0};
-    const float weight = fast_exp2(fmaf(logits[i] - shift.shift, kLog2e, -shift.sum_log2));
+    const RowShift shift = params.shifts.needed(lse) ? params.shifts[row] : RowShift{lse, -0.0F};
+    const float gap = shift.is_of_logits() ? logits[i] - shift.largest
+                                           : (scores[i] - shift.largest) * squares.scale;
+    const float weight = fast_exp2(fmaf(gap, kLog2e, -shift.sum_log2()));
     const float centred =
         fmaf(ds[i], params.dropout.kept_scale, -params.delta[squares.q.flat_index(row)]);
     ds[i] = weight * centred;
@@ -97,9 +99,9 @@ __device__ __forceinline__ Squares::Square ds_at(const Params& params, const Spa
   return ds;
 }
 
-// The whole block calls this, for a strip of queries or of keys.
+// The whole block calls this, for a strip of queries or of keys, and one column for each thread.
 template <Down kOwn>
-__device__ __forceinline__ void repair(const Params& params, Strips::Strip strip,
+__device__ __forceinline__ void repair(const Params& params, Strips::Strip strip, int first_column,
                                        SharedDs& shared_ds) {
   constexpr bool kOwnsKeys = kOwn == Down::kKeys;
   const Squares& squares = params.squares;
@@ -108,10 +110,12 @@ __device__ __forceinline__ void repair(const Params& params, Strips::Strip strip
   const Rows<__half>& streamed = kOwnsKeys ? squares.q : squares.k;
   const auto [batch, head, first] = strip.origin;
   const int rows = smaller(strip.range.end - first, kSide);
-  const int column = static_cast<int>(threadIdx.x);
+  const int thread = static_cast<int>(threadIdx.x);
+  const int column = first_column + thread;
   const bool is_spoilt =
-      column < rows && !isfinite(is_summed ? gradient.sum(strip, column, 0)
-                                           : __half2float(gradient.entry(strip, column, 0)));
+      thread < rows &&
+      !isfinite(is_summed ? gradient.sum(strip, thread, first_column)
+                          : __half2float(gradient.entry(strip, thread, first_column)));
   if (__syncthreads_or(static_cast<int>(is_spoilt)) == 0) return;
 
   const Span span = squares.span_of(first, kOwnsKeys);
@@ -161,18 +165,20 @@ __device__ __forceinline__ void repair(const Params& params, Strips::Strip strip
   }
 }
 
-__global__ void __launch_bounds__(32 * kWarps, 2)
+__global__ void __launch_bounds__(32 * kWarps, 1)
     attention_backward_repair_kernel(const __grid_constant__ Params params) {
   wait_for_previous_kernel();
   if (__ldcg(params.overflows) == 0) return;
   __shared__ alignas(16) SharedDs shared_ds;
-  const auto first = static_cast<int>(blockIdx.x);
-  const auto blocks = static_cast<int>(gridDim.x);
+  const int parts = ceil_div(params.grad_q.rows.columns, 32 * kWarps);  // 1 or 2.
+  const int first = static_cast<int>(blockIdx.x) / parts;
+  const int blocks = static_cast<int>(gridDim.x) / parts;
+  const int first_column = static_cast<int>(blockIdx.x) % parts * 32 * kWarps;
   for (int index = first; index < params.keys.count; index += blocks) {
-    repair<Down::kKeys>(params, params.keys[index], shared_ds);
+    repair<Down::kKeys>(params, params.keys[index], first_column, shared_ds);
   }
   for (int index = first; index < params.queries.count; index += blocks) {
-    repair<Down::kQueries>(params, params.queries[index], shared_ds);
+    repair<Down::kQueries>(params, params.queries[index], first_column, shared_ds);
   }
 }
 
@@ -186,7 +192,7 @@ void launch_backward_repair(const Launch& job, const AttentionBackward& call,
     return Gradient{Rows<__half>::of(view), Sums::of(view, memory, job.request.segments),
                     is_transposed};
   };
-  launch(attention_backward_repair_kernel, {.blocks = 2 * job.sm_count, .threads = 32 * kWarps},
+  launch(attention_backward_repair_kernel, {.blocks = job.sm_count / 2 * 2, .threads = 32 * kWarps},
          job.stream,
          Params{.overflows = job.at<float>(plan.overflows),
                 .squares = Squares::of(job, call, plan),

@@ -1,27 +1,23 @@
-// Queries whose `lse` is too large to recover P from.
+// Where the backward pass finds the RowShift of a query whose `lse` is too large to recover P from.
 //
-// In a huge lse, the log of the row's sum has been rounded away: under a mask of the lowest float,
-// lse equals every logit. For such a row P = exp(logit - shift) / sum, where the shift is the
-// largest logit. Preprocess computes the two and parks them in the row of grad_q, which is not
-// written until every key tile has read them. In float16 repair.cu needs them after that, so they
-// go to the workspace. Where the plan puts more than them in grad_q, they lie there side by side.
+// The forward pass leaves them in `lse_parts`. Without those, preprocess computes each one that is
+// needed and parks it in the row of grad_q, which is not written until every key tile has read it.
+// In float16 repair.cu needs them after that, so they go to the workspace. Where the plan puts more
+// than them in grad_q, they lie there side by side.
 #pragma once
 
 #include <cuda_fp16.h>
 
 #include <cfloat>
 #include <cmath>
+#include <cstdint>
 #include <type_traits>
 
+#include "attention/common/row_shift.cuh"
 #include "attention/common/rows.cuh"
 #include "attention/kernels.h"
 
 namespace tilewave::attention {
-
-struct alignas(8) RowShift {
-  float shift;
-  float sum_log2;
-};
 
 template <class T>
 struct RowShifts {
@@ -29,8 +25,9 @@ struct RowShifts {
 
   static RowShifts of(const Launch& job, const AttentionBackward& call, const BackwardPlan& plan) {
     Rows<T> rows = Rows<T>::of(call.grad_q);
-    if (plan.shifts.bytes > 0) {
-      rows.data = job.at<T>(plan.shifts);
+    auto* const given = reinterpret_cast<T*>(const_cast<std::uint64_t*>(call.lse_parts));
+    if (given != nullptr || plan.shifts.bytes > 0) {
+      rows.data = given != nullptr ? given : job.at<T>(plan.shifts);
       rows.row_stride = sizeof(RowShift) / sizeof(T);
       rows.head_stride = rows.length * rows.row_stride;
       rows.batch_stride = rows.heads * rows.head_stride;

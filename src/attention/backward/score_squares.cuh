@@ -1,8 +1,8 @@
 // The logits of 16 queries x 16 keys, found by one warp straight from global memory.
 //
 // This is slow, and serves the two rare paths of the backward pass: rows whose `lse` is too large
-// to recover P from, and rows that overflowed float16. mma.sync rounds as wgmma does, so a logit is
-// exactly the one that the main kernel gets.
+// to recover P from and comes without its parts, and rows that overflowed float16. mma.sync rounds
+// as wgmma does, so a logit is exactly the one that the main kernel gets.
 #pragma once
 
 #include <cmath>
@@ -14,6 +14,7 @@
 #include "attention/common/softmax.cuh"
 #include "attention/mask/dense_mask.cuh"
 #include "attention/plan/packing.h"
+#include "attention/plan/tuning.h"
 #include "sm90/mma.cuh"
 
 namespace tilewave::attention {
@@ -72,9 +73,15 @@ struct ScoreSquares {
       keys[half] = by_key.at(
           {corner.batch, corner.head / shape.group(), smaller(corner.key + row, shape.kv_len - 1)});
     }
+    // A pair of blocks sums its two halves of the columns apart.
     Square sums{};
+    Square earlier{};
 #pragma unroll 2
     for (int first = 0; first < by_key.columns; first += 16) {
+      if (first == kColumnsPerBlock) {
+        earlier = sums;
+        sums = {};
+      }
       sm90::PackedTile<T, 16> left;
       sm90::PackedTile<T, 16> right;
 #pragma unroll
@@ -89,6 +96,8 @@ struct ScoreSquares {
       }
       sm90::add_row_products(sums, left, right);
     }
+#pragma unroll
+    for (int i = 0; i < sums.kSize; ++i) sums[i] += earlier[i];
     return sums;
   }
 

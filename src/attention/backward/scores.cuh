@@ -8,6 +8,30 @@
 
 namespace tilewave::attention::backward {
 
+// A step's floats for each query, in shared memory.
+struct QueryValues {
+  const float* lse_log2;
+  const float* delta;
+  const float* largest;
+
+  template <class Shared>
+  static __device__ __forceinline__ QueryValues of(const Shared& shared, int stage) {
+    return {shared.lse_log2[stage], shared.delta[stage], shared.largest[stage]};
+  }
+};
+
+// S and dP as the two newest products, in that order.
+struct OwnProducts {
+  template <class Tile>
+  static __device__ __forceinline__ void wait_for_scores(Tile& s, Tile& /*dp*/) {
+    wait_for_products<1>(s);
+  }
+  template <class Tile>
+  static __device__ __forceinline__ void wait_for_dp(Tile& dp) {
+    wait_for_products<0>(dp);
+  }
+};
+
 template <class C, Down kDown, int kColumns>
 class Scores {
   using T = typename C::T;
@@ -29,26 +53,27 @@ class Scores {
     }
   }
 
-  // Waits for S in `p` and dP in `ds`, which must be the two newest products, in that order. Turns
-  // dP into dS, and S into P after dropout, not yet divided by the probability of keeping. Calls
-  // `on_weights()` as soon as that P is ready.
-  template <class ReadLse, class ReadDelta, class OnWeights>
+  // Turns dP in `ds` into dS, and S in `p` into P after dropout, not yet divided by the probability
+  // of keeping. Calls `on_weights()` as soon as that P is ready. `products` waits for each of the
+  // two, and `read` fetches the warp's share of a float for each query.
+  template <class Products, class Read, class OnWeights>
   __device__ __forceinline__ void finish(Accumulator<kColumns>& p, Accumulator<kColumns>& ds,
-                                         ReadLse read_lse_log2, ReadDelta read_delta,
-                                         OnWeights on_weights) const {
+                                         const Products& products, const QueryValues& values,
+                                         Read read, OnWeights on_weights) const {
     if constexpr (C::kSoftcap) {
       // There are no registers to keep the tanh beside P, so its derivative goes into dP first.
       const bool is_capped = params_.softcap.is_on;
-      wait_for_products<1>(p);
+      products.wait_for_scores(p, ds);
       if (is_capped) params_.softcap.squash(p);
-      centre(ds, read_delta());
+      centre(ds, products, read(values.delta));
       if (is_capped) Softcap::differentiate(ds, p);
-      weigh(p, read_lse_log2);
+      // A second wait would serialise the products.
+      weigh(p, [] {}, values, read);
       if constexpr (!C::kDropout) on_weights();
     } else {
-      weigh(p, read_lse_log2);
+      weigh(p, [&] { products.wait_for_scores(p, ds); }, values, read);
       if constexpr (!C::kDropout) on_weights();
-      centre(ds, read_delta());
+      centre(ds, products, read(values.delta));
     }
 #pragma unroll
     for (int i = 0; i < ds.kSize; ++i) ds[i] *= p[i];
@@ -58,41 +83,45 @@ class Scores {
       if constexpr (C::kSoftcap) pin_register(kept.bits);
       kept.hide_others(p, 0);
     }
-    if constexpr (C::kMasks) params_.mask_gradient.template add<kDown>(ds, params_.shape, corner_);
+    if (C::kMasks && rank_in_pair<C::kBlocks>() == 0) {
+      params_.mask_gradient.template add<kDown>(ds, params_.shape, corner_);
+    }
     if constexpr (C::kDropout) on_weights();
   }
 
  private:
   // Turns the scores into P.
-  template <class ReadValues>
-  __device__ __forceinline__ void weigh(Accumulator<kColumns>& p, ReadValues read_lse_log2) const {
+  template <class Wait, class Read>
+  __device__ __forceinline__ void weigh(Accumulator<kColumns>& p, Wait wait,
+                                        const QueryValues& values, Read read) const {
     static_assert(!C::kCutsFirst || !C::kMasks);
     // Before the exponentials, a mask's entries or a second slab need the registers that lse takes.
     constexpr bool kReadsLate = C::kMasks || C::kSoftcap || C::kHasAllKeys;
-    decltype(read_lse_log2()) lse_log2{};
-    if constexpr (!kReadsLate) lse_log2 = read_lse_log2();
-    // With a cap, finish() has waited, and a second wait would serialise the products.
-    if constexpr (!C::kSoftcap) wait_for_products<1>(p);
+    decltype(read(values.lse_log2)) lse_log2{};
+    if constexpr (!kReadsLate) lse_log2 = read(values.lse_log2);
+    wait();
     const bool is_cut = (flags_ & Step::kCut) != 0;
     const bool is_shifted = (flags_ & Step::kShifted) != 0;
+    const bool is_scaled =
+        (flags_ & Step::kScaled) != 0 || mask_.has_values() || (C::kAlibi && params_.alibi.is_on());
     float factor = params_.factor_log2;
-    const bool has_alibi = C::kAlibi && params_.alibi.is_on();
-    if (is_shifted || mask_.has_values() || has_alibi || (C::kCutsFirst && is_cut)) {
-      if (!C::kCutsFirst || is_shifted) {
+    if (is_shifted || is_scaled || (C::kCutsFirst && is_cut)) {
+      if (is_scaled) {
         scale_rows(p, params_.logit_scale, params_.logit_scale);
         mask_.template add_values<C::kSoftcap ? 16 : 32>(p);
         if constexpr (C::kAlibi) params_.alibi.template add<kDown>(p, span_, corner_);
-        if (is_shifted) shift(p);
-        if constexpr (C::kMasks) {
-          factor = kLog2e;
-        } else {
-          // A constant factor is 1% faster.
-          scale_rows(p, params_.inverse_factor, params_.inverse_factor);
-        }
+        if constexpr (C::kMasks) factor = kLog2e;
       }
-      if constexpr (C::kCutsFirst) cut(p, params_.hidden_score);
+      if (is_shifted) {
+        const auto largest = read(values.largest);
+#pragma unroll
+        for (int i = 0; i < p.kSize; ++i) p[i] -= largest[i];
+      }
+      // A constant factor is 1% faster.
+      if (!C::kMasks && is_scaled) scale_rows(p, params_.inverse_factor, params_.inverse_factor);
+      if (C::kCutsFirst && is_cut) cut(p, params_.hidden_score);
     }
-    if constexpr (kReadsLate) lse_log2 = read_lse_log2();
+    if constexpr (kReadsLate) lse_log2 = read(values.lse_log2);
 #pragma unroll
     for (int i = 0; i < p.kSize; ++i) p[i] = fast_exp2(fmaf(p[i], factor, -lse_log2[i]));
     if (!C::kCutsFirst && (is_cut || mask_.has_effect())) {
@@ -106,34 +135,14 @@ class Scores {
   }
 
   // Waits for dP, and subtracts delta from what dropout kept of it.
-  template <class Values>
-  __device__ __forceinline__ void centre(Accumulator<kColumns>& dp, const Values& delta) const {
-    wait_for_products<0>(dp);
+  template <class Products, class Values>
+  __device__ __forceinline__ void centre(Accumulator<kColumns>& dp, const Products& products,
+                                         const Values& delta) const {
+    products.wait_for_dp(dp);
     if constexpr (C::kDropout) kept_.hide_others(dp, 0);
 #pragma unroll
     for (int i = 0; i < dp.kSize; ++i) {
       dp[i] = C::kDropout ? fmaf(dp[i], params_.dropout.kept_scale, -delta[i]) : dp[i] - delta[i];
-    }
-  }
-
-  // Each lane loads the shifts of one or two of the warp's queries, and shuffles share them out.
-  __device__ __forceinline__ void shift(Accumulator<kColumns>& logits) const {
-    const auto shift_of = [&](int offset) {
-      const TileOrigin row{
-          corner_.batch, corner_.head,
-          smaller(corner_.query + offset, end_of(span_.q, params_.shape.q_len) - 1)};
-      const float lse = params_.lse[params_.shifts.rows.flat_index(row)];
-      return load_if(params_.shifts.needed(lse), &params_.shifts[row].shift);
-    };
-    const Place place = Place::of<kDown>({});
-#pragma unroll
-    for (int first = 0; first < (kDown == Down::kKeys ? kColumns : 16); first += 32) {
-      const float own = shift_of(first + lane_index());
-#pragma unroll
-      for (int i = 0; i < logits.kSize; ++i) {
-        if (kDown == Down::kKeys && i / 16 != first / 32) continue;
-        logits[i] -= __shfl_sync(kAllLanes, own, place.query<kDown>(i));
-      }
     }
   }
 

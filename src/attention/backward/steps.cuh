@@ -94,11 +94,13 @@ struct Candidates {
 };
 
 // A converged warp draws the next ticket's work, which has no tiles once all is handed out.
-template <class C>
-__device__ __forceinline__ Assignment<typename C::Span> draw(const Params<C>& params) {
+// `share` gives both blocks of a pair the first one's ticket.
+template <class C, class Share>
+__device__ __forceinline__ Assignment<typename C::Span> draw(const Params<C>& params, Share share) {
   const Schedule& schedule = params.schedule;
   while (true) {
-    const unsigned ticket = uniform(lane_index() == 0 ? atomicAdd(params.tickets, 1) : 0);
+    const bool draws = lane_index() == 0 && rank_in_pair<C::kBlocks>() == 0;
+    const unsigned ticket = share(uniform(draws ? atomicAdd(params.tickets, 1) : 0));
     if (!C::kRelays || params.stagger.lag == 0) {
       return params.sequences.template assignment<C::kSpans>(schedule, ticket);
     }

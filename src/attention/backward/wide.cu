@@ -1,14 +1,15 @@
 // The consumer of the backward pass for head dims over 128; config.cuh has the other barriers.
 //
-// dK and dV of 64 keys would not fit one warpgroup's registers, so each warpgroup owns half of the
-// head dim for all the item's keys. It holds them transposed, so the number of keys need not be
-// wgmma's 64 rows. Each computes P and dS for half of the keys, and shares them with the other.
+// dK and dV of 64 keys would not fit one warpgroup's registers, so each warpgroup owns half of
+// their columns for all the item's keys: see transposed_gradient.cuh. Each computes P and dS for
+// half of the keys, and shares them with the other.
 //
 //   named barrier 1   both halves of P and dS are in shared memory. With two buffers for each,
 //                     passing it also shows that the other warpgroup has done with the next two.
 #include "attention/backward/kernel.cuh"
 #include "attention/backward/scores.cuh"
 #include "attention/backward/semaphore.cuh"
+#include "attention/backward/transposed_gradient.cuh"
 #include "attention/common/dispatch.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -17,10 +18,35 @@ namespace {
 
 using namespace backward;
 
+// S and dP as OwnProducts has them, but summed over a pair of blocks.
+template <int kColumns>
+struct PairedProducts {
+  SumMailbox<kColumns>* mailboxes;  // The warp's two.
+  unsigned lap;
+
+  // The exponentials then hide the time that dP takes to arrive.
+  __device__ __forceinline__ void wait_for_scores(Accumulator<kColumns>& s,
+                                                  Accumulator<kColumns>& dp) const {
+    wait_for_products<1>(s);
+    mailboxes[0].send(s, lap);
+    wait_for_products<0>(dp);
+    mailboxes[1].send(dp, lap);
+    mailboxes[0].add_received(s, lap);
+  }
+  __device__ __forceinline__ void wait_for_dp(Accumulator<kColumns>& dp) const {
+    mailboxes[1].add_received(dp, lap);
+  }
+};
+
 template <class C>
 class Wide {
   using T = typename C::T;
-  static_assert(C::kHeadDim == 256 && C::kQueries == 64 && C::kKeys % 16 == 0);
+  using GradK = TransposedGradient<C, C::kHeadDim>;
+  using GradV = TransposedGradient<C, C::kValueDim>;
+  static constexpr bool kIsPaired = C::kBlocks > 1;
+  // Of a warpgroup's dQ, the first part has 64 columns and the second this many.
+  static constexpr int kSecondPart = C::kHeadDim > 192 ? 64 : 32;
+  static_assert(C::kQueries == 64 && C::kKeys % 16 == 0);
 
  public:
   static constexpr bool kDelaysDq = false;
@@ -38,10 +64,8 @@ class Wide {
         first_row_(16 * (warp % 4)) {}
 
   __device__ __forceinline__ void begin(const Stages<C>& /*stage*/, bool /*has_steps*/) {
-    grad_k_[0] = {};
-    grad_k_[1] = {};
-    grad_v_[0] = {};
-    grad_v_[1] = {};
+    grad_k_ = {};
+    grad_v_ = {};
   }
 
   __device__ __forceinline__ void step(const Stages<C>& stage, const HeldItem<C>& item,
@@ -51,24 +75,24 @@ class Wide {
     const auto& grad_out = shared_.grad_out[stage.grad_out.index];
     auto& shared_p = shared_.scratch.p[buffer_];
     auto& shared_ds = shared_.scratch.ds[buffer_];
-    buffer_ ^= 1;
     const int key_offset = warpgroup_ * C::kKeys / 2;
 
     Accumulator<C::kKeys / 2> p;
     Accumulator<C::kKeys / 2> ds;
     shared_.q_pipe.wait(stage.q);
-    multiply(p, rows_of(q), rows_of(k, key_offset));
+    multiply(p, rows_of<kIsPaired>(q), rows_of<kIsPaired>(k, key_offset));
     shared_.grad_out_pipe.wait(stage.grad_out);
     shared_.v_pipe.wait(stage.v);
-    multiply(ds, rows_of(grad_out), rows_of(shared_.v[stage.v.index], key_offset));
+    multiply(ds, rows_of<kIsPaired>(grad_out), rows_of<kIsPaired>(shared_.v[0], key_offset));
 
     const Step step = receive_step(shared_, stage.q);
     const Scores<C, Down::kQueries, C::kKeys / 2> scores(params_, dropout_, step, item, first_row_,
                                                          key_offset);
-    const RowValues delta = own_rows(shared_.delta[stage.q.index]);
     scores.finish(
-        p, ds, [&] { return own_rows(shared_.lse_log2[stage.q.index]); }, [&] { return delta; },
+        p, ds, products(), QueryValues::of(shared_, stage.q.index),
+        [&](const float* values) { return own_rows(values); },
         [&] { write_columns(shared_p, key_offset, first_row_, pack<T>(p)); });
+    buffer_ ^= 1;
     shared_.v_pipe.release(stage.v, is_last);
     write_columns(shared_ds, key_offset, first_row_, pack<T>(ds));
     publish_shared_writes();
@@ -78,41 +102,52 @@ class Wide {
     // while other products run.
     const TileOrigin queries =
         in_sums({item.keys.batch, step.head, step.row + first_row_}, item.span.q);
-    Accumulator<64> grad_q;
-    multiply(grad_q, columns_of(shared_ds), columns_of(k, column(0)));
-    multiply_add(grad_v_[0], columns_of(grad_out, column(0)), rows_of(shared_p));
-    multiply_add(grad_v_[1], columns_of(grad_out, column(1)), rows_of(shared_p));
+    const int first_column = first_own_column<C::kBlocks>();
+    Accumulator<64> first;
+    multiply(first, columns_of<kIsPaired>(shared_ds), columns_of<kIsPaired>(k, dq_column(0)));
+    grad_v_.add(grad_out, shared_p, warpgroup_);
     if (is_dq_ordered(params_)) acquire_strip(params_.q_sums.strip(queries), step.earlier_tiles);
-    wait_for_products<2>(grad_q);
-    params_.q_sums.add(queries, column(0), grad_q);
+    wait_for_products<GradV::kProducts>(first);
+    params_.q_sums.add(queries, first_column + dq_column(0), first);
 
-    multiply(grad_q, columns_of(shared_ds), columns_of(k, column(1)));
-    wait_for_products<1>(grad_v_[0], grad_v_[1]);
+    Accumulator<kSecondPart> second;
+    multiply(second, columns_of<kIsPaired>(shared_ds), columns_of<kIsPaired>(k, dq_column(1)));
+    grad_v_.template wait<1>();
     shared_.grad_out_pipe.release(stage.grad_out);
-    multiply_add(grad_k_[0], columns_of(q, column(0)), rows_of(shared_ds));
-    multiply_add(grad_k_[1], columns_of(q, column(1)), rows_of(shared_ds));
-    wait_for_products<2>(grad_q);
-    params_.q_sums.add(queries, column(1), grad_q);
+    grad_k_.add(q, shared_ds, warpgroup_);
+    wait_for_products<GradK::kProducts>(second);
+    params_.q_sums.add(queries, first_column + dq_column(1), second);
 
-    wait_for_products<0>(grad_k_[0], grad_k_[1]);
+    grad_k_.template wait<0>();
     shared_.q_pipe.release(stage.q);
   }
 
   __device__ __forceinline__ void epilogue(const HeldItem<C>& item, float grad_v_factor) {
     if constexpr (C::kOrderedDq) release_strip();
-    float sample = 0;
-#pragma unroll
-    for (int i = 0; i < grad_k_[0].kSize; i += 4) sample += grad_k_[0][i] + grad_k_[0][i + 1];
-    note_overflow(params_, sample);
-    store_part(params_.grad_v, params_.v_sums, item, 0, grad_v_[0], grad_v_factor);
-    store_part(params_.grad_v, params_.v_sums, item, 1, grad_v_[1], grad_v_factor);
-    store_part(params_.grad_k, params_.k_sums, item, 0, grad_k_[0], params_.scale);
-    store_part(params_.grad_k, params_.k_sums, item, 1, grad_k_[1], params_.scale);
+    note_overflow(params_, grad_k_.sample());
+    grad_v_.for_each_square(warpgroup_, [&](int key, int column, const Accumulator<16>& square) {
+      store(params_.grad_v, params_.v_sums, item, key, column, square, grad_v_factor);
+    });
+    grad_k_.for_each_square(warpgroup_, [&](int key, int column, const Accumulator<16>& square) {
+      store(params_.grad_k, params_.k_sums, item, key, column, square, params_.scale);
+    });
   }
 
  private:
-  // The first of the 64 columns of the head dim in this warpgroup's part 0 or 1.
-  __device__ __forceinline__ int column(int part) const { return (128 * warpgroup_) + (64 * part); }
+  __device__ __forceinline__ auto products() const {
+    if constexpr (kIsPaired) {
+      const int warp = (4 * warpgroup_) + (first_row_ / 16);
+      return PairedProducts<C::kKeys / 2>{shared_.mail.sums + (2 * warp), buffer_};
+    } else {
+      return OwnProducts();
+    }
+  }
+
+  // The first column of this warpgroup's part 0 or 1 of dQ.
+  __device__ __forceinline__ int dq_column(int part) const {
+    if constexpr (kSecondPart == 64) return (128 * warpgroup_) + (64 * part);
+    return part == 0 ? 64 * warpgroup_ : 128 + (32 * warpgroup_);
+  }
 
   // The previous step's semaphore is released only here, when its additions have long landed.
   __device__ __forceinline__ void acquire_strip(int strip, int earlier_tiles) {
@@ -120,7 +155,8 @@ class Wide {
       release_strip();
       return;
     }
-    const Semaphore next = Semaphore::at(strip, warpgroup_);
+    const Semaphore next =
+        Semaphore::at((C::kBlocks * strip) + rank_in_pair<C::kBlocks>(), warpgroup_);
     const int seen = next.peek(params_.semaphores);
     release_strip();
     next.acquire(params_.semaphores, earlier_tiles, seen);
@@ -135,30 +171,24 @@ class Wide {
     held_ = {};
   }
 
-  __device__ __forceinline__ RowValues own_rows(const float (&values)[C::kQueries]) const {
+  __device__ __forceinline__ RowValues own_rows(const float* values) const {
     return {{values[stored_position(first_row_ + fragment_row(lane_index(), 0))],
              values[stored_position(first_row_ + fragment_row(lane_index(), 1))]}};
   }
 
   // The sums take each 16x16 square still transposed, and postprocess.cu turns it back.
-  __device__ __forceinline__ void store_part(const Rows<T>& gradient, const Sums& sums,
-                                             const HeldItem<C>& item, int part,
-                                             const Accumulator<C::kKeys>& transposed,
-                                             float factor) const {
-    TileOrigin keys = item.keys;
-#pragma unroll
-    for (int first = 0; first < transposed.kSize; first += 8, keys.row += 16) {
-      Accumulator<16> square;
-#pragma unroll
-      for (int i = 0; i < square.kSize; ++i) square[i] = transposed[first + i];
-      if (params_.owns_keys) {
-        scale_rows(square, factor, factor);
-        PackedTile<T, 16> packed = pack<T>(square);
-        transpose_squares(packed);
-        within(gradient, item.span.k).store(keys, column(part) + first_row_, packed);
-      } else {
-        sums.add(in_sums(keys, item.span.k), column(part) + first_row_, square);
-      }
+  __device__ __forceinline__ void store(const Rows<T>& gradient, const Sums& sums,
+                                        const HeldItem<C>& item, int key, int column,
+                                        Accumulator<16> square, float factor) const {
+    const TileOrigin keys{item.keys.batch, item.keys.head, item.keys.row + key};
+    column += first_own_column<C::kBlocks>() + first_row_;
+    if (params_.owns_keys) {
+      scale_rows(square, factor, factor);
+      PackedTile<T, 16> packed = pack<T>(square);
+      transpose_squares(packed);
+      within(gradient, item.span.k).store(keys, column, packed);
+    } else {
+      sums.add(in_sums(keys, item.span.k), column, square);
     }
   }
 
@@ -167,10 +197,10 @@ class Wide {
   const DropoutPattern& dropout_;
   Semaphore held_;
   int warpgroup_;
-  int first_row_;  // This warp's, within any product.
-  int buffer_ = 0;
-  Accumulator<C::kKeys> grad_k_[2];
-  Accumulator<C::kKeys> grad_v_[2];
+  int first_row_;        // This warp's, within any product.
+  unsigned buffer_ = 0;  // The parity of the steps so far.
+  GradK grad_k_;
+  GradV grad_v_;
 };
 
 }  // namespace

@@ -35,7 +35,7 @@ void check_tile_count(const Shape& shape) {
 
 void check_head_dim(const char* name, std::int64_t size, DType dtype) {
   if (!attention_supports_head_dim(size, dtype)) {
-    refuse(name, " (", size, ") must be a multiple of 8 from 8 to 256, or to 128 in float32");
+    refuse(name, " (", size, ") must be a multiple of 8 from 8 to 512, or to 128 in float32");
   }
 }
 

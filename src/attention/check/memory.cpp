@@ -76,6 +76,7 @@ Sizes check_common_memory(const Call& call) {
   check_array("device_offset", call.options.dropout.device_offset);
   check_array("sinks", call.options.sinks);
   check_array("alibi.slopes", call.options.alibi.slopes);
+  check_array("lse_parts", call.lse_parts);
   if (call.options.packed) check_packed_memory(call, *call.options.packed);
   if (!is_empty(call.q) && (call.lse == nullptr || !is_aligned(call.lse, sizeof(float)))) {
     refuse("lse is ", call.lse, ", but must point to batch x heads x q_len aligned floats");

@@ -134,6 +134,9 @@ class OnlineSoftmax {
     return {.largest = largest_[half] * factor_, .sum = sum};
   }
 
+  // Before the factor.
+  __device__ __forceinline__ float largest_score(int half) const { return largest_[half]; }
+
  protected:
   // The exponent is one fused multiply-add, score * factor - offset, which keeps the offset's
   // rounding error. From this offset on that could matter, so the maximum is subtracted first.

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "attention/common/dispatch.cuh"
+#include "attention/common/row_shift.cuh"
 #include "attention/common/rows.cuh"
 #include "attention/common/softcap.cuh"
 #include "attention/common/softmax.cuh"
@@ -40,6 +41,7 @@ struct Params {
   TensorMap k, v;
   Rows<T> q, out;
   float* lse;
+  RowShift* shifts;          // May be null.
   float* partial_out;        // [batch, heads, q_len, splits, value_dim]
   RowTotal* partial_totals;  // [batch, heads, q_len, splits]
   DenseMask mask;
@@ -153,6 +155,9 @@ __device__ __forceinline__ void epilogue(const Params<T>& params, const Item<T>&
     partial.starts[half] = params.partial_out + (index * params.shape.value_dim);
     whole.columns[half] = partial.columns[half] = exists ? params.shape.value_dim : 0;
     if (exists && splits == 1) params.lse[index] = ends[half].lse;
+    if (exists && splits == 1 && params.shifts != nullptr) {
+      params.shifts[index] = RowShift::of(totals[half].largest, /*is_logit=*/true, ends[half]);
+    }
     if (exists && splits > 1) params.partial_totals[index] = totals[half];
   }
   scale_rows(out, ends[0].factor, ends[1].factor);
@@ -241,6 +246,7 @@ void launch_forward(const Launch& job, const AttentionForward& call, const Decod
                            .q = Rows<T>::of(call.q),
                            .out = Rows<T>::of(call.out),
                            .lse = call.lse,
+                           .shifts = reinterpret_cast<RowShift*>(call.lse_parts),
                            .partial_out = job.at<float>(plan.partial_out),
                            .partial_totals = job.at<RowTotal>(plan.partial_totals),
                            .mask = DenseMask::of(job, plan.mask),

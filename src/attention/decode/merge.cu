@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "attention/common/dispatch.cuh"
+#include "attention/common/row_shift.cuh"
 #include "attention/common/rows.cuh"
 #include "attention/common/softmax.cuh"
 #include "attention/kernels.h"
@@ -17,6 +18,7 @@ template <class T>
 struct Params {
   Rows<T> out;
   float* lse;
+  RowShift* shifts;  // May be null.
   const float* partial_out;
   const RowTotal* partial_totals;
   int splits;
@@ -51,6 +53,9 @@ __global__ void attention_decode_merge_kernel(Params<T> params) {
   out.at({head / out.heads, head % out.heads, row % out.length})[column] =
       static_cast<T>(weighted * end.factor);
   if (column == 0) params.lse[row] = end.lse;
+  if (column == 0 && params.shifts != nullptr) {
+    params.shifts[row] = RowShift::of(total.largest, /*is_logit=*/true, end);
+  }
 }
 
 }  // namespace
@@ -63,6 +68,7 @@ void launch_decode_merge(const Launch& job, const AttentionForward& call, const 
            job.stream,
            Params<T>{.out = Rows<T>::of(call.out),
                      .lse = call.lse,
+                     .shifts = reinterpret_cast<RowShift*>(call.lse_parts),
                      .partial_out = job.at<float>(plan.partial_out),
                      .partial_totals = job.at<RowTotal>(plan.partial_totals),
                      .splits = plan.splits,

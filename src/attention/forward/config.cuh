@@ -17,8 +17,10 @@
 #include <type_traits>
 
 #include "attention/common/alibi.cuh"
+#include "attention/common/block_pair.cuh"
 #include "attention/common/dropout.cuh"
 #include "attention/common/row_ranges.cuh"
+#include "attention/common/row_shift.cuh"
 #include "attention/common/rows.cuh"
 #include "attention/common/softcap.cuh"
 #include "attention/mask/dense_mask.cuh"
@@ -34,8 +36,9 @@ template <class Element, int kIndex>
 struct Config {
   using T = Element;
   static constexpr ForwardTuning kTuning = kForwardTunings[kIndex];
-  static constexpr int kHeadDim = kTuning.head_dim;
-  static constexpr int kValueDim = kTuning.value_dim;
+  static constexpr int kBlocks = blocks_per_item(kTuning.head_dim);
+  static constexpr int kHeadDim = kTuning.head_dim / kBlocks;  // This block's share.
+  static constexpr int kValueDim = kTuning.value_dim / kBlocks;
   static constexpr bool kMasks = covers(kTuning.features, kWithMasks);
   static constexpr bool kDropout = covers(kTuning.features, kWithDropout);
   static constexpr bool kSpans = covers(kTuning.features, kWithSpans);
@@ -62,6 +65,7 @@ struct Params {
   MapFor<C::kSpans> q, k, v;
   Rows<typename C::T> out;
   float* lse;
+  RowShift* shifts;  // May be null.
   unsigned* tickets;
   Shape shape;
   Schedule schedule;
@@ -113,6 +117,7 @@ struct Shared {
   SharedTile<typename C::T, C::kQueries, C::kHeadDim> q[C::kQStages];
   SharedTile<typename C::T, C::kKeys, C::kHeadDim> k[C::kKvStages];
   SharedTile<typename C::T, C::kKeys, C::kValueDim> v[C::kKvStages];
+  Mailboxes<C::kBlocks, 4 * C::kWarpgroups, C::kKeys> mail;
   ItemOf<C> item[C::kQStages];
   Step step[C::kKvStages];
   Pipe<C::kQStages> q_pipe;

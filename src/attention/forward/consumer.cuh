@@ -22,6 +22,7 @@ class Consumer {
   static constexpr bool kIsLazy =
       C::kValueDim > (C::kSoftcap ? 64 : 128) && !(C::kDropout && C::kSpans);
   using Softmax = std::conditional_t<kIsLazy, LazySoftmax, OnlineSoftmax>;
+  static constexpr bool kIsPaired = C::kBlocks > 1;
   static constexpr int kWords = ceil_div(C::kKeys, 64);
   // Testing K's barrier takes 50 clocks, which are free just before the wait for P V. With three
   // warpgroups there is no such slack, and the widest kernel with every feature would spill.
@@ -165,17 +166,17 @@ class Consumer {
   template <int kKeys>
   __device__ __forceinline__ void start_scores(Accumulator<kKeys>& scores) {
     if constexpr (!kWaitsEarly) shared_.k_pipe.wait(k_stage_);
-    const auto k = rows_of(shared_.k[k_stage_.index]);
+    const auto k = rows_of<kIsPaired>(shared_.k[k_stage_.index]);
     if constexpr (C::kQInRegisters) {
       multiply(scores, q_, k);
     } else {
-      multiply(scores, rows_of(shared_.q[q_stage_.index], 64 * warpgroup_), k);
+      multiply(scores, rows_of<kIsPaired>(shared_.q[q_stage_.index], 64 * warpgroup_), k);
     }
   }
 
   __device__ __forceinline__ void start_values() {
     shared_.v_pipe.wait(v_stage_);
-    multiply_add(out_, weights_, columns_of(shared_.v[v_stage_.index]));
+    multiply_add(out_, weights_, columns_of<kIsPaired>(shared_.v[v_stage_.index]));
   }
 
   template <int kKeys>
@@ -198,8 +199,10 @@ class Consumer {
     }
     const Corner corner{item.origin.batch, item.origin.head, item.origin.row + first_row_,
                         step.first_key};
-    const TileMask<T, Down::kQueries, kKeys, C::kMasks> mask(params_.mask, step.blocks, warpgroup_,
-                                                             0, corner);
+    using Mask = TileMask<T, Down::kQueries, kKeys, C::kMasks>;
+    typename Mask::Entries* early = nullptr;
+    if constexpr (C::kMasks && C::kHeadDim == 64) early = entries_;
+    const Mask mask(params_.mask, step.blocks, warpgroup_, 0, corner, early);
     if (C::kDropout && params_.dropout.is_on()) {
 #pragma unroll
       for (int word = 0; word < kWords; ++word) {
@@ -209,11 +212,20 @@ class Consumer {
       }
     }
     wait_for_products<kStillRunning>(scores);
+    static_assert(!kIsPaired || C::kKvStages == 2);
+    const unsigned lap = k_stage_.index;  // The parity of the steps so far.
     shared_.k_pipe.release(k_stage_);
     k_stage_.advance();
     const bool has_done_with_q = left == (C::kQInRegisters ? item.steps - 1 : 0);
     shared_.q_pipe.release(q_stage_, has_done_with_q);
     if (has_done_with_q) q_stage_.advance();
+    if constexpr (kIsPaired) {
+      int warp = first_row_ / 16;
+      pin_register(warp);  // Or the addresses would hold registers all through the loop.
+      auto& mailbox = shared_.mail.sums[warp];
+      mailbox.send(scores, lap);
+      mailbox.add_received(scores, lap);
+    }
 
     if (C::kSoftcap && (C::kAlwaysCaps || params_.softcap.is_on)) params_.softcap.squash(scores);
     // Between the tanh instructions, finding the row maxima is free.
@@ -276,12 +288,22 @@ class Consumer {
     const RowEnd lower = end_of_row(1);
     const float factor = C::kDropout ? params_.dropout.kept_scale : 1;
     scale_rows(out_, factor * upper.factor, factor * lower.factor);
-    within(params_.out, queries).store(origin, 0, pack<T>(out_));
+    within(params_.out, queries).store(origin, first_own_column<C::kBlocks>(), pack<T>(out_));
 
-    const int half = lane_index() % 4;  // Two of a row's four lanes have nothing to store.
-    origin.row += fragment_row(lane_index(), half);
-    store_if(half < 2 && origin.row < end_of(queries, params_.shape.q_len),
-             params_.lse + params_.out.flat_index(origin), half == 0 ? upper.lse : lower.lse);
+    // Of a row's four lanes, two store the two rows' lse, and two their shifts.
+    const bool is_lower = lane_index() % 2 != 0;
+    const bool stores_lse = lane_index() % 4 < 2;
+    origin.row += fragment_row(lane_index(), lane_index() % 2);
+    const bool is_own =
+        origin.row < end_of(queries, params_.shape.q_len) && rank_in_pair<C::kBlocks>() == 0;
+    const std::int64_t index = params_.out.flat_index(origin);
+    const RowEnd end{is_lower ? lower.factor : upper.factor, is_lower ? lower.lse : upper.lse};
+    store_if(is_own && stores_lse, params_.lse + index, end.lse);
+    const RowShift shift =
+        RowShift::of(is_lower ? softmax.largest_score(1) : softmax.largest_score(0),
+                     params_.scale_first || item.has_values, end);
+    store_if(is_own && !stores_lse && params_.shifts != nullptr, &params_.shifts[index].largest,
+             shift.largest, shift.signed_sum_log2);
   }
 
   const Params<C>& params_;
@@ -293,6 +315,8 @@ class Consumer {
   Stage<C::kKvStages> v_stage_;
   DropoutPattern dropout_;
   KeepWord kept_[kWords];
+  // As a local, ptxas would give this other registers in each copy of a step, and spill.
+  PackedTile<T, kBlockSide> entries_[kWords];
   PackedTile<T, C::kHeadDim> q_;
   PackedTile<T, C::kKeys> weights_;
   Accumulator<C::kValueDim> out_;

@@ -27,8 +27,9 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     shared.q_pipe.init(1, 4 * C::kWarpgroups);
     shared.k_pipe.init(1, 4 * C::kWarpgroups);
     shared.v_pipe.init(1, 4 * C::kWarpgroups);
+    shared.mail.init();
   }
-  publish_barriers();
+  start_together<C::kBlocks>();
   wait_for_previous_kernel();
 
   const int warp = warp_index();
@@ -39,6 +40,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     grow_registers<C::kConsumerRegisters>();
     Consumer<C>(params, shared, warp - 4).run();
   }
+  end_together<C::kBlocks>();
 }
 
 }  // namespace
@@ -59,6 +61,7 @@ void launch_forward(const Launch& job, const AttentionForward& call, const Forwa
         .v = map_of<C::kSpans>(job, call.v, C::kKeys),
         .out = Rows<T>::of(call.out),
         .lse = call.lse,
+        .shifts = reinterpret_cast<RowShift*>(call.lse_parts),
         .tickets =
             job.request.is_packed() ? own_counter : zeroed_ticket_counter(job.stream, own_counter),
         .shape = shape,
@@ -73,9 +76,11 @@ void launch_forward(const Launch& job, const AttentionForward& call, const Forwa
         .softcap = Softcap::of(job),
         .sinks = call.options.sinks,
         .alibi = AlibiBias::of(job)};
-    const Grid grid{.blocks = std::min(job.sm_count, params.schedule.items()),
-                    .threads = C::kThreads,
-                    .shared_bytes = sizeof(Shared<C>)};
+    const Grid grid{
+        .blocks = C::kBlocks * std::min(job.sm_count / C::kBlocks, params.schedule.items()),
+        .threads = C::kThreads,
+        .shared_bytes = sizeof(Shared<C>),
+        .cluster_blocks = C::kBlocks};
     launch(attention_forward_kernel<C>, grid, job.stream, params);
   });
 }

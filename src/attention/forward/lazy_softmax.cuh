@@ -13,6 +13,7 @@ namespace tilewave::attention {
 class LazySoftmax : OnlineSoftmax {
  public:
   using OnlineSoftmax::exponentiate;
+  using OnlineSoftmax::largest_score;
   using OnlineSoftmax::total;
 
   __device__ __forceinline__ explicit LazySoftmax(float factor = 1, float factor_log2 = kLog2e)

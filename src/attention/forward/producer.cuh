@@ -12,10 +12,12 @@ __device__ __forceinline__ void produce(const Params<C>& params, Shared<C>& shar
   Stage<C::kQStages> q_stage;
   Stage<C::kKvStages> k_stage;
   Stage<C::kKvStages> v_stage;
+  Stage<1> ticket_stage;
   unsigned ticket = 0;  // In lane 0.
   const auto draw = [&] {
-    const unsigned last = params.schedule.last_ticket(gridDim.x);
-    if (lane_index() == 0) ticket = atomicInc(params.tickets, last);
+    const unsigned last = params.schedule.last_ticket(gridDim.x / C::kBlocks);
+    if (lane_index() == 0 && rank_in_pair<C::kBlocks>() == 0)
+      ticket = atomicInc(params.tickets, last);
   };
 
   // Loads go in the order in which their stages come free: V stays one tile behind K, and Q follows
@@ -25,12 +27,13 @@ __device__ __forceinline__ void produce(const Params<C>& params, Shared<C>& shar
   decltype(SpanIf<C::kSpans>::k) pending_range{};
   const auto load_v = [&] {
     if (pending_v.batch < 0) return;
-    load_next(shared.v, shared.v_pipe, v_stage, within(params.v, pending_range), pending_v);
+    load_next(shared.v, shared.v_pipe, v_stage,
+              own_columns<C::kBlocks>(within(params.v, pending_range)), pending_v);
   };
   draw();
   while (true) {
-    const auto work =
-        params.sequences.template assignment<C::kSpans>(params.schedule, uniform(ticket));
+    const auto work = params.sequences.template assignment<C::kSpans>(
+        params.schedule, shared.mail.share(uniform(ticket), ticket_stage));
     if (work.tiles == 0) break;
     const auto& span = work.span;
     const TileOrigin origin{work.head / params.shape.heads, work.head % params.shape.heads,
@@ -72,14 +75,16 @@ __device__ __forceinline__ void produce(const Params<C>& params, Shared<C>& shar
     for_each_visible<C::kMasks>(tiles.size(), blocks_of, [&](int candidate, TileBlocks blocks) {
       if (--left == 0) draw();  // No sooner, or this block would hoard the long items.
       const TileOrigin keys{origin.batch, kv_head, first_key(candidate)};
-      load_next(shared.k, shared.k_pipe, k_stage, within(params.k, span.k), keys, [&](int index) {
-        if constexpr (C::kMasks) shared.step[index] = {keys.row, blocks};
-      });
+      load_next(shared.k, shared.k_pipe, k_stage, own_columns<C::kBlocks>(within(params.k, span.k)),
+                keys, [&](int index) {
+                  if constexpr (C::kMasks) shared.step[index] = {keys.row, blocks};
+                });
       load_v();
       pending_v = keys;
       pending_range = span.k;
       if (left == item.steps - 1) {
-        load_next(shared.q, shared.q_pipe, q_stage, within(params.q, span.q), origin,
+        load_next(shared.q, shared.q_pipe, q_stage,
+                  own_columns<C::kBlocks>(within(params.q, span.q)), origin,
                   [&](int index) { shared.item[index] = item; });
       }
     });

@@ -1,6 +1,7 @@
 // A dense mask as kernels see it: the caller's entries, and the summary of summary.cu.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 #include <type_traits>
@@ -22,6 +23,12 @@ __device__ __forceinline__ float term_of(Entry entry) {
   } else {
     return static_cast<float>(entry);
   }
+}
+
+template <class Entry>
+__device__ __forceinline__ constexpr float lowest_of() {
+  if constexpr (std::is_same_v<Entry, __half>) return -65504;
+  return std::is_same_v<Entry, __nv_bfloat16> ? -0x1.FEp127F : -FLT_MAX;
 }
 
 struct DenseMask {

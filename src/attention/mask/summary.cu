@@ -41,6 +41,7 @@ struct Findings {
   bool hiding = false;
   bool hiding_but_finite = false;
   bool other = false;
+  bool not_lowest = false;
   std::uint64_t anchored_rows = 0;
 };
 
@@ -77,6 +78,7 @@ __device__ __forceinline__ Findings inspect(const Params& params, const Corner& 
         found.hiding |= is_hiding;
         if constexpr (sizeof(Entry) > 1) {
           found.hiding_but_finite |= is_hiding && term != -INFINITY;
+          found.not_lowest |= term != lowest_of<Entry>();
           found.other |= term != 0 && !is_hiding;
           anchored |= term >= kAnchorEntry ? 1U << (i / 2) : 0;
         }
@@ -94,6 +96,7 @@ __device__ __forceinline__ Findings inspect(const Params& params, const Corner& 
           .hiding = any(found.hiding),
           .hiding_but_finite = any(found.hiding_but_finite),
           .other = any(found.other),
+          .not_lowest = any(found.not_lowest),
           .anchored_rows = found.anchored_rows};
 }
 
@@ -132,8 +135,9 @@ __global__ void __launch_bounds__(32 * kWarps) attention_mask_blocks_kernel(Para
   const Corner corner = corner_of(shape, index);
   const Findings found = inspect<Entry>(params, corner);
   Block block = found.kept ? Block::kKept : Block::kHidden;
+  const Block of_values = found.not_lowest ? Block::kValues : Block::kLowest;
   if (found.other || (found.hiding_but_finite && params.has_window)) {
-    block = Block::kValues;
+    block = of_values;
   } else if (found.kept && found.hiding) {
     block = Block::kBits;
     write_words<Down::kQueries, Entry>(params.mask, params.mask.words_by_query, index, corner);
@@ -143,7 +147,8 @@ __global__ void __launch_bounds__(32 * kWarps) attention_mask_blocks_kernel(Para
   const int place = params.slots != nullptr ? params.slots[index].block - 1 : index;
   if (place >= 0) params.mask.blocks[place] = block;
   if (params.anchors != nullptr) {
-    params.anchors[index] = {.rows = found.anchored_rows, .needed = found.hiding_but_finite};
+    params.anchors[index] = {
+        .rows = found.anchored_rows, .needed = found.hiding_but_finite, .otherwise = of_values};
   }
 }
 
@@ -161,7 +166,8 @@ __global__ void __launch_bounds__(32 * kWarps) attention_mask_anchors_kernel(Par
   const std::uint32_t lower = __reduce_or_sync(kAllLanes, static_cast<std::uint32_t>(rows >> 32));
   if ((upper & lower) == ~0U) return;
   for (int index = first; index < end; index += 32) {
-    if (params.anchors[index].needed) params.mask.blocks[index] = Block::kValues;
+    const BlockAnchors& anchors = params.anchors[index];
+    if (anchors.needed) params.mask.blocks[index] = anchors.otherwise;
   }
 }
 

@@ -14,17 +14,25 @@ class TileMask {
   static_assert(kDown == Down::kQueries || kBlocks <= 1);
 
  public:
+  using Entries = sm90::PackedTile<T, kBlockColumns>;
+
   // The warp's scores start in block (`query_block`, `key_block`) of `tile`. This starts the loads
-  // of bits and entries, so it comes before the wait for the scores.
+  // of bits and entries, so it comes before the wait for the scores. A kernel with registers to
+  // spare gives `early`, which holds each block's entries meanwhile.
   __device__ __forceinline__ TileMask(const DenseMask& mask, TileBlocks tile, int query_block,
-                                      int key_block, const Corner& corner)
-      : mask_(mask), corner_(corner) {
+                                      int key_block, const Corner& corner, Entries* early = nullptr)
+      : mask_(mask), corner_(corner), early_(early) {
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
       blocks_[b] = tile.at(query_block, key_block + b);
+      is_lowest_[b] = tile.is_lowest(query_block, key_block + b);
       words_[b] = mask.word<kDown>(blocks_[b], corner_of(b));
+      if (early != nullptr && has_pairs(b)) mask.read_pairs<kDown>(early[b], corner_of(b));
     }
-    if (kDown == Down::kQueries && has_values()) mask.prefetch<kColumns>(corner);
+    if (kDown == Down::kQueries && has_values() && !is_lowest_[0] &&
+        (early == nullptr || !mask.in_pairs)) {
+      mask.prefetch<kColumns>(corner);
+    }
   }
 
   __device__ __forceinline__ bool has_effect() const {
@@ -46,7 +54,13 @@ class TileMask {
   __device__ __forceinline__ void add_values(sm90::Accumulator<kColumns>& scores) const {
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
-      if (has_pairs(b)) {
+      if (is_lowest_[b]) {
+        const float lowest = mask_.dtype == DType::kFloat32 ? lowest_of<float>() : lowest_of<T>();
+#pragma unroll
+        for (int i = b * kBlockSide / 2; i < (b * kBlockSide + kBlockColumns) / 2; ++i) {
+          scores[i] = __fadd_rn(scores[i], lowest);
+        }
+      } else if (has_pairs(b)) {
         add_pairs(scores, b);
       } else if (blocks_[b] == Block::kValues) {
         mask_.add<kDown, T, kLot>(scores, corner_of(b), b * kBlockSide);
@@ -70,13 +84,17 @@ class TileMask {
   }
 
   __device__ __forceinline__ bool has_pairs(int block) const {
-    return sizeof(T) == 2 && blocks_[block] == Block::kValues &&
+    return sizeof(T) == 2 && blocks_[block] == Block::kValues && !is_lowest_[block] &&
            mask_.has_pairs<kDown, kBlockColumns>(corner_of(block));
   }
 
   __device__ __forceinline__ void add_pairs(sm90::Accumulator<kColumns>& scores, int block) const {
-    sm90::PackedTile<T, kBlockColumns> entries;
-    mask_.read_pairs<kDown>(entries, corner_of(block));
+    Entries entries;
+    if (early_ != nullptr) {
+      entries = early_[block];
+    } else {
+      mask_.read_pairs<kDown>(entries, corner_of(block));
+    }
 #pragma unroll
     for (int r = 0; r < kBlockColumns / 4; ++r) {
       const std::uint32_t pair = entries.pairs[r];
@@ -90,7 +108,9 @@ class TileMask {
 
   const DenseMask& mask_;
   Corner corner_;
+  Entries* early_;
   Block blocks_[larger(kBlocks, 1)] = {};
+  bool is_lowest_[larger(kBlocks, 1)] = {};
   KeepWord words_[larger(kBlocks, 1)] = {};
 };
 

@@ -95,7 +95,8 @@ int choose_backward_tuning(const Request& request) {
   const Shape& shape = request.shape;
   const Features needed = features_of(request) | (request.deterministic ? kWithDeterminism : 0);
   const int summed = leanest_of(kBackwardTunings, needed, [&](const BackwardTuning& tuning) {
-    return tuning.head_dim >= shape.widest_dim() && tuning.dq_mode == DqMode::kSummed;
+    return tuning.head_dim >= shape.head_dim && tuning.value_dim >= shape.value_dim &&
+           tuning.dq_mode == DqMode::kSummed;
   });
   const int head_dim = kBackwardTunings.at(summed).head_dim;
   for (int index = 0; index < std::ssize(kBackwardTunings); ++index) {

@@ -15,10 +15,11 @@ inline constexpr int kBlockSide = 64;
 inline constexpr float kAnchorEntry = -1024;
 
 enum class Block : std::uint8_t {
-  kHidden,  // No query sees any key.
-  kKept,    // The scores stay as they are.
-  kBits,    // Each score stays or is hidden. The summary has a bit for each.
-  kValues,  // The mask's own entries have to be added.
+  kHidden,      // No query sees any key.
+  kKept,        // The scores stay as they are.
+  kBits,        // Each score stays or is hidden. The summary has a bit for each.
+  kValues,      // The mask's own entries have to be added.
+  kLowest = 7,  // As kValues, and all of them are the lowest finite number of their dtype.
 };
 
 // The classes of a tile of up to 2 x 2 blocks.
@@ -28,14 +29,19 @@ struct TileBlocks {
   static constexpr std::uint32_t kAllKept = 0x55;
   static constexpr std::uint32_t kHiddenButVisited = 0x100;
 
+  // Gives kValues for kLowest.
   TILEWAVE_HOST_DEVICE constexpr Block at(int query_block, int key_block) const {
     return static_cast<Block>((bits >> ((4 * query_block) + (2 * key_block))) & 3);
+  }
+  TILEWAVE_HOST_DEVICE constexpr bool is_lowest(int query_block, int key_block) const {
+    return (bits & (0x200U << ((4 * query_block) + (2 * key_block)))) != 0;
   }
   TILEWAVE_HOST_DEVICE constexpr bool has_values() const {
     return (bits & (bits >> 1) & kAllKept) != 0;
   }
   TILEWAVE_HOST_DEVICE constexpr void set(int query_block, int key_block, Block block) {
-    bits |= static_cast<std::uint32_t>(block) << ((4 * query_block) + (2 * key_block));
+    const auto code = static_cast<std::uint32_t>(block);
+    bits |= ((code & 3) | ((code & 4) << 7)) << ((4 * query_block) + (2 * key_block));
   }
 };
 

@@ -12,6 +12,7 @@ namespace tilewave::attention {
 struct BlockAnchors {
   std::uint64_t rows;  // A bit for each that has an anchor here.
   bool needed;         // The block's class holds only if every row has one somewhere.
+  Block otherwise;     // kValues or kLowest.
 };
 
 struct MaskPlan {

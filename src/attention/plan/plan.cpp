@@ -36,8 +36,10 @@ ForwardPlan plan_tiled_forward(const Request& request) {
 // Only the keys that are seen count, so a call that is causal from the top left never decodes.
 bool is_decoding(const Request& request) {
   const int q_len = request.shape.q_len;
-  if (request.dropout || request.alibi || request.is_packed() || q_len > DecodePlan::kRows)
+  if (request.dropout || request.alibi || request.is_packed() || q_len > DecodePlan::kRows ||
+      request.shape.widest_dim() > kDecodeTunings.back().head_dim) {
     return false;
+  }
   return key_tiles_of(request.whole(), 0, q_len, 1).size() >= 8 * q_len;
 }
 
@@ -122,7 +124,8 @@ BackwardPlan plan_tiled_backward(const Request& request) {
           .k_sums = sums(summed_kv_heads, shape.kv_len, shape.head_dim),
           .v_sums = sums(summed_kv_heads, shape.kv_len, shape.value_dim),
           .counter = workspace.take<unsigned>(1),
-          .semaphores = workspace.take<int>(ordered || relays ? 2 * strips : 0),
+          .semaphores = workspace.take<int>(
+              ordered || relays ? 2 * blocks_per_item(tuning.head_dim) * strips : 0),
           .overflows = workspace.take<float>(may_overflow ? 1 : 0),
           .zeroed_bytes = workspace.bytes(),
           .relayed_sums = sums(relays && ordered ? shape.heads : 0, shape.q_len, shape.head_dim),

@@ -65,7 +65,7 @@ struct BackwardPlan {
   int heads_per_item;
 
   // These come first, take `zeroed_bytes` and are zeroed by preprocess. `semaphores` order the
-  // additions to dQ: each strip of 16 queries has one for each consumer warpgroup.
+  // additions to dQ: each strip of 16 queries has one for each consumer warpgroup of an item.
   Region q_sums, k_sums, v_sums, counter, semaphores;
   Region overflows;  // In float16: a float that counts them, for backward/repair.cu.
   std::size_t zeroed_bytes;

@@ -26,6 +26,12 @@ constexpr bool covers(Features compiled, Features needed) { return (needed & ~co
 
 TILEWAVE_HOST_DEVICE constexpr bool is_wide(int head_dim) { return head_dim > 128; }
 
+// A wider head is shared by a pair of blocks: see common/block_pair.cuh.
+inline constexpr int kColumnsPerBlock = 256;
+TILEWAVE_HOST_DEVICE constexpr int blocks_per_item(int head_dim) {
+  return ceil_div(head_dim, kColumnsPerBlock);
+}
+
 struct ForwardTuning {
   int head_dim;
   int value_dim = head_dim;
@@ -64,12 +70,15 @@ inline constexpr auto kForwardTunings = std::to_array<ForwardTuning>({
     {.head_dim = 128, .features = kWithSpans, .q_in_registers = true, .ping_pong = false},
     {.head_dim = 128, .features = kWithSpans | kWithSoftcap, .q_in_registers = true},
     {.head_dim = 128, .features = kWithAll, .q_stages = 2},
+    {.head_dim = 160, .tile_keys = 96, .q_in_registers = true},
     {.head_dim = 192, .value_dim = 128, .features = kWithMasks},
     {.head_dim = 256, .trims = true},
     {.head_dim = 256, .features = kWithMasks | kWithDropout, .tile_keys = 64},
     {.head_dim = 256, .features = kWithSpans},
     {.head_dim = 256, .features = kWithSpans | kWithSoftcap},
     {.head_dim = 256, .features = kWithAll, .tile_keys = 64},
+    {.head_dim = 512, .tile_keys = 64},
+    {.head_dim = 512, .features = kWithAll, .tile_keys = 64},
 });
 
 // Decoding tests for its features at run time. plan.cpp takes the first that is wide enough.
@@ -102,14 +111,16 @@ struct RelayedKeys {
 
 struct BackwardTuning {
   int head_dim;
+  int value_dim = head_dim;
   Features features = 0;
   int tile_queries = head_dim == 64 ? 128 : 64;
   int tile_keys = head_dim == 256 ? 80 : 128;
-  int k_stages = head_dim == 256 ? 1 : 2;  // nvcc 13.0 cannot call is_wide() in a default.
-  int v_stages = head_dim == 64 ? 2 : 1;
+  int k_stages = head_dim > 128 ? 1 : 2;  // nvcc 13.0 cannot call is_wide() in a default.
   int q_stages = 2;
-  int grad_out_stages = tile_keys == 80 ? 1 : 2;  // Beside 80 wide keys, a second does not fit.
-  bool kv_in_registers = false;
+  // Beside 80 wide keys, or a pair's mailboxes, a second does not fit.
+  int grad_out_stages = tile_keys == 80 || head_dim == 512 ? 1 : 2;
+  bool k_in_registers = false;
+  bool v_in_registers = tile_queries == 128;  // Its one stage is then free for the next item's.
   // Hides unseen scores before the exponential, so that no branch lies between that and dS.
   bool cuts_first = false;
   DqMode dq_mode = DqMode::kSummed;
@@ -118,23 +129,22 @@ struct BackwardTuning {
 
 inline constexpr auto kBackwardTunings = std::to_array<BackwardTuning>({
     // Cutting first makes d64-full-4k 9% faster.
-    {.head_dim = 64, .kv_in_registers = true, .cuts_first = true},
+    {.head_dim = 64, .k_in_registers = true, .cuts_first = true},
     {.head_dim = 64,
      .features = kWithDeterminism,
      .tile_queries = 64,
      .tile_keys = 256,
-     .v_stages = 1,
      .dq_mode = DqMode::kWhole},
     {.head_dim = 64,
      .features = kWithDeterminism,
-     .kv_in_registers = true,
+     .k_in_registers = true,
      .cuts_first = true,
      .dq_mode = DqMode::kRelayed,
      .relayed_keys = {.full = 768, .causal = 2304, .grouped = 2304}},
-    {.head_dim = 64, .features = kWithDeterminism | kWithMasks, .kv_in_registers = true},
+    {.head_dim = 64, .features = kWithDeterminism | kWithMasks, .k_in_registers = true},
     {.head_dim = 64, .features = kWithDeterminism | kWithMasks | kWithDropout},
-    {.head_dim = 64, .features = kWithSpans, .kv_in_registers = true, .cuts_first = true},
-    {.head_dim = 64, .features = kWithSpans | kWithSoftcap, .kv_in_registers = true},
+    {.head_dim = 64, .features = kWithSpans, .k_in_registers = true, .cuts_first = true},
+    {.head_dim = 64, .features = kWithSpans | kWithSoftcap, .k_in_registers = true},
     {.head_dim = 64, .features = kWithAll},
     {.head_dim = 96, .features = kWithDeterminism | kWithMasks},
     {.head_dim = 128},  // Cutting first makes dit 6% slower.
@@ -147,12 +157,16 @@ inline constexpr auto kBackwardTunings = std::to_array<BackwardTuning>({
     {.head_dim = 128, .features = kWithSpans},
     {.head_dim = 128, .features = kWithSpans | kWithSoftcap},
     {.head_dim = 128, .features = kWithAll},
+    {.head_dim = 160, .tile_keys = 96},
+    {.head_dim = 192, .value_dim = 128, .tile_keys = 96, .k_stages = 2},
     {.head_dim = 256},
     {.head_dim = 256, .features = kWithDeterminism},
     {.head_dim = 256, .features = kWithDeterminism | kWithMasks | kWithDropout, .tile_keys = 64},
     {.head_dim = 256, .features = kWithSpans},
     {.head_dim = 256, .features = kWithSpans | kWithSoftcap},
     {.head_dim = 256, .features = kWithAll, .tile_keys = 64},
+    {.head_dim = 512, .tile_keys = 64},
+    {.head_dim = 512, .features = kWithAll, .tile_keys = 64},
 });
 
 }  // namespace tilewave::attention

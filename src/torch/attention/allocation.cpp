@@ -52,6 +52,17 @@ at::Tensor empty_lse(const at::Tensor& q) {
   return empty_unfilled(sizes, c10::contiguous_strides(sizes), options);
 }
 
+at::Tensor empty_state(const Call& call) {
+  const at::Tensor& q = call.q;
+  const bool has_parts = q.scalar_type() != at::kFloat;
+  if (!has_parts && call.dropout_p == 0) return {};
+  c10::SymInt words = dropout_words(call);
+  if (has_parts) words += q.sym_size(0) * q.sym_size(1) * q.sym_size(2);
+  const at::TensorOptions options = q.options().dtype(at::kLong);
+  if (is_traced(q) || !q.is_cuda()) return at::empty_symint({words}, options);
+  return empty_unfilled({words.expect_int()}, {1}, options);
+}
+
 bool is_usable(const TensorView& view) {
   return view.sizes[3] == padded_dim(view.sizes[3]) && is_addressable(view);
 }

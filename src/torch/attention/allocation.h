@@ -20,6 +20,9 @@ inline at::Tensor empty_in_order_of(const at::Tensor& like) {
 // An uninitialised contiguous float tensor, [batch, heads, q_len].
 at::Tensor empty_lse(const at::Tensor& q);
 
+// The uninitialised Saved::state of the kernels, if the call has any.
+at::Tensor empty_state(const Call& call);
+
 // Whether the kernels take this view's layout and its head dim as they are.
 bool is_usable(const TensorView& view);
 

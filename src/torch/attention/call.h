@@ -129,8 +129,12 @@ void for_each_option(Visit visit) {
 struct Saved {
   at::Tensor out;
   at::Tensor lse = {};
-  at::Tensor dropout_state = {};
+  // For the kernels, int64: with dropout its seed and offset, and then the core's `lse_parts`,
+  // which may be left out. For the fallback, its seed.
+  at::Tensor state = {};
 };
+
+inline std::int64_t dropout_words(const Call& call) { return call.dropout_p != 0 ? 2 : 0; }
 
 // The gradients of the forward pass's results.
 struct Upstream {

@@ -34,8 +34,8 @@ Dropout draw_dropout(double probability, at::Device device) {
 
 Dropout repeat_dropout(double probability, const at::Tensor& state, at::Device device) {
   TORCH_CHECK_VALUE(state.defined() && state.scalar_type() == at::kLong &&
-                        state.device() == device && state.dim() == 1 && state.size(0) == 2,
-                    "attention: with dropout, dropout_state must be the int64[2] on ", device,
+                        state.device() == device && state.dim() == 1 && state.size(0) >= 2,
+                    "attention: with dropout, state must be the int64 vector on ", device,
                     " that the forward pass returned");
   const auto* words = static_cast<const std::uint64_t*>(state.const_data_ptr());
   return {.probability = static_cast<float>(probability),

@@ -57,6 +57,14 @@ class AttentionLaunch : public Launch {
     return options;
   }
 
+  // Null if `state` leaves them out.
+  std::uint64_t* lse_parts(const Call& call, const Saved& saved) {
+    const std::int64_t first = dropout_words(call);
+    if (!saved.state.defined() || saved.state.numel() <= first) return nullptr;
+    const auto* words = array<std::int64_t>("state", saved.state, {first + saved.lse.numel()});
+    return reinterpret_cast<std::uint64_t*>(const_cast<std::int64_t*>(words)) + first;
+  }
+
   MaskSummary summary(const at::Tensor& tensor) {
     TORCH_CHECK_VALUE(tensor.dim() == 5, "attention: mask is int32, but is no summary");
     const std::array blocks{tensor.size(0), tensor.size(1), tensor.size(2), tensor.size(3)};
@@ -131,10 +139,11 @@ void launch_forward(const Call& call, const Saved& results) {
                         .v = launch.input("v", call.v),
                         .options = launch.options(call),
                         .out = launch.result(results.out),
-                        .lse = results.lse.mutable_data_ptr<float>()};
+                        .lse = results.lse.mutable_data_ptr<float>(),
+                        .lse_parts = launch.lse_parts(call, results)};
   if (call.dropout_p != 0) {
     core.options.dropout = draw_dropout(call.dropout_p, call.q.device());
-    core.dropout_state = static_cast<std::uint64_t*>(results.dropout_state.mutable_data_ptr());
+    core.dropout_state = static_cast<std::uint64_t*>(results.state.mutable_data_ptr());
   }
   launch.run(Pass::kForward, attention_forward, core);
 }
@@ -155,10 +164,11 @@ void launch_backward(const Call& call, const Saved& saved, const Upstream& upstr
                          .grad_v = launch.result(results.v),
                          .grad_mask = launch.mask_gradient(results.mask)};
   core.borrows_grad_q = true;
+  core.lse_parts = launch.lse_parts(call, saved);
   core.grad_lse = launch.array<float>("grad_lse", upstream.lse, rows);
   if (results.sinks.defined()) core.grad_sinks = results.sinks.mutable_data_ptr<float>();
   if (call.dropout_p != 0) {
-    core.options.dropout = repeat_dropout(call.dropout_p, saved.dropout_state, call.q.device());
+    core.options.dropout = repeat_dropout(call.dropout_p, saved.state, call.q.device());
   }
   launch.run(Pass::kBackward, attention_backward, core);
 }

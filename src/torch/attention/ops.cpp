@@ -25,9 +25,9 @@ std::string schema_of(const Option<std::optional<std::int64_t>>& o) {
 // A fake kernel is the real one without the launch, so their strides cannot disagree.
 template <bool kLaunches>
 Saved run_forward(const Call& call, const at::Tensor& /*tag*/) {
-  Saved results{.out = empty_in_order_of(call.q, call.v.sym_size(-1)), .lse = empty_lse(call.q)};
-  if (call.dropout_p != 0)
-    results.dropout_state = at::empty({2}, call.q.options().dtype(at::kLong));
+  const Saved results{.out = empty_in_order_of(call.q, call.v.sym_size(-1)),
+                      .lse = empty_lse(call.q),
+                      .state = empty_state(call)};
   if constexpr (kLaunches) launch_forward(call, results);
   return results;
 }
@@ -62,7 +62,7 @@ Inputs backward_op(Engine engine, const Call& call, const Saved& saved, const Up
   static const auto of_kernels = find_op<kKernel>("tilewave::attention_backward");
   static const auto of_fallback = find_op<kKernel>("tilewave::_fallback_backward");
   const std::tuple first(upstream.out, if_defined(upstream.lse), if_defined(saved.out),
-                         if_defined(saved.lse), if_defined(saved.dropout_state), mask_needs_grad);
+                         if_defined(saved.lse), if_defined(saved.state), mask_needs_grad);
   const auto [q, k, v, mask, sinks] =
       Kernels::spread(engine == Engine::kKernels ? of_kernels : of_fallback, first, call);
   return {q, k, v, mask, sinks};
@@ -86,14 +86,14 @@ void cast_options_under_autocast(torch::Library& library, const char* op) {
 TORCH_LIBRARY(tilewave, library) {
   constexpr at::Tag kCompliant = at::Tag::pt2_compliant_tag, kExact = at::Tag::needs_exact_strides;
   define_with_options(library, "attention(",
-                      ", Tensor? tag=None) -> (Tensor out, Tensor lse, Tensor? dropout_state)",
+                      ", Tensor? tag=None) -> (Tensor out, Tensor lse, Tensor? state)",
                       {kCompliant, kExact, at::Tag::nondeterministic_seeded});
   define_with_options(library, "_fallback(", ", Tensor? seed=None) -> (Tensor out, Tensor lse)",
                       {kCompliant, kExact});
   for (const std::string name : {"attention_backward", "_fallback_backward"}) {
     const std::string start = name +
                               "(Tensor grad_out, Tensor? grad_lse, Tensor? out, Tensor? lse, "
-                              "Tensor? dropout_state, bool mask_needs_grad, ";
+                              "Tensor? state, bool mask_needs_grad, ";
     define_with_options(
         library, start.c_str(),
         ") -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_mask, Tensor grad_sinks)",

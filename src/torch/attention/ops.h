@@ -24,7 +24,7 @@ namespace tilewave::binding {
 enum class Engine : bool { kKernels, kFallback };
 
 // The result is differentiable in `out`, and on request in `lse`. With dropout the fallback takes
-// an int64 `seed`, which its backward pass takes as `dropout_state`.
+// an int64 `seed`, which its backward pass takes as `state`.
 Saved forward_op(Engine engine, const Call& call, const at::Tensor& seed = {});
 
 // The result has a `mask` and `sinks` in any case, which are empty unless wanted. The fallback
@@ -89,7 +89,7 @@ class KernelsFor {
                                                       const Tensor& v, Argument<kIndex>... options,
                                                       const Optional& seed) {
     Saved saved = kRun(gather(q, k, v, options...), member(seed));
-    return {std::move(saved.out), std::move(saved.lse), if_defined(saved.dropout_state)};
+    return {std::move(saved.out), std::move(saved.lse), if_defined(saved.state)};
   }
 
   // Neither of these has an optional result, or vmap could not loop over it.
@@ -103,10 +103,10 @@ class KernelsFor {
   template <Inputs (*kRun)(const Call&, const Saved&, const Upstream&, bool)>
   static std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> backward(
       const Tensor& grad_out, const Optional& grad_lse, const Optional& out, const Optional& lse,
-      const Optional& dropout_state, bool mask_needs_grad, const Tensor& q, const Tensor& k,
+      const Optional& state, bool mask_needs_grad, const Tensor& q, const Tensor& k,
       const Tensor& v, Argument<kIndex>... options) {
     const Inputs grads =
-        kRun(gather(q, k, v, options...), {member(out), member(lse), member(dropout_state)},
+        kRun(gather(q, k, v, options...), {member(out), member(lse), member(state)},
              {grad_out, member(grad_lse)}, mask_needs_grad);
     return {grads.q, grads.k, grads.v, grads.mask, grads.sinks};
   }

@@ -96,18 +96,18 @@ TYPED_TEST(Arguments, HeadsMustBeAMultipleOfKvHeads) {
 }
 
 TYPED_TEST(Arguments, HeadDimMustHaveAKernel) {
-  for (const int head_dim : {0, 36, 264}) {
+  for (const int head_dim : {0, 36, 520}) {
     EXPECT_FALSE(attention_supports_head_dim(head_dim, DType::kBFloat16));
     this->call_.q.sizes[3] = this->call_.k.sizes[3] = head_dim;
-    EXPECT_TRUE(is_refused(this->call_, {"head_dim (" + std::to_string(head_dim) + ")", "256"}));
+    EXPECT_TRUE(is_refused(this->call_, {"head_dim (" + std::to_string(head_dim) + ")", "512"}));
   }
 }
 
 TYPED_TEST(Arguments, ValueDimMustHaveAKernel) {
-  for (const int value_dim : {0, 36, 264}) {
+  for (const int value_dim : {0, 36, 520}) {
     this->call_.v.sizes[3] = value_dim;
     const std::string subject = "value_dim (" + std::to_string(value_dim) + ")";
-    EXPECT_TRUE(is_refused(this->call_, {subject, "multiple of 8 from 8 to 256"}));
+    EXPECT_TRUE(is_refused(this->call_, {subject, "multiple of 8 from 8 to 512"}));
   }
 }
 
@@ -498,8 +498,8 @@ TEST_F(GradMaskArguments, MustBeAlignedFloats) {
 TEST(SupportsHeadDim, TakesMultiplesOf8UpToTheDtypesLimit) {
   for (int dim = -16; dim <= 300; ++dim) {
     const bool whole = dim > 0 && dim % 8 == 0;
-    EXPECT_EQ(attention_supports_head_dim(dim, DType::kFloat16), whole && dim <= 256) << dim;
-    EXPECT_EQ(attention_supports_head_dim(dim, DType::kBFloat16), whole && dim <= 256) << dim;
+    EXPECT_EQ(attention_supports_head_dim(dim, DType::kFloat16), whole && dim <= 512) << dim;
+    EXPECT_EQ(attention_supports_head_dim(dim, DType::kBFloat16), whole && dim <= 512) << dim;
     EXPECT_EQ(attention_supports_head_dim(dim, DType::kFloat32), whole && dim <= 128) << dim;
     EXPECT_FALSE(attention_supports_head_dim(dim, DType::kBool)) << dim;
   }

@@ -15,7 +15,7 @@ using enum Layout;
 using enum Pattern;
 
 // Those that have kernels for masks.
-constexpr std::array<Width, 12> kMaskWidths{{{kBFloat16, 64},
+constexpr std::array<Width, 13> kMaskWidths{{{kBFloat16, 64},
                                              {kFloat16, 96},
                                              {kBFloat16, 128},
                                              {kFloat16, 192, 128},
@@ -26,7 +26,8 @@ constexpr std::array<Width, 12> kMaskWidths{{{kBFloat16, 64},
                                              {kFloat16, 128},
                                              {kBFloat16, 192, 128},
                                              {kFloat16, 256},
-                                             {kFloat32, 128}}};
+                                             {kFloat32, 128},
+                                             {kBFloat16, 512}}};
 
 Problems tile_edges() {
   Problems problems;
@@ -75,26 +76,20 @@ Problems empty_sizes() {
 
 Problems head_dims() {
   Problems problems;
-  for (const Width width : std::initializer_list<Width>{{kBFloat16, 8},
-                                                        {kFloat16, 40},
-                                                        {kFloat16, 72},
-                                                        {kBFloat16, 96},
-                                                        {kBFloat16, 104},
-                                                        {kBFloat16, 160},
-                                                        {kFloat16, 248},
-                                                        {kBFloat16, 192, 128},
-                                                        {kFloat16, 136, 24},
-                                                        {kFloat16, 64, 128},
-                                                        {kBFloat16, 8, 200},
-                                                        {kFloat32, 8},
-                                                        {kFloat32, 72},
-                                                        {kFloat32, 40, 104},
-                                                        {kFloat32, 96, 24}}) {
+  for (const Width width : std::initializer_list<Width>{
+           {kBFloat16, 8},        {kFloat16, 40},      {kFloat16, 72},      {kBFloat16, 96},
+           {kBFloat16, 104},      {kBFloat16, 160},    {kFloat16, 160},     {kFloat16, 192, 128},
+           {kFloat16, 248},       {kBFloat16, 264},    {kFloat16, 64, 320}, {kBFloat16, 504, 40},
+           {kBFloat16, 192, 128}, {kFloat16, 136, 24}, {kFloat16, 64, 128}, {kBFloat16, 8, 200},
+           {kFloat32, 8},         {kFloat32, 72},      {kFloat32, 40, 104}, {kFloat32, 96, 24}}) {
     problems.push_back(
         width({.heads = 2, .q_len = 131, .kv_len = 150, .causal = problems.size() % 2 == 1}));
   }
   problems.push_back(Width{kBFloat16, 72, 40}({.heads = 4, .q_len = 600, .kv_len = 21}));
-  problems.push_back(Width{kFloat16, 136, 200}({.heads = 4, .q_len = 600, .kv_len = 21}));
+  for (const Width width :
+       {Width{kFloat16, 136, 200}, Width{kBFloat16, 160}, Width{kBFloat16, 192, 128}}) {
+    problems.push_back(width({.heads = 4, .q_len = 600, .kv_len = 61}));
+  }
   return problems;
 }
 
@@ -170,7 +165,8 @@ Problems mask_gradients() {
     }
   }
   // Each backward kernel with each kind of sum: float, double and integer.
-  for (const Width width : {Width{kFloat16, 64}, Width{kBFloat16, 256}, Width{kFloat32, 128}}) {
+  for (const Width width :
+       {Width{kFloat16, 64}, Width{kBFloat16, 256}, Width{kFloat16, 512}, Width{kFloat32, 128}}) {
     const MaskKind bias{.dtype = width.dtype, .dims = "k", .pattern = kBias, .layout = kExpanded};
     problems.push_back(
         width({.heads = 2, .q_len = 70, .kv_len = 90, .mask = bias, .grad_mask = "hqk"}));

@@ -139,10 +139,10 @@ TEST(Cases, OrderDqAndSplitGroupsWithWindowsAndWithPackedSequences) {
 TEST(Cases, HaveEachExtraAtEachMainWidth) {
   const auto width = [](const Request& request, const auto& /*plan*/) {
     const int dim = request.shape.widest_dim();
-    return std::tuple(dim > 64, dim > 128);
+    return std::tuple(dim > 64, dim > 128, dim > 256);
   };
-  expect_each_extra<ForwardPlan>(plan_forward, width, 3);
-  expect_each_extra<BackwardPlan>(plan_backward, width, 3);
+  expect_each_extra<ForwardPlan>(plan_forward, width, 4);
+  expect_each_extra<BackwardPlan>(plan_backward, width, 4);
   expect_each_extra<Float32Plan>(plan_backward, width, 2);
 }
 

@@ -119,6 +119,7 @@ DeviceCall::DeviceCall(const Problem& problem, const Inputs& inputs, std::size_t
       sinks_(inputs.sinks, DType::kFloat32),
       grad_lse_(inputs.grad_lse, DType::kFloat32),
       grad_sinks_(problem.wants_grad_sinks() ? inputs.sinks.sizes : Sizes{}, DType::kFloat32),
+      lse_parts_(2 * bytes_of(problem.sizes_along("bhq"), DType::kFloat32)),
       q_starts_(problem.packed ? sizeof(std::int32_t) * problem.packed->q.size() : 0),
       kv_starts_(q_starts_.bytes()),
       dropout_source_(problem.seed_on_device ? sizeof(kOnDevice) : 0),
@@ -147,7 +148,8 @@ void DeviceCall::reset_results() const {
   for (const auto* array : {&grad_q_, &grad_k_, &grad_v_, &grad_mask_, &grad_sinks_}) {
     array->fill_with_nan();
   }
-  for (const auto* memory : {&dropout_state_, &forward_workspace_, &backward_workspace_}) {
+  for (const auto* memory :
+       {&lse_parts_, &dropout_state_, &forward_workspace_, &backward_workspace_}) {
     memory->fill_with_nan();
   }
   check(cudaDeviceSynchronize());
@@ -221,13 +223,17 @@ AttentionBackward DeviceCall::backward() const {
   return call;
 }
 
-void DeviceCall::launch(cudaStream_t stream) const {
+void DeviceCall::launch(cudaStream_t stream, bool has_lse_parts) const {
   const auto workspace = [this](const DeviceMemory& memory) -> Workspace {
     return {static_cast<std::byte*>(memory.data()) + workspace_offset_,
             memory.bytes() - workspace_offset_};
   };
-  attention_forward(forward(), workspace(forward_workspace_), stream);
-  attention_backward(backward(), workspace(backward_workspace_), stream);
+  AttentionForward first = forward();
+  AttentionBackward second = backward();
+  if (has_lse_parts)
+    second.lse_parts = first.lse_parts = static_cast<std::uint64_t*>(lse_parts_.data());
+  attention_forward(first, workspace(forward_workspace_), stream);
+  attention_backward(second, workspace(backward_workspace_), stream);
 }
 
 Results DeviceCall::take_results() const {

@@ -60,7 +60,7 @@ class DeviceCall {
   void set_starts(const Starts& starts) const;
 
   // Queues the forward pass, then the backward pass.
-  void launch(cudaStream_t stream) const;
+  void launch(cudaStream_t stream, bool has_lse_parts = true) const;
 
   // Waits for the device, and leaves results and workspaces as they started.
   Results take_results() const;
@@ -76,7 +76,7 @@ class DeviceCall {
   std::size_t workspace_offset_;
   DeviceArray q_, k_, v_, grad_out_, mask_, out_, lse_, grad_q_, grad_k_, grad_v_, grad_mask_;
   DeviceArray sinks_, grad_lse_, grad_sinks_;
-  DeviceMemory q_starts_, kv_starts_;
+  DeviceMemory lse_parts_, q_starts_, kv_starts_;
   DeviceMemory dropout_source_, dropout_state_;  // Each holds a seed and an offset, or nothing.
   DeviceMemory forward_workspace_, backward_workspace_;
 };

@@ -15,8 +15,8 @@ using enum DType;
 using enum Pattern;
 
 // One for each way in which the backward pass is tiled.
-constexpr std::array<Width, 4> kSomeWidths{
-    {{kFloat16, 64}, {kBFloat16, 128}, {kFloat16, 256}, {kFloat32, 64}}};
+constexpr std::array<Width, 5> kSomeWidths{
+    {{kFloat16, 64}, {kBFloat16, 128}, {kFloat16, 256}, {kFloat32, 64}, {kBFloat16, 320}}};
 
 // Tokens before and after the sequences, an empty one, and no start at a multiple of 16.
 Problem ragged(Problem problem) {
@@ -249,6 +249,10 @@ Problems huge_logits() {
                               .sinks = width.dtype != kFloat32,
                               .grad_lse = true,
                               .logit_offset = -offset}));
+  }
+  for (const Width width : {Width{kBFloat16, 64}, Width{kFloat16, 256, 512}}) {
+    problems.push_back(width({.q_len = 200, .kv_len = 300, .logit_offset = 8192}));
+    problems.push_back(width({.q_len = 3, .kv_len = 600, .logit_offset = 8192}));
   }
   // Every logit is at the cap.
   problems.push_back({.q_len = 70, .kv_len = 90, .softcap = 8192, .logit_offset = 0x1p20});

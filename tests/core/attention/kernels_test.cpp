@@ -101,7 +101,12 @@ TEST_P(GpuKernels, AgreeWithThePlainLoop) {
     const DeviceCall call(problem, inputs);
     call.launch(nullptr);
     const Results results = call.take_results();
-    expect_close(results, solve(problem, inputs), problem);
+    const Results expected = solve(problem, inputs);
+    expect_close(results, expected, problem);
+    if (problem.logit_offset != 0 || (problem.mask && problem.mask->pattern == Pattern::kLowest)) {
+      call.launch(nullptr, /*has_lse_parts=*/false);
+      expect_close(call.take_results(), expected, problem);
+    }
     if (!problem.deterministic) continue;
     call.launch(nullptr);
     expect_same_bits(results, call.take_results());
@@ -131,6 +136,8 @@ TEST_F(Gpu, OverflowsOfFloat16AreRepaired) {
            Problem{.heads = 2, .q_len = 150, .kv_len = 150, .causal = true, .dropout = 0.25},
            Problem{
                .q_len = 70, .kv_len = 20, .head_dim = 256, .value_dim = 256, .mask = MaskKind{}},
+           Problem{.q_len = 70, .kv_len = 70, .head_dim = 400, .value_dim = 512},
+           Problem{.q_len = 70, .kv_len = 110, .head_dim = 192, .value_dim = 128},
            Problem{.q_len = 90, .kv_len = 90, .packed = Starts{{3, 10, 10, 85}}, .softcap = 2},
        }) {
     problem.dtype = DType::kFloat16;

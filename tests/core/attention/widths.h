@@ -25,14 +25,16 @@ struct Width {
 };
 
 // The widths that have kernels for every feature.
-inline constexpr std::array<Width, 8> kMainWidths{{{DType::kBFloat16, 64},
-                                                   {DType::kFloat16, 128},
-                                                   {DType::kBFloat16, 256},
-                                                   {DType::kFloat32, 64},
-                                                   {DType::kFloat16, 64},
-                                                   {DType::kBFloat16, 128},
-                                                   {DType::kFloat16, 256},
-                                                   {DType::kFloat32, 128}}};
+inline constexpr std::array<Width, 10> kMainWidths{{{DType::kBFloat16, 64},
+                                                    {DType::kFloat16, 128},
+                                                    {DType::kBFloat16, 256},
+                                                    {DType::kFloat32, 64},
+                                                    {DType::kFloat16, 64},
+                                                    {DType::kBFloat16, 128},
+                                                    {DType::kFloat16, 256},
+                                                    {DType::kFloat32, 128},
+                                                    {DType::kBFloat16, 512},
+                                                    {DType::kFloat16, 512}}};
 
 // Where all combinations would be too many, each problem takes the next of a list's choices.
 template <class T, std::size_t kSize>

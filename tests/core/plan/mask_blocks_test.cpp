@@ -81,6 +81,19 @@ TEST(TileBlocks, HoldsEveryCombinationOfClasses) {
   }
 }
 
+TEST(TileBlocks, ABlockOfTheLowestNumberHasValues) {
+  for (int lowest = 0; lowest < 4; ++lowest) {
+    TileBlocks tile{};
+    tile.set(lowest % 2, lowest / 2, Block::kLowest);
+    EXPECT_TRUE(tile.has_values());
+    EXPECT_LT(tile.bits, 1U << 16);  // The backward pass keeps its own flags above.
+    for (int block = 0; block < 4; ++block) {
+      EXPECT_EQ(tile.is_lowest(block % 2, block / 2), block == lowest);
+      EXPECT_EQ(tile.at(block % 2, block / 2), block == lowest ? Block::kValues : Block::kHidden);
+    }
+  }
+}
+
 TEST(TileBlocks, HiddenButVisitedIsHiddenAndNotZero) {
   const TileBlocks tile{TileBlocks::kHiddenButVisited};
   EXPECT_NE(tile.bits, 0U);

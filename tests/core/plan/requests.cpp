@@ -16,10 +16,12 @@ using attention::Shape;
 
 Shape random_shape(Random& random, int widest) {
   const auto dim = [&] {
-    return random.coin() ? 8 * random.between(1, widest / 8) : random.one_of({64, 128, widest});
+    return random.coin()
+               ? 8 * random.between(1, random.one_of({16, widest / 8}))
+               : random.one_of({64, 128, std::min(widest, 160), std::min(widest, 256), widest});
   };
   const int kv_heads = random.one_of({1, 1, 2, 5, 8, 32});
-  const int head_dim = dim();
+  const int head_dim = random.between(0, 7) == 0 ? std::min(widest, 192) : dim();
   return {.batch = random.one_of({1, 1, 2, 3, 16, 200}),
           .heads = kv_heads * random.one_of({1, 2, 3, 4, 7, 8, 12, 130}),
           .kv_heads = kv_heads,
@@ -55,7 +57,7 @@ void add_extras(Random& random, AttentionOptions& options) {
 // Nothing, if it is too large to count.
 std::optional<Request> random_request(Random& random) {
   const DType dtype = random.one_of({DType::kFloat16, DType::kBFloat16, DType::kFloat32});
-  Shape shape = random_shape(random, dtype == DType::kFloat32 ? 128 : 256);
+  Shape shape = random_shape(random, dtype == DType::kFloat32 ? 128 : 512);
   AttentionOptions options{.causal = shape.causal,
                            .dropout = {.probability = random.one_of({0.0F, 0.0F, 0.0F, 0.5F})},
                            .deterministic = random.between(0, 2) == 0};

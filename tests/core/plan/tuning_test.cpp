@@ -42,7 +42,8 @@ bool serves(const ForwardTuning& tuning, const Request& request) {
 }
 bool serves(const BackwardTuning& tuning, const Request& request) {
   if (tuning.dq_mode == DqMode::kWhole && request.shape.kv_len > tuning.tile_keys) return false;
-  return tuning.head_dim >= request.shape.widest_dim() && has_features(tuning.features, request) &&
+  return tuning.head_dim >= request.shape.head_dim && tuning.value_dim >= request.shape.value_dim &&
+         has_features(tuning.features, request) &&
          (!request.deterministic || covers(tuning.features, kWithDeterminism));
 }
 bool serves(const DecodeTuning& tuning, const Request& request) {

@@ -109,7 +109,8 @@ TEST(Workspace, BackwardHoldsItsPartsWithTheZeroedOnesFirst) {
                                  ? kv_heads_of(shape) * padded_rows(request, shape.kv_len)
                                  : 0;
     // A counter for each warpgroup and each strip.
-    const std::size_t semaphores = plan.semaphores.bytes > 0 ? queries / 16 * 2 : 0;
+    const std::size_t semaphores =
+        plan.semaphores.bytes > 0 ? queries / 16 * (shape.widest_dim() > 256 ? 4 : 2) : 0;
     const BackwardTuning& tuning = kBackwardTunings.at(plan.tuning);
     const std::size_t q_bytes = queries * padded(shape.head_dim) * sizeof(float);
     const bool relays = tuning.dq_mode == DqMode::kRelayed && shape.kv_len > tuning.tile_keys;

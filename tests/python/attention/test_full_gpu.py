@@ -17,6 +17,8 @@ pytestmark = pytest.mark.gpu
 EDGES = {
     64: [(129, 64), (192, 65), (257, 257), (513, 513), (641, 641), (1153, 193)],
     128: [(64, 64), (65, 65), (129, 129), (192, 192), (193, 193), (300, 1), (40, 300)],
+    160: [(64, 95), (65, 97), (193, 289)],
+    512: [(64, 63), (129, 129), (257, 300)],
     256: [(64, 48), (65, 49), (129, 128), (192, 129), (193, 209), (257, 257)],
 }
 
@@ -49,6 +51,9 @@ def test_trimming_changes_no_bit(head_dim, scale, is_causal):
         {"q_len": 1100, "kv_heads": 8, "group": 8, "batch": 2, "softcap": 2.0},
         {"q_len": 4100, "kv_heads": 2, "group": 4, "deterministic": True},
         {"q_len": 2200, "head_dim": 256, "kv_heads": 3, "group": 4},
+        {"q_len": 2200, "head_dim": 192, "value_dim": 128},
+        {"q_len": 2200, "head_dim": 512, "kv_heads": 1, "group": 4},
+        {"q_len": 2200, "head_dim": 512, "kv_heads": 2, "deterministic": True},
     ],
     ids=str,
 )

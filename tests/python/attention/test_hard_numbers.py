@@ -131,6 +131,21 @@ def test_huge_unequal_scores_send_each_gradient_to_one_key(base, form):
 
 
 @every_kernel
+@pytest.mark.parametrize("biased", [slice(0, 0), slice(0, 9), slice(200, 330)], ids=str)
+@pytest.mark.parametrize("scale", [0.3, -0.3])
+def test_huge_close_scores_have_weights_that_sum_to_one(dtype, head_dim, biased, scale):
+    """Rounding a logit would change its weight, and only tiles with a bias round theirs."""
+    call = make_case(dtype, head_dim, 400, 300).call()
+    call.q[..., 0], call.k[..., 0] = 2048, 1024
+    bias = torch.zeros(400, 300, dtype=dtype, device="cuda")
+    bias[biased, 70:90] = 0.5
+    call.grad_out.fill_(1)
+    grad_v = call.but(attn_mask=bias, scale=scale).run_on_nan()["grad_v"].double()
+    rows = 400 * call.q.size(1) // call.k.size(1)
+    assert (grad_v.sum(dim=2) / rows - 1).abs().max() <= torch.finfo(dtype).eps / 4
+
+
+@every_kernel
 @pytest.mark.parametrize("scale", [3e38, -3e38, 1e-38])
 def test_extreme_scale_on_scores_of_zero(dtype, head_dim, scale):
     q, k, v, grad_out = make_case(dtype, head_dim, 140, 200).tensors()

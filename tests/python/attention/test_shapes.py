@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 
 
 def largest_head_dim(dtype):
-    return 128 if dtype == torch.float32 else 256
+    return 128 if dtype == torch.float32 else 512
 
 
 def check_dims(check, rng, dtype, head_dim, value_dim):
@@ -45,7 +45,7 @@ def test_every_head_dim_that_is_a_multiple_of_8_needs_no_copy(dtype):
 def test_other_head_dims(dtype):
     rng = random.Random(f"others {dtype}")
     with accuracy_checks(copies=None) as check:
-        for head_dim in (1, 7, 20, 36, 63, 65, 100, 127, 129, 255):
+        for head_dim in (1, 7, 20, 36, 63, 65, 100, 127, 129, 255, 257, 511):
             if head_dim <= largest_head_dim(dtype):
                 check_dims(check, rng, dtype, head_dim, head_dim)
 
@@ -53,7 +53,18 @@ def test_other_head_dims(dtype):
 @every_dtype
 def test_value_dim_unlike_the_head_dim(dtype):
     rng = random.Random(f"values {dtype}")
-    pairs = [(192, 128), (256, 64), (256, 8), (136, 120), (128, 64), (96, 32), (64, 8), (72, 56)]
+    pairs = [
+        (512, 64),
+        (320, 264),
+        (192, 128),
+        (256, 64),
+        (256, 8),
+        (136, 120),
+        (128, 64),
+        (96, 32),
+        (64, 8),
+        (72, 56),
+    ]
     with accuracy_checks() as check:
         for dims in pairs:
             if max(dims) <= largest_head_dim(dtype):

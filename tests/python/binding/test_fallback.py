@@ -163,12 +163,12 @@ def test_memory_grows_linearly(base, options, how):
 
 @pytest.mark.gpu
 def test_memory_is_pytorchs():
-    """As for Gemma 4's global layers, whose keys and values `transformers` repeats."""
+    """For such a head dim, `transformers` repeats the keys and values."""
 
     def stock(q, k, v, causal):
         return pytorch_attention(q, *(t.repeat_interleave(4, 1) for t in (k, v)), is_causal=causal)
 
-    case = OptionCase(head_dim=512, batch=1, group=4, q_len=4096, causal=True, lse=None, gaps=False)
+    case = OptionCase(head_dim=576, batch=1, group=4, q_len=4096, causal=True, lse=None, gaps=False)
     run = case.call().run
     assert peak_bytes(run) <= peak_bytes(partial(run, stock))
 

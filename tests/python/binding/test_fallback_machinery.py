@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("lenient", "fresh_compiler")
 
 # A device, and a head dim at which the call falls back there.
 either_device = pytest.mark.parametrize(
-    ("device", "dim"), [("cpu", 8), pytest.param("cuda", 264, marks=pytest.mark.gpu)]
+    ("device", "dim"), [("cpu", 8), pytest.param("cuda", 520, marks=pytest.mark.gpu)]
 )
 
 # Each option's value, and what it is refilled with.

@@ -23,8 +23,8 @@ SHAPE = (2, 4, 48, 64)
 # For each reason: what sets the call apart from one that is served.
 UNSERVED = {
     "dtype float64": {"dtype": torch.float64},
-    "head_dim 257": {"shapes": [(2, 4, 48, 257)] * 3},
-    "head_dim 512": {"shapes": [SHAPE, SHAPE, (2, 4, 48, 512)]},
+    "head_dim 513": {"shapes": [(2, 4, 48, 513)] * 3},
+    "head_dim 576": {"shapes": [SHAPE, SHAPE, (2, 4, 48, 576)]},
     "head_dim 136 in float32": {"shapes": [(2, 4, 48, 136)] * 3, "dtype": torch.float32},
 }
 
@@ -123,7 +123,7 @@ def test_cuda_call_raises_if_strict_and_is_counted_once_if_not(attention, reason
 
 UNSERVED_CASES = {
     "dtype float64": {"dtype": torch.float64},
-    "head_dim 264": {"head_dim": 264},
+    "head_dim 520": {"head_dim": 520},
     "head_dim 136 in float32": {"head_dim": 136, "dtype": torch.float32},
 }
 

@@ -130,7 +130,7 @@ def test_lower_right_bias_is_served_in_the_dtype_of_autocast():
 
 @pytest.mark.usefixtures("lenient")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("dim", [8, 264])
+@pytest.mark.parametrize("dim", [8, 520])
 def test_the_operator_takes_a_lower_right_mask_in_one_graph_and_under_vmap(device, dim):
     def attend(q, k):
         operator = torch.ops.tilewave.scaled_dot_product_attention

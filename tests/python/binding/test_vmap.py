@@ -68,7 +68,7 @@ def test_ordinary_backward_is_one_call_of_the_kernels(attention, mask):
 @pytest.mark.usefixtures("lenient")
 @pytest.mark.parametrize("mask", MASKS)
 @pytest.mark.parametrize("order", ["backward", "vmap of grad", "grad of vmap"])
-@pytest.mark.parametrize("head_dim", [64, 264])
+@pytest.mark.parametrize("head_dim", [64, 520])
 def test_gradients_in_any_order(attention, device, mask, order, head_dim):
     assert_as_defined(order, attention, *make_inputs(device, mask, head_dim))
 

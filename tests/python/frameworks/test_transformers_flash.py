@@ -217,12 +217,12 @@ def test_an_installed_package_gets_nothing_that_the_kernels_take(package, monkey
     with every_call_counted(model):
         model(**on("cuda", KINDS["padded"]()))
     assert not package
-    q = torch.ones(1, 2, 4, 512, device="cuda")
-    with pytest.raises(RuntimeError, match="head_dim 512"):
+    q = torch.ones(1, 2, 4, 576, device="cuda")
+    with pytest.raises(RuntimeError, match="head_dim 576"):
         attend(q, q, q)
     monkeypatch.delenv("TILEWAVE_STRICT")
     attend(q, q, q)
-    assert (len(package), tilewave.stats()["reasons"]) == (1, {"head_dim 512 in float32": 1})
+    assert (len(package), tilewave.stats()["reasons"]) == (1, {"head_dim 576 in float32": 1})
 
 
 def test_sinks_never_go_to_a_package_that_transformers_would_not_use(package):

@@ -138,13 +138,13 @@ def test_prompt_tuning_after_flattening(device):
 @pytest.mark.usefixtures("unread", "lenient")
 def test_the_fallback_names_the_lengths_as_given(device):
     with pytest.raises(ValueError, match="`cu_seq_lens_q` runs from 0 to 64") as raised:
-        attend(heads(device, dim=512), cu_seq_lens_q=starts(WRONG["short"][0], device))
+        attend(heads(device, dim=576), cu_seq_lens_q=starts(WRONG["short"][0], device))
     assert raised.value.__suppress_context__
 
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("lenient", "fresh_compiler")
-@pytest.mark.parametrize("dim", [64, 512])
+@pytest.mark.parametrize("dim", [64, 576])
 def test_compiled_code_gives_nan_and_its_next_call_says_why(dim):
     compiled, x = torch.compile(attend, fullgraph=True, backend="aot_eager"), heads("cuda", dim)
     right, wrong = starts(RIGHT, "cuda"), starts(WRONG["short"][0], "cuda")

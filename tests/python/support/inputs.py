@@ -6,7 +6,7 @@ import math
 import torch
 
 DTYPES = (torch.bfloat16, torch.float16)
-HEAD_DIMS = (64, 128, 256)
+HEAD_DIMS = (64, 128, 256, 512)
 ALL_DTYPES = (*DTYPES, torch.float32)
 # A dtype and a head dim for each family of kernels.
 KERNELS = (*itertools.product(DTYPES, HEAD_DIMS), (torch.float32, 64), (torch.float32, 128))

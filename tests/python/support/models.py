@@ -54,6 +54,15 @@ def gemma2():
     return model, padded_text(left=True)
 
 
+def gemma4():
+    """Its last layer has a head dim of 512."""
+    sizes = {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 16}
+    model = from_transformers(
+        "Gemma4ForCausalLM", "Gemma4TextConfig", **DECODER, **sizes, sliding_window=48
+    )
+    return model, padded_text(left=True)
+
+
 def gpt2():
     sizes = {"vocab_size": VOCABULARY, "n_embd": 128, "n_layer": 2, "n_head": 2}
     model = from_transformers("GPT2LMHeadModel", "GPT2Config", **sizes, **TOKEN_IDS)
@@ -184,5 +193,5 @@ def multihead_attention():
     }
 
 
-GENERATIVE = (llama, qwen2, gemma2, gpt2, t5, whisper, mllama, lora)
+GENERATIVE = (llama, qwen2, gemma2, gemma4, gpt2, t5, whisper, mllama, lora)
 MODELS = (*GENERATIVE, bert, vit, timm_vit, multihead_attention)

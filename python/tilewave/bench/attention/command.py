@@ -13,14 +13,16 @@ from tilewave._commands.terminal import CommandError, progress_bar
 from tilewave.bench import output
 from tilewave.bench.attention import options, report, sweep
 from tilewave.bench.attention.flags import add_arguments as add_arguments
-from tilewave.bench.attention.flags import check_together, is_feature, select_workloads
+from tilewave.bench.attention.flags import check_together, is_plain, select_workloads
 from tilewave.bench.attention.host import measure_host
 from tilewave.bench.attention.sustained import SustainedRun
 from tilewave.bench.attention.sweep_plot import plot_sweep
 from tilewave.bench.attention.tables import print_report
 from tilewave.bench.attention.throughput import measure_throughput
 from tilewave.bench.contenders import (
+    CUDNN,
     FLASH_ATTENTION_2,
+    MEMORY_EFFICIENT,
     PYTORCH_DEFAULT,
     TILEWAVE,
     TILEWAVE_DETERMINISTIC,
@@ -34,7 +36,7 @@ from tilewave.bench.flags import DTYPES, need_hopper
 from tilewave.bench.gpu import Gpu
 from tilewave.bench.masks import BOOLEAN_RULES
 from tilewave.bench.output import Json
-from tilewave.bench.workloads import Workload
+from tilewave.bench.workloads import Workload, feature_workloads, unusual_workloads
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -93,8 +95,9 @@ def _failed(workload: Workload, contenders: Sequence[Contender], fault: Failure)
 
 def _measure(arguments: argparse.Namespace) -> Json:
     workloads = select_workloads(arguments)
-    features = [each for each in workloads if is_feature(each)]
-    plain = [each for each in workloads if not is_feature(each)]
+    features = [each for each in workloads if each.name in feature_workloads()]
+    unusual = [each for each in workloads if each.name in unusual_workloads()]
+    plain = [each for each in workloads if is_plain(each)]
     plain, sustained = ([], plain) if arguments.sustained else (plain, [])
     comparisons = options.comparisons() if arguments.options else []
     points = sweep.points(arguments.head_dim) if arguments.sweep else []
@@ -112,7 +115,7 @@ def _measure(arguments: argparse.Namespace) -> Json:
     }
 
     total = len(plain) + len(features) + len(comparisons) + len(points) + 2 * len(sustained)
-    with progress_bar(total + arguments.host) as begin:
+    with progress_bar(total + len(unusual) + arguments.host) as begin:
         runner = _Runner(dtype, gpu, begin)
         if arguments.host:  # First, while every length is still new.
             begin("host figures")
@@ -131,6 +134,12 @@ def _measure(arguments: argparse.Namespace) -> Json:
                 contenders.append(flex_contender(workload.mask))
             (row,) = runner.in_bursts([workload], contenders, rates=False)
             sections.setdefault("features", []).append(report.feature_row(row))
+
+        backends, rows = [PYTORCH_DEFAULT, CUDNN, MEMORY_EFFICIENT], []
+        for workload in unusual:
+            rows += runner.in_bursts([workload], [TILEWAVE, *backends], rates=False, memory=True)
+        if rows:
+            sections["unusual"] = report.unusual_section(rows, [each.name for each in backends])
 
         for comparison in comparisons:
             contenders = options.contenders_in(comparison, packed_peers)

@@ -4,7 +4,12 @@ import argparse
 
 from tilewave._commands.terminal import CommandError, whole_number
 from tilewave.bench import flags
-from tilewave.bench.workloads import Workload, feature_workloads, standard_workloads
+from tilewave.bench.workloads import (
+    Workload,
+    feature_workloads,
+    standard_workloads,
+    unusual_workloads,
+)
 
 _MAX_SIZE = 2**31 - 1
 _SIZE_FLAGS = {
@@ -26,16 +31,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "sinks. Needs a Hopper GPU."
     )
     plain, features = list(standard_workloads()), list(feature_workloads())
+    unusual = list(unusual_workloads())
     parser.add_argument(
         "--workload",
         action="extend",
         nargs="+",
-        choices=plain + features,
+        choices=plain + features + unusual,
         metavar="NAME",
-        help=f"the workloads to time: any of --features, or of the default: {', '.join(plain)}",
+        help=f"any of --features, of --unusual, or of the default workloads: {', '.join(plain)}",
     )
     for flag, meaning in {
         "--features": f"time these workloads: {', '.join(features)}",
+        "--unusual": f"time these, beside PyTorch's backends: {', '.join(unusual)}",
         "--options": "time packed sequences, a sliding window, a soft cap and sinks",
         "--deterministic": "also time tilewave's deterministic backward, on the plain workloads",
         "--sweep": "time lengths from 128 to 32,768 at head dims 64, 128 and 256, causal and full",
@@ -51,9 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shape.add_argument("--causal", action="store_true", help="mask keys after the query's position")
 
 
-def is_feature(workload: Workload) -> bool:
-    """Whether it is one of `--features`. The others are the plain ones."""
-    return workload.name in feature_workloads()
+def is_plain(workload: Workload) -> bool:
+    """Whether it is of neither `--features` nor `--unusual`."""
+    return workload.name not in feature_workloads() | unusual_workloads()
 
 
 def check_together(arguments: argparse.Namespace) -> None:
@@ -62,7 +69,7 @@ def check_together(arguments: argparse.Namespace) -> None:
         raise CommandError("--plot draws the sweep, so it needs --sweep")
     if arguments.deterministic and arguments.sustained:
         raise CommandError("--deterministic is timed in bursts, so it cannot go with --sustained")
-    if all(map(is_feature, select_workloads(arguments))):
+    if not any(map(is_plain, select_workloads(arguments))):
         for flag in ("deterministic", "sustained"):
             if getattr(arguments, flag):
                 raise CommandError(f"--{flag} is for the plain workloads, and none is selected")
@@ -71,8 +78,10 @@ def check_together(arguments: argparse.Namespace) -> None:
 def select_workloads(arguments: argparse.Namespace) -> list[Workload]:
     """The named workloads and the shape given by flags; if nothing is asked, the plain ones."""
     standard, features = standard_workloads(), feature_workloads()
+    unusual = unusual_workloads()
     names = [*(arguments.workload or ()), *(features if arguments.features else ())]
-    chosen = [(standard | features)[name] for name in dict.fromkeys(names)]
+    names += unusual if arguments.unusual else ()
+    chosen = [(standard | features | unusual)[name] for name in dict.fromkeys(names)]
     if arguments.q_len is None:
         for flag in (*_SIZE_FLAGS, "--causal"):
             if flag == "--head-dim" and arguments.sweep:

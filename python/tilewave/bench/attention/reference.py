@@ -21,7 +21,8 @@ class Reference:
 
     Pairs are independent problems, so three of them are checked in full at little cost. With
     dropout, `kept` says which weights survive, as (batch, heads, q_len, kv_len). Sinks need a batch
-    of one, and their gradient is the last of the results.
+    of one, and their gradient is the last of the results. So is that of a learned bias, which is
+    checked for the heads of the first pair, over the whole batch.
     """
 
     def __init__(self, inputs: Inputs, kept: torch.Tensor | None = None) -> None:
@@ -40,7 +41,7 @@ class Reference:
                     k=self._select(inputs.k, pair),
                     v=self._select(inputs.v, pair),
                     grad_out=self._select(inputs.grad_out, pair),
-                    mask=None if inputs.mask is None else inputs.mask[pair // self._kv_heads],
+                    mask=self._select_mask(inputs, pair),
                     options=inputs.options._replace(
                         sinks=None if sinks is None else self._select(sinks, pair)
                     ),
@@ -49,17 +50,21 @@ class Reference:
             )
             for pair in sorted({0, last // 2, last})
         }
+        is_learned = inputs.mask is not None and inputs.mask.requires_grad
+        self._grad_bias = self._first_bias_gradient(inputs) if is_learned else None
 
     def check(self, results: Sequence[torch.Tensor]) -> float:
         """The largest relative RMS error in (out, dq, dk, dv) or (out). Raises if one is wrong."""
         errors = []
         for index, (name, result) in enumerate(zip(_NAMES, results, strict=False)):
+            expected = {pair: each[index:] for pair, each in self._expected.items()}
+            if index == 4 and self._grad_bias is not None:
+                name, expected = "dbias", {0: [self._grad_bias]}
             if not result.isfinite().all():
                 raise WrongResultError(f"{name} is not finite")
             error = max(
-                _rms(self._select(result, pair) - expected[index])
-                / max(_rms(expected[index]), _SMALLEST_SCALE)
-                for pair, expected in self._expected.items()
+                _rms(self._select(result, pair) - own) / max(_rms(own), _SMALLEST_SCALE)
+                for pair, (own, *_) in expected.items()
             )
             if error > self._limit:
                 raise WrongResultError(
@@ -73,6 +78,22 @@ class Reference:
         batch, kv_head = divmod(pair, self._kv_heads)
         heads = tensor if tensor.dim() == 1 else tensor[batch]
         return heads.detach().chunk(self._kv_heads)[kv_head].to(self._dtype)
+
+    def _select_mask(self, inputs: Inputs, pair: int) -> torch.Tensor | None:
+        if inputs.mask is None:
+            return None
+        batch, kv_head = divmod(pair, self._kv_heads)
+        mask = inputs.mask.detach().expand(*inputs.q.shape[:2], -1, -1)
+        return mask[batch].chunk(self._kv_heads)[kv_head]
+
+    def _first_bias_gradient(self, inputs: Inputs) -> torch.Tensor:
+        assert inputs.mask is not None
+        q, k, v, grad_out, bias = (
+            each.detach().chunk(self._kv_heads, dim=1)[0].to(self._dtype)
+            for each in (*inputs[:4], inputs.mask)
+        )
+        scores = q @ k.mT / math.sqrt(q.shape[3]) + bias.requires_grad_()
+        return torch.autograd.grad((scores.softmax(dim=-1) @ v * grad_out).sum(), bias)[0][0]
 
 
 def _rms(tensor: torch.Tensor) -> float:
@@ -109,7 +130,7 @@ def _plain_attention(inputs: Inputs, kept: torch.Tensor | None) -> list[torch.Te
     heads, q_len, _ = q.shape
     kv_len = k.shape[1]
     leaves = [tensor.requires_grad_() for tensor in inputs.leaves]
-    out = torch.empty_like(q)
+    out = torch.empty_like(grad_out)
     totals = [torch.zeros_like(leaf) for leaf in leaves]
 
     rows_at_once = max(1, _SCORES_AT_ONCE // (heads * kv_len))

@@ -37,6 +37,11 @@ def sustained_section(rows: Sequence[Json], peers: Sequence[str]) -> Json:
     return _best_peer_section([{"watts": None} | row for row in rows], peers, ["sum"])
 
 
+def unusual_section(rows: Sequence[Json], peers: Sequence[str]) -> Json:
+    """The rows, and the speed-ups over PyTorch's default and over the best peer in each pass."""
+    return _best_peer_section([feature_row(row) for row in rows], peers, DIRECTIONS)
+
+
 def _best_peer_section(rows: Sequence[Json], peers: Sequence[str], timed: Sequence[str]) -> Json:
     rows = [row | _against_best(row["results"], peers, timed) for row in rows]
     covered = [row for row in rows if row["over_best_peer"]]
@@ -112,7 +117,7 @@ def labelled_results(report: Json) -> list[tuple[str, Json]]:
     """The contenders' results for each workload and for the host figures, each with a label."""
     rows = [*report["workloads"], *report.get("features", ()), *report.get("options", ())]
     sections = [(row["name"], row["results"]) for row in rows]
-    for mode in ("sweep", "sustained"):
+    for mode in ("unusual", "sweep", "sustained"):
         rows = report[mode]["workloads"] if mode in report else []
         sections += [(f"{row['name']} ({mode})", row["results"]) for row in rows]
     if "host" in report:

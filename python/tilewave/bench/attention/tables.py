@@ -33,6 +33,8 @@ def print_report(report: Json, console: Console) -> None:
     if "features" in report:
         title = "Features: ms, and the sum's speed-up over PyTorch's default"
         _print_contenders(console, title, report["features"], "speed_up_over_default")
+    if "unusual" in report:
+        _print_unusual(console, report["unusual"])
     if "options" in report:
         _print_options(console, report["options"])
     if "host" in report:
@@ -160,6 +162,13 @@ def _print_contenders(
     for row in workloads:
         rows += [bold(row["name"]), *contender_rows(row["results"], partial(cells, row[key]), "  ")]
     print_table(console, title, ["Workload", *PARTS, "speed-up", "error", *["MiB"] * memory], rows)
+
+
+def _print_unusual(console: Console, section: Json) -> None:
+    title = "Unusual calls: ms, the sum's speed-up over PyTorch's default, and peak memory"
+    _print_contenders(console, title, section["workloads"], "speed_up_over_default", memory=True)
+    title = "Unusual calls: ms of the sum, and speed-ups over the best peer"
+    _print_over_best_peer(console, title, section, partial(_ms, part="sum"), PARTS, PARTS)
 
 
 def _print_options(console: Console, workloads: Sequence[Json]) -> None:

@@ -38,7 +38,7 @@ void visit_record(auto& call, auto& saved, auto& upstream, const auto& on_tensor
       on_number(option.name, call.*option.member);
     }
   });
-  for (auto* tensor : {&saved.dropout_state, &upstream.out, &upstream.lse}) on_tensor(*tensor);
+  for (auto* tensor : {&saved.state, &upstream.out, &upstream.lse}) on_tensor(*tensor);
 }
 
 // Each entry costs host time, so this leaves out the options that are off.
@@ -166,8 +166,8 @@ struct Attention : torch::autograd::Function<Attention<kEngine>> {
                                const Optional& /*mask*/, const Optional& /*sinks*/,
                                const Call& call, Saved* saved, HiddenTransforms* transforms) {
     const Saved seeded = *saved;
-    *saved = transforms->call_below_autograd(
-        [&] { return forward_op(kEngine, call, seeded.dropout_state); });
+    *saved =
+        transforms->call_below_autograd([&] { return forward_op(kEngine, call, seeded.state); });
     save_record(context, call, kEngine == Engine::kKernels ? *saved : seeded);
     context->set_materialize_grads(call.differentiable_lse);
     variable_list outputs{saved->out};

@@ -29,7 +29,7 @@ at::Tensor kept_weights(const Call& call, const Saved& saved) {
       at::zeros({}, saved.lse.options()).expand({q.size(0), q.size(1), q.size(2), k.size(2)});
   const Saved uniform{.out = at::zeros_like(saved.out),
                       .lse = at::full_like(saved.lse, std::log(static_cast<double>(k.size(2)))),
-                      .dropout_state = saved.dropout_state};
+                      .state = saved.state};
   const Call probe{q, k, v, bias, call.dropout_p, /*causal=*/false, call.scale};
   return backward_op(Engine::kKernels, probe, uniform, {at::ones_like(saved.out)},
                      /*mask_needs_grad=*/true)
@@ -64,9 +64,8 @@ std::vector<at::Tensor> second_derivative(Engine engine, const Call& call, const
     variables.mask = mask_of_summary(call.mask, call.q.size(2), call.k.size(2));
   }
   variables.differentiable_lse = upstream.lse.defined();
-  const Saved results = differentiable_attention(variables, was_served && call.dropout_p != 0
-                                                                ? kept_weights(call, saved)
-                                                                : saved.dropout_state);
+  const Saved results = differentiable_attention(
+      variables, was_served && call.dropout_p != 0 ? kept_weights(call, saved) : saved.state);
 
   Tensors inputs = wanted.list();
   const Tensors weights{as_variable(upstream.out), as_variable(upstream.lse)};

@@ -41,7 +41,7 @@ Inputs run_fallback_backward(const Call& call, const Saved& saved, const Upstrea
   const HandBackScope scope;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::NoGradGuard no_grad;
-  const Inputs sums = backward_in_blocks(call, saved.dropout_state, upstream, mask_needs_grad);
+  const Inputs sums = backward_in_blocks(call, saved.state, upstream, mask_needs_grad);
   const Inputs grads = empty_gradients(call, mask_needs_grad);
   for (const auto part : {&Inputs::q, &Inputs::k, &Inputs::v, &Inputs::mask, &Inputs::sinks}) {
     if ((grads.*part).defined()) (grads.*part).copy_(sums.*part);
