@@ -45,6 +45,8 @@ target_sources(
   attention/plan/mask_plan.cpp
   attention/plan/plan.cpp
   attention/plan/work_order.cpp
+  attention/small/backward.cu
+  attention/small/forward.cu
   experts/arguments.cpp
   experts/gate.cu
   experts/moves.cu

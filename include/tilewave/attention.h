@@ -114,7 +114,8 @@ struct AttentionForward {
   // Optional. With dropout, receives the seed and the offset that were used, in device memory,
   // unless the call has no scores.
   std::uint64_t* dropout_state = nullptr;
-  // Optional, and ignored in kFloat32: an opaque word for each entry of `lse`.
+  // Optional: a word for each entry of `lse`, which keeps what a huge one has rounded away. Pass
+  // them to the backward pass. They are not written in kFloat32, or if the call has no scores.
   std::uint64_t* lse_parts = nullptr;
 };
 
@@ -136,11 +137,12 @@ struct AttentionBackward {
   // An optional input. It is ignored in rows whose `lse` is minus infinity.
   const float* grad_lse = nullptr;
 
-  // Lets a call with a mask use the memory of a dense `grad_q` in place of some workspace.
+  // Lets a call use the memory of a dense `grad_q` in place of some workspace.
   bool borrows_grad_q = false;
 
-  // As the forward pass left them, if `lse` is not merged. Without them, rows whose `lse` passes
-  // 4,096 (512 in kFloat16) in magnitude are summed again, which is as exact but far slower.
+  // Optional: as a 16-bit forward pass left them. They stand in for `lse`, which may then be null
+  // unless `grad_sinks` is wanted, so leave them out if `lse` is merged. Without them, rows whose
+  // `lse` passes 4,096 (512 in kFloat16) in magnitude are summed again, which is far slower.
   const std::uint64_t* lse_parts = nullptr;
 };
 
@@ -153,8 +155,8 @@ void summarise_mask(const TensorView& mask, const MaskSummary& summary, cudaStre
 void expand_mask(const MaskSummary& summary, const TensorView& mask, cudaStream_t stream);
 
 // The workspace that a call needs. It depends on the options and on sizes, strides and dtypes,
-// never on addresses, and asks nothing of the device. Only the inputs and `grad_mask` need to be
-// set, and with `borrows_grad_q`, also `grad_q`.
+// never on addresses, and asks nothing of the device. Only the inputs, with `lse_parts`,
+// and `grad_mask` need to be set, and with `borrows_grad_q`, also `grad_q`.
 std::size_t workspace_bytes(const AttentionForward& call);
 std::size_t workspace_bytes(const AttentionBackward& call);
 

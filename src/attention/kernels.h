@@ -74,6 +74,7 @@ void launch_packing(const Launch& job, const PackingPlan& plan, unsigned* ticket
 void launch_forward(const Launch& job, const AttentionForward& call, const ForwardPlan& plan);
 void launch_forward(const Launch& job, const AttentionForward& call, const DecodePlan& plan);
 void launch_forward(const Launch& job, const AttentionForward& call, const Float32Plan& plan);
+void launch_forward(const Launch& job, const AttentionForward& call, const SmallPlan& plan);
 void launch_decode_merge(const Launch& job, const AttentionForward& call, const DecodePlan& plan);
 
 // The 16-bit backward pass is preprocess, a main kernel (narrow up to head dim 128, wide above),
@@ -82,6 +83,7 @@ using BackwardLaunch = void(const Launch& job, const AttentionBackward& call,
                             const BackwardPlan& plan);
 BackwardLaunch launch_backward_preprocess, launch_backward_narrow, launch_backward_wide,
     launch_backward_postprocess, launch_backward_repair;
+void launch_backward(const Launch& job, const AttentionBackward& call, const SmallPlan& plan);
 void launch_backward(const Launch& job, const AttentionBackward& call, const Float32Plan& plan);
 
 // Each row's delta, in the order of `lse`.

@@ -176,12 +176,12 @@ __device__ __forceinline__ void wait_for_copy_groups() {
 }
 
 // Gives 0 if the load is not wanted.
-__device__ __forceinline__ float2 load_if(bool wanted, const float2* source) {
-  float2 pair{};
-  asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.cg.v2.f32 {%0, %1}, [%3]; }"
-      : "+f"(pair.x), "+f"(pair.y)
-      : "r"(static_cast<int>(wanted)), "l"(source));
-  return pair;
+__device__ __forceinline__ float load_if(bool wanted, const float* source) {
+  float value = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.cg.f32 %0, [%2]; }"
+               : "+f"(value)
+               : "r"(static_cast<int>(wanted)), "l"(source));
+  return value;
 }
 
 // Hides how a pointer was computed, so that constant offsets from it stay immediate operands.

@@ -11,7 +11,7 @@ from tilewave._flex import counting, passes
 from tilewave._flex.call import Call, are_numbers, places_read
 from tilewave._flex.mask import BlockList, BlockMask
 from tilewave._flex.source import function_of, source_of
-from tilewave._internals.flex import lower_to_call, lowered_node
+from tilewave._internals.flex import inductor_has_cuda_graphs, lower_to_call, lowered_node
 from tilewave._library import ops
 from tilewave._meter.native import Recorder
 
@@ -107,6 +107,8 @@ def _on_pytorch(
         ops._count_hand_back(reason, is_backward, counts.is_cuda)
     if Recorder.is_recording():
         lists, block, _, is_lasting, source, _, tensors, numbers, *_ = last
+        # A count is kept with a copy of these, which may not stay in the pool of Inductor's graphs.
+        is_lasting = is_lasting and not inductor_has_cuda_graphs(counts.device)
         counting.record(
             inputs,
             _mask_and_options(*last)[0],

@@ -21,9 +21,10 @@ class Workload:
     """One attention call.
 
     With `packed_qkv`, q, k and v are slices of one projection's output. `mask` is "bias",
-    "learned_bias" or a name from masks.py, and `dtype` the name of a torch dtype that replaces the run's. `lengths` are those of
-    sequences packed into a batch of one. A `window` counts the query's own key. `value_dim` is
-    `head_dim` unless given. Every scaled score lies near `logit_offset`.
+    "learned_bias" or a name from masks.py, and `dtype` the name of a torch dtype that replaces the
+    run's. `lengths` are those of sequences packed into a batch of one. A `window` counts the
+    query's own key. `value_dim` is `head_dim` unless given. Every scaled score lies near
+    `logit_offset`.
     """
 
     name: str
@@ -52,8 +53,9 @@ class Workload:
         if self.causal:  # Aligned top-left: a triangle, and below it any rows that see every key.
             side = min(self.q_len, self.kv_len)
             scores = side * side / 2 + (self.q_len - side) * self.kv_len
-        forward = 4 * self.batch * self.heads * scores * self.head_dim
-        return forward if direction == "forward" else 2.5 * forward
+        of_keys, of_values = (1, 1) if direction == "forward" else (3, 2)
+        columns = of_keys * self.head_dim + of_values * (self.value_dim or self.head_dim)
+        return 2 * self.batch * self.heads * scores * columns
 
     def rough_seconds(self) -> float:
         """A guess at forward plus backward on Hopper, to plan with. Short sequences take longer."""

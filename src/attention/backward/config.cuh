@@ -14,13 +14,13 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "attention/backward/row_shifts.cuh"
 #include "attention/backward/semaphore.cuh"
 #include "attention/common/alibi.cuh"
 #include "attention/common/block_pair.cuh"
 #include "attention/common/column_values.cuh"
 #include "attention/common/dropout.cuh"
 #include "attention/common/row_ranges.cuh"
+#include "attention/common/row_shift.cuh"
 #include "attention/common/rows.cuh"
 #include "attention/common/softcap.cuh"
 #include "attention/common/sums.cuh"
@@ -60,6 +60,7 @@ struct Config {
   static constexpr int kKStages = kTuning.k_stages;
   static constexpr int kQStages = kTuning.q_stages;
   static constexpr int kGradOutStages = kTuning.grad_out_stages;
+  static constexpr bool kInterleaves = kTuning.interleaves;
   static constexpr bool kCutsFirst = kTuning.cuts_first;
   static constexpr bool kKInRegisters = kTuning.k_in_registers;
   static constexpr bool kVInRegisters = kTuning.v_in_registers;
@@ -73,10 +74,9 @@ struct Params {
 
   MapFor<C::kSpans> q, k, v, grad_out;
   [[no_unique_address]] std::conditional_t<C::kHasAllKeys, TensorMap, Nothing> out;
-  const float* lse;
   const float* grad_lse;
   float* delta;
-  RowShifts<T> shifts;
+  const RowShift* shifts;
   Rows<T> grad_q, grad_k, grad_v;
   Sums q_sums, k_sums, v_sums;
   unsigned* tickets;
@@ -130,7 +130,7 @@ struct alignas(16) Step {
   };
 
   static constexpr std::uint32_t kCut = 1 << 16;      // As in Tiles.
-  static constexpr std::uint32_t kShifted = 1 << 17;  // One of its queries has a RowShift.
+  static constexpr std::uint32_t kShifted = 1 << 17;  // A query's RowShift has parts.
   static constexpr std::uint32_t kLast = 1 << 18;     // No later key tile adds to its part of dQ.
   static constexpr std::uint32_t kScaled = 1 << 19;   // The scores become logits first.
 };
@@ -173,6 +173,11 @@ struct Stages {
   Stage<1> v;
   Stage<C::kQStages> q;
   Stage<C::kGradOutStages> grad_out;
+
+  __device__ __forceinline__ void next_step() {
+    q.advance();
+    grad_out.advance();
+  }
 };
 
 // The next item, for any warp but the producer. That warp must release `k_pipe` afterwards.

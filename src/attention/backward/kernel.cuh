@@ -28,14 +28,24 @@ __device__ __forceinline__ void consume(const Params<C>& params,
     }
     if (item.keys.row < 0) break;
     consumer.begin(stage, item.steps > 0);
-#pragma unroll 1
-    for (int left = item.steps; left > 0; --left) {
-      consumer.step(stage, {item.keys, shared.item[stage.k.index].span}, left == 1);
-      stage.q.advance();
-      stage.grad_out.advance();
+    const HeldItem<C> held{item.keys, shared.item[stage.k.index].span};
+    int left = item.steps;
+    if constexpr (C::kInterleaves) {
+      if (left > 0) {
+        consumer.first_step(stage, held, --left == 0);
+        stage.next_step();
+      }
     }
-    const typename C::Span span = shared.item[stage.k.index].span;
-    shared.k_pipe.release(stage.k, !Consumer::kDelaysDq || item.steps == 0);
+#pragma unroll 1
+    for (; left > 0; --left) {
+      consumer.step(stage, held, left == 1);
+      stage.next_step();
+    }
+    if constexpr (C::kInterleaves) {
+      if (item.steps > 0) consumer.drain(stage);
+    }
+    const typename C::Span span = held.span;
+    shared.k_pipe.release(stage.k, !(Consumer::kDelaysDq || C::kInterleaves) || item.steps == 0);
     stage.k.advance();
     if (item.steps > 0) stage.v.advance();
     consumer.epilogue({item.keys, span}, C::kDropout ? params.dropout.kept_scale : 1);
@@ -99,10 +109,9 @@ void launch_main(const Launch& job, const AttentionBackward& call, const Backwar
                    .v = map_of<C::kSpans>(job, call.v, C::kKeys),
                    .grad_out = map_of<C::kSpans>(job, call.grad_out, C::kQueries),
                    .out = {},
-                   .lse = call.lse,
                    .grad_lse = call.grad_lse,
                    .delta = job.at<float>(plan.delta),
-                   .shifts = RowShifts<T>::of(job, call, plan),
+                   .shifts = shifts_of(job, call, plan),
                    .grad_q = Rows<T>::of(call.grad_q),
                    .grad_k = Rows<T>::of(call.grad_k),
                    .grad_v = Rows<T>::of(call.grad_v),

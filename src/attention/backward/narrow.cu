@@ -109,6 +109,35 @@ class Narrow {
   }
 
  private:
+  // For Scores::finish().
+  class Values {
+    // At head dim 64 this would be 4% slower.
+    static constexpr bool kReadsFirst = !kTwoParts && !kReadsLseLate<C>;
+
+   public:
+    __device__ __forceinline__ Values(const Shared<C, Scratch>& shared, int stage, int query)
+        : shared_(shared), stage_(stage), query_(query) {
+      if constexpr (kReadsFirst) lse_log2_ = read(shared.lse_log2);
+    }
+
+    __device__ __forceinline__ ColumnValues lse_log2() const {
+      return kReadsFirst ? lse_log2_ : read(shared_.lse_log2);
+    }
+    __device__ __forceinline__ ColumnValues delta() const { return read(shared_.delta); }
+    __device__ __forceinline__ ColumnValues largest() const { return read(shared_.largest); }
+
+   private:
+    template <class Ring>
+    __device__ __forceinline__ ColumnValues read(const Ring& ring) const {
+      return ColumnValues::read(ring[stage_] + query_);
+    }
+
+    const Shared<C, Scratch>& shared_;
+    int stage_;
+    int query_;
+    ColumnValues lse_log2_{};
+  };
+
   __device__ __forceinline__ int offset() const { return 64 * (warp_ / 4); }
 
   // Where in the step's tile a part starts, for this warp.
@@ -134,7 +163,12 @@ class Narrow {
     const int first_key = (128 * slab_of(part)) + offset();
     Accumulator<64> p;
     Accumulator<64> ds;
-    if (part == 0) shared_.q_pipe.wait(stage.q);
+    // A read of shared memory between two products holds up the second: by 2 to 5% of the pass.
+    if (part == 0) {
+      shared_.q_pipe.wait(stage.q);
+      step = receive_step(shared_, stage.q);
+    }
+    const Values values(shared_, stage.q.index, query);
     if constexpr (C::kKInRegisters) {
       multiply(p, k_, rows_of(q, query));
     } else {
@@ -151,13 +185,10 @@ class Narrow {
       multiply(ds, rows_of(shared_.v[0], first_key), rows_of(grad_out, query));
     }
 
-    if (part == 0) step = receive_step(shared_, stage.q);
     Step own = step;
     if (kSlabs == 2 && key_of(part) + 16 <= step.key_limit) own.flags &= ~Step::kCut;
     const Scores<C, Down::kKeys, 64> scores(params_, dropout_, own, item, query, key_of(part));
-    scores.finish(
-        p, ds, OwnProducts(), QueryValues::of(shared_, stage.q.index),
-        [&](const float* values) { return ColumnValues::read(values + query); }, [] {});
+    scores.finish(p, ds, OwnProducts<0>(), values, [] {});
     const PackedTile<T, 64> packed_ds = pack<T>(ds);
     multiply_add(grad_v_[slab_of(part)], pack<T>(p),
                  columns_of(grad_out).template terms<64>(query));

@@ -10,66 +10,48 @@
 
 namespace tilewave::attention::backward {
 
-// The index of a row's lse and delta.
-__device__ __forceinline__ std::int64_t index_of(const Shape& shape, TileOrigin row) {
-  const std::int64_t head = (row.batch * shape.heads) + row.head;
-  return (head * shape.q_len) + row.row;
-}
+// A lane's share of what goes with a tile's queries. TMA cannot load these: they are not aligned to
+// 16 bytes unless q_len is a multiple of 4.
+template <class C>
+class LaneValues {
+  static constexpr int kCount = C::kQueries / 32;
 
-// A lane's share of the floats that go with a tile's queries. TMA cannot load these: they are not
-// aligned to 16 bytes unless q_len is a multiple of 4.
-template <int kQueries>
-struct LaneValues {
-  float values[kQueries / 32];
-
-  __device__ __forceinline__ LaneValues(const float* first, int rows, float padding) {
+ public:
+  __device__ __forceinline__ LaneValues(const Params<C>& params, TileOrigin queries, int rows) {
+    const std::int64_t first = index_of(params.shape, queries) + lane_index();
 #pragma unroll
-    for (int i = 0; i < kQueries / 32; ++i) {
-      const int row = lane_index() + (32 * i);
-      values[i] = row < rows ? __ldcg(first + row) : padding;
+    for (int i = 0; i < kCount; ++i) {
+      const bool exists = lane_index() + (32 * i) < rows;
+      shifts_[i] =
+          exists ? RowShift::read(params.shifts + first + (32 * i)) : RowShift::ordinary(INFINITY);
+      delta_[i] = exists && !C::kHasAllKeys ? __ldcg(params.delta + first + (32 * i)) : 0;
     }
   }
 
-  __device__ __forceinline__ void store(float (&stage)[kQueries]) const {
+  // Returns the flags that the step gets from them.
+  template <class Scratch>
+  __device__ __forceinline__ std::uint32_t store(Shared<C, Scratch>& shared, int stage) const {
+    const int first = stored_position(lane_index());
+    std::uint32_t flags = 0;
 #pragma unroll
-    for (int i = 0; i < kQueries / 32; ++i)
-      stage[stored_position(lane_index()) + (32 * i)] = values[i];
+    for (int i = 0; i < kCount; ++i) {
+      shared.lse_log2[stage][first + (32 * i)] = shifts_[i].offset_log2();
+      if constexpr (!C::kHasAllKeys) shared.delta[stage][first + (32 * i)] = delta_[i];
+      flags |= shifts_[i].has_parts() ? Step::kShifted : 0;
+    }
+    if (__any_sync(kAllLanes, flags) == 0) return 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      shared.largest[stage][first + (32 * i)] = shifts_[i].shift();
+      flags |= shifts_[i].is_of_logits() ? Step::kScaled : 0;
+    }
+    return __reduce_or_sync(kAllLanes, flags);
   }
+
+ private:
+  RowShift shifts_[kCount];
+  float delta_[kCount];
 };
-
-// Turns each lse into what is subtracted in exp2. Returns the step's flags, and writes `largest` if
-// they have Step::kShifted.
-template <class C>
-__device__ __forceinline__ std::uint32_t to_offsets(const Params<C>& params, TileOrigin queries,
-                                                    LaneValues<C::kQueries>& lse,
-                                                    float (&largest)[C::kQueries]) {
-  // An empty row has no weights.
-  const auto offset_of = [](float value) { return value == -INFINITY ? INFINITY : value * kLog2e; };
-  bool is_shifted = false;
-  for (const float value : lse.values) is_shifted |= params.shifts.needed(value);
-  if (__any_sync(kAllLanes, is_shifted) == 0) {
-    for (float& value : lse.values) value = offset_of(value);
-    return params.scale_first ? Step::kScaled : 0;
-  }
-
-  RowShift shifts[C::kQueries / 32];
-  queries.row += lane_index();
-#pragma unroll
-  for (int i = 0; i < C::kQueries / 32; ++i, queries.row += 32) {
-    const float2 pair = load_if(params.shifts.needed(lse.values[i]),
-                                reinterpret_cast<const float2*>(&params.shifts[queries]));
-    shifts[i] = {pair.x, pair.y};
-  }
-  bool is_scaled = params.scale_first;
-#pragma unroll
-  for (int i = 0; i < C::kQueries / 32; ++i) {
-    float& value = lse.values[i];
-    value = params.shifts.needed(value) ? shifts[i].sum_log2() : offset_of(value);
-    largest[stored_position(lane_index()) + (32 * i)] = shifts[i].largest;
-    is_scaled |= shifts[i].is_of_logits();
-  }
-  return Step::kShifted | (__any_sync(kAllLanes, is_scaled) != 0 ? Step::kScaled : 0);
-}
 
 template <class C>
 __device__ __forceinline__ Step step_at(const Candidates<C>& candidates, TileOrigin queries,
@@ -81,6 +63,7 @@ __device__ __forceinline__ Step step_at(const Candidates<C>& candidates, TileOri
   if constexpr (C::kHasAllKeys) step.key_limit = params.shape.key_limit(queries.row);
   if (candidates.ends_relay(queries)) step.flags |= Step::kLast;
   if (candidates.is_cut(queries)) step.flags |= Step::kCut;
+  if (params.scale_first) step.flags |= Step::kScaled;
   return step;
 }
 
@@ -110,10 +93,7 @@ __device__ __forceinline__ void produce(const Params<C>& params, Shared<C, Scrat
     candidates.for_each_step([&](TileOrigin queries, TileBlocks blocks) {
       Step step = step_at(candidates, queries, blocks);
       // Nothing waits for these until the tiles are on their way.
-      const std::int64_t first = index_of(params.shape, queries);
-      const int rows = candidates.rows_from(queries);
-      LaneValues<C::kQueries> lse(params.lse + first, rows, INFINITY);
-      const LaneValues<C::kQueries> delta(params.delta + first, C::kHasAllKeys ? 0 : rows, 0);
+      const LaneValues<C> values(params, queries, candidates.rows_from(queries));
 
       const int index = stage.q.index;
       load_next(shared.q, shared.q_pipe, stage.q,
@@ -126,9 +106,7 @@ __device__ __forceinline__ void produce(const Params<C>& params, Shared<C, Scrat
                 own_columns<C::kBlocks>(within(params.grad_out, item.span.q)), queries);
       if constexpr (C::kVInRegisters) load_v();
 
-      step.flags |= to_offsets(params, queries, lse, shared.largest[index]);
-      lse.store(shared.lse_log2[index]);
-      if constexpr (!C::kHasAllKeys) delta.store(shared.delta[index]);
+      step.flags |= values.store(shared, index);
       if (elect_one()) shared.step[index] = step;
       shared.q_pipe.filled[index].arrive_as_warp();
       if constexpr (!C::kVInRegisters) load_v();
@@ -159,8 +137,8 @@ __device__ __forceinline__ void find_delta(const Params<C>& params, Shared<C, Sc
     candidates.for_each_step([&](TileOrigin queries, TileBlocks /*blocks*/) {
       const bool is_inside = row < candidates.rows_from(queries);
       const std::int64_t index = index_of(params.shape, queries) + row;
-      const bool has_grad_lse =
-          is_inside && params.grad_lse != nullptr && __ldcg(params.lse + index) != -INFINITY;
+      const bool has_grad_lse = is_inside && params.grad_lse != nullptr &&
+                                !RowShift::read(params.shifts + index).is_empty();
       const float grad_lse = has_grad_lse ? __ldcg(params.grad_lse + index) : 0;
       shared.grad_out_pipe.wait(stage.grad_out);
       const int tile = stage.grad_out.index;
@@ -171,8 +149,7 @@ __device__ __forceinline__ void find_delta(const Params<C>& params, Shared<C, Sc
       Barrier& filled = shared.q_pipe.claim(stage.q);
       shared.delta[stage.q.index][stored_position(row)] = delta;
       filled.arrive_as_warp();
-      stage.q.advance();
-      stage.grad_out.advance();
+      stage.next_step();
     });
   }
 }

@@ -12,10 +12,10 @@
 
 #include <cmath>
 
-#include "attention/backward/row_shifts.cuh"
 #include "attention/backward/score_squares.cuh"
 #include "attention/common/dropout.cuh"
 #include "attention/common/row_ranges.cuh"
+#include "attention/common/row_shift.cuh"
 #include "attention/common/sums.cuh"
 #include "attention/kernels.h"
 #include "sm90/launch.cuh"
@@ -52,9 +52,8 @@ struct Params {
   Rows<__half> v, grad_out;
   Gradient grad_q, grad_k;
   Strips queries, keys;
-  const float* lse;
   const float* delta;
-  RowShifts<__half> shifts;
+  const RowShift* shifts;
   DropoutParams dropout;
   float scale;
 };
@@ -82,11 +81,11 @@ __device__ __forceinline__ Squares::Square ds_at(const Params& params, const Spa
   for (int i = 0; i < ds.kSize; ++i) {
     const int query = corner.query + fragment_row(lane_index(), fragment_half(i));
     const TileOrigin row{corner.batch, corner.head, smaller(query, span.q.end - 1)};
-    const float lse = params.lse[squares.q.flat_index(row)];
-    const RowShift shift = params.shifts.needed(lse) ? params.shifts[row] : RowShift{lse, -0.0F};
-    const float gap = shift.is_of_logits() ? logits[i] - shift.largest
-                                           : (scores[i] - shift.largest) * squares.scale;
-    const float weight = fast_exp2(fmaf(gap, kLog2e, -shift.sum_log2()));
+    const RowShift shift = params.shifts[squares.q.flat_index(row)];
+    const bool is_of_scores = shift.has_parts() && !shift.is_of_logits();
+    const float gap =
+        is_of_scores ? (scores[i] - shift.largest) * squares.scale : logits[i] - shift.shift();
+    const float weight = fast_exp2(fmaf(gap, kLog2e, -shift.offset_log2()));
     const float centred =
         fmaf(ds[i], params.dropout.kept_scale, -params.delta[squares.q.flat_index(row)]);
     ds[i] = weight * centred;
@@ -202,9 +201,8 @@ void launch_backward_repair(const Launch& job, const AttentionBackward& call,
                 .grad_k = gradient(call.grad_k, plan.k_sums, plan.wide),
                 .queries = Strips::of(job, plan.packing, call.q, /*of_keys=*/false),
                 .keys = Strips::of(job, plan.packing, call.k, /*of_keys=*/true),
-                .lse = call.lse,
                 .delta = job.at<float>(plan.delta),
-                .shifts = RowShifts<__half>::of(job, call, plan),
+                .shifts = shifts_of(job, call, plan),
                 .dropout = DropoutParams::of(call.options.dropout, job.request),
                 .scale = job.scale});
 }

@@ -8,29 +8,22 @@
 
 namespace tilewave::attention::backward {
 
-// A step's floats for each query, in shared memory.
-struct QueryValues {
-  const float* lse_log2;
-  const float* delta;
-  const float* largest;
-
-  template <class Shared>
-  static __device__ __forceinline__ QueryValues of(const Shared& shared, int stage) {
-    return {shared.lse_log2[stage], shared.delta[stage], shared.largest[stage]};
-  }
-};
-
-// S and dP as the two newest products, in that order.
+// Waits for S and dP, which were started in that order and before `kLater` other products.
+template <int kLater>
 struct OwnProducts {
   template <class Tile>
   static __device__ __forceinline__ void wait_for_scores(Tile& s, Tile& /*dp*/) {
-    wait_for_products<1>(s);
+    wait_for_products<kLater + 1>(s);
   }
   template <class Tile>
   static __device__ __forceinline__ void wait_for_dp(Tile& dp) {
-    wait_for_products<0>(dp);
+    wait_for_products<kLater>(dp);
   }
 };
+
+// Before the exponentials, a mask's entries or a second slab need the registers that lse takes.
+template <class C>
+inline constexpr bool kReadsLseLate = C::kMasks || C::kSoftcap || C::kHasAllKeys;
 
 template <class C, Down kDown, int kColumns>
 class Scores {
@@ -55,25 +48,25 @@ class Scores {
 
   // Turns dP in `ds` into dS, and S in `p` into P after dropout, not yet divided by the probability
   // of keeping. Calls `on_weights()` as soon as that P is ready. `products` waits for each of the
-  // two, and `read` fetches the warp's share of a float for each query.
-  template <class Products, class Read, class OnWeights>
+  // two, and `values` has the warp's share of the floats that go with the queries.
+  template <class Products, class Values, class OnWeights>
   __device__ __forceinline__ void finish(Accumulator<kColumns>& p, Accumulator<kColumns>& ds,
-                                         const Products& products, const QueryValues& values,
-                                         Read read, OnWeights on_weights) const {
+                                         const Products& products, const Values& values,
+                                         OnWeights on_weights) const {
     if constexpr (C::kSoftcap) {
       // There are no registers to keep the tanh beside P, so its derivative goes into dP first.
       const bool is_capped = params_.softcap.is_on;
       products.wait_for_scores(p, ds);
       if (is_capped) params_.softcap.squash(p);
-      centre(ds, products, read(values.delta));
+      centre(ds, products, values.delta());
       if (is_capped) Softcap::differentiate(ds, p);
       // A second wait would serialise the products.
-      weigh(p, [] {}, values, read);
+      weigh(p, [] {}, values);
       if constexpr (!C::kDropout) on_weights();
     } else {
-      weigh(p, [&] { products.wait_for_scores(p, ds); }, values, read);
+      weigh(p, [&] { products.wait_for_scores(p, ds); }, values);
       if constexpr (!C::kDropout) on_weights();
-      centre(ds, products, read(values.delta));
+      centre(ds, products, values.delta());
     }
 #pragma unroll
     for (int i = 0; i < ds.kSize; ++i) ds[i] *= p[i];
@@ -91,37 +84,41 @@ class Scores {
 
  private:
   // Turns the scores into P.
-  template <class Wait, class Read>
+  template <class Wait, class Values>
   __device__ __forceinline__ void weigh(Accumulator<kColumns>& p, Wait wait,
-                                        const QueryValues& values, Read read) const {
+                                        const Values& values) const {
     static_assert(!C::kCutsFirst || !C::kMasks);
-    // Before the exponentials, a mask's entries or a second slab need the registers that lse takes.
-    constexpr bool kReadsLate = C::kMasks || C::kSoftcap || C::kHasAllKeys;
-    decltype(read(values.lse_log2)) lse_log2{};
-    if constexpr (!kReadsLate) lse_log2 = read(values.lse_log2);
+    decltype(values.lse_log2()) lse_log2{};
+    if constexpr (!kReadsLseLate<C>) lse_log2 = values.lse_log2();
     wait();
     const bool is_cut = (flags_ & Step::kCut) != 0;
     const bool is_shifted = (flags_ & Step::kShifted) != 0;
     const bool is_scaled =
         (flags_ & Step::kScaled) != 0 || mask_.has_values() || (C::kAlibi && params_.alibi.is_on());
     float factor = params_.factor_log2;
+    const auto subtract_largest = [&] {
+      const auto largest = values.largest();
+#pragma unroll
+      for (int i = 0; i < p.kSize; ++i) p[i] -= largest[i];
+    };
     if (is_shifted || is_scaled || (C::kCutsFirst && is_cut)) {
       if (is_scaled) {
         scale_rows(p, params_.logit_scale, params_.logit_scale);
         mask_.template add_values<C::kSoftcap ? 16 : 32>(p);
         if constexpr (C::kAlibi) params_.alibi.template add<kDown>(p, span_, corner_);
-        if constexpr (C::kMasks) factor = kLog2e;
+        if (is_shifted) subtract_largest();
+        if constexpr (C::kMasks) {
+          factor = kLog2e;
+        } else {
+          // A constant factor is 1% faster.
+          scale_rows(p, params_.inverse_factor, params_.inverse_factor);
+        }
+      } else if (!C::kCutsFirst || is_shifted) {
+        subtract_largest();
       }
-      if (is_shifted) {
-        const auto largest = read(values.largest);
-#pragma unroll
-        for (int i = 0; i < p.kSize; ++i) p[i] -= largest[i];
-      }
-      // A constant factor is 1% faster.
-      if (!C::kMasks && is_scaled) scale_rows(p, params_.inverse_factor, params_.inverse_factor);
-      if (C::kCutsFirst && is_cut) cut(p, params_.hidden_score);
+      if constexpr (C::kCutsFirst) cut(p, params_.hidden_score);
     }
-    if constexpr (kReadsLate) lse_log2 = read(values.lse_log2);
+    if constexpr (kReadsLseLate<C>) lse_log2 = values.lse_log2();
 #pragma unroll
     for (int i = 0; i < p.kSize; ++i) p[i] = fast_exp2(fmaf(p[i], factor, -lse_log2[i]));
     if (!C::kCutsFirst && (is_cut || mask_.has_effect())) {

@@ -2,10 +2,19 @@
 // work them out. The consumers are simply told.
 #pragma once
 
+#include <cstdint>
+
 #include "attention/backward/config.cuh"
+#include "attention/backward/silent_strips.cuh"
 #include "attention/mask/visible_tiles.cuh"
 
 namespace tilewave::attention::backward {
+
+// The index of a row's shift and delta.
+__device__ __forceinline__ std::int64_t index_of(const Shape& shape, TileOrigin row) {
+  const std::int64_t head = (row.batch * shape.heads) + row.head;
+  return (head * shape.q_len) + row.row;
+}
 
 // The query tiles that might see an item's keys, in the order on which all warps agree.
 template <class C>
@@ -50,7 +59,14 @@ struct Candidates {
   }
 
   __device__ __forceinline__ TileBlocks operator()(unsigned candidate) const {
-    return blocks_at(at(candidate / inner_count(), candidate % inner_count()), item.keys.row);
+    const TileOrigin queries = at(candidate / inner_count(), candidate % inner_count());
+    const TileBlocks blocks = blocks_at(queries, item.keys.row);
+    // A wide kernel's producer has no registers for the rest.
+    if constexpr (!C::kMasks || is_wide(C::kHeadDim)) return blocks;
+    const bool is_skipped =
+        is_silent<C::kQueries>(params.mask.blocks != nullptr && blocks.bits != 0,
+                               params.delta + index_of(params.shape, queries), rows_from(queries));
+    return {is_skipped ? 0 : blocks.bits};
   }
 
   __device__ __forceinline__ int rows_from(TileOrigin queries) const {

@@ -1,4 +1,4 @@
-// One warpgroup's half of an item's dK or dV, in wide.cu.
+// One warpgroup's half of an item's dK or dV, for wide_consumer.cuh.
 //
 // It is held transposed, so the number of keys need not be wgmma's 64 rows. The columns come in
 // panels of 64, and each warpgroup owns half of the panels for all keys. Of an odd last panel, each

@@ -1,17 +1,10 @@
-// The consumer of the backward pass for head dims over 128; config.cuh has the other barriers.
-//
-// dK and dV of 64 keys would not fit one warpgroup's registers, so each warpgroup owns half of
-// their columns for all the item's keys: see transposed_gradient.cuh. Each computes P and dS for
-// half of the keys, and shares them with the other.
-//
-//   named barrier 1   both halves of P and dS are in shared memory. With two buffers for each,
-//                     passing it also shows that the other warpgroup has done with the next two.
+// The backward pass for head dims over 128: two orders for the work of wide_consumer.cuh.
+#include <type_traits>
+
 #include "attention/backward/kernel.cuh"
-#include "attention/backward/scores.cuh"
 #include "attention/backward/semaphore.cuh"
-#include "attention/backward/transposed_gradient.cuh"
+#include "attention/backward/wide_consumer.cuh"
 #include "attention/common/dispatch.cuh"
-#include "sm90/wgmma.cuh"
 
 namespace tilewave::attention {
 namespace {
@@ -38,115 +31,62 @@ struct PairedProducts {
   }
 };
 
+// Each step ends before the next begins.
 template <class C>
-class Wide {
-  using T = typename C::T;
-  using GradK = TransposedGradient<C, C::kHeadDim>;
-  using GradV = TransposedGradient<C, C::kValueDim>;
-  static constexpr bool kIsPaired = C::kBlocks > 1;
-  // Of a warpgroup's dQ, the first part has 64 columns and the second this many.
-  static constexpr int kSecondPart = C::kHeadDim > 192 ? 64 : 32;
-  static_assert(C::kQueries == 64 && C::kKeys % 16 == 0);
+class InTurn : public WideConsumer<C> {
+  using Base = WideConsumer<C>;
+  using Base::buffer_, Base::grad_k_, Base::grad_v_, Base::params_, Base::shared_, Base::warpgroup_;
 
  public:
-  static constexpr bool kDelaysDq = false;
-
-  struct Scratch {
-    SharedTile<T, C::kKeys, C::kQueries> p[2], ds[2];
-  };
-
-  __device__ __forceinline__ Wide(const Params<C>& params, Shared<C, Scratch>& shared,
-                                  const DropoutPattern& dropout, int warp)
-      : params_(params),
-        shared_(shared),
-        dropout_(dropout),
-        warpgroup_(warp / 4),
-        first_row_(16 * (warp % 4)) {}
-
-  __device__ __forceinline__ void begin(const Stages<C>& /*stage*/, bool /*has_steps*/) {
-    grad_k_ = {};
-    grad_v_ = {};
-  }
+  using Base::Base;
 
   __device__ __forceinline__ void step(const Stages<C>& stage, const HeldItem<C>& item,
                                        bool is_last) {
-    const auto& k = shared_.k[stage.k.index];
-    const auto& q = shared_.q[stage.q.index];
-    const auto& grad_out = shared_.grad_out[stage.grad_out.index];
-    auto& shared_p = shared_.scratch.p[buffer_];
-    auto& shared_ds = shared_.scratch.ds[buffer_];
-    const int key_offset = warpgroup_ * C::kKeys / 2;
-
-    Accumulator<C::kKeys / 2> p;
-    Accumulator<C::kKeys / 2> ds;
+    typename Base::OwnScores p;
+    typename Base::OwnScores ds;
     shared_.q_pipe.wait(stage.q);
-    multiply(p, rows_of<kIsPaired>(q), rows_of<kIsPaired>(k, key_offset));
-    shared_.grad_out_pipe.wait(stage.grad_out);
-    shared_.v_pipe.wait(stage.v);
-    multiply(ds, rows_of<kIsPaired>(grad_out), rows_of<kIsPaired>(shared_.v[0], key_offset));
-
+    this->start_scores(p, stage);
+    this->start_dp(ds, stage);
     const Step step = receive_step(shared_, stage.q);
-    const Scores<C, Down::kQueries, C::kKeys / 2> scores(params_, dropout_, step, item, first_row_,
-                                                         key_offset);
-    scores.finish(
-        p, ds, products(), QueryValues::of(shared_, stage.q.index),
-        [&](const float* values) { return own_rows(values); },
-        [&] { write_columns(shared_p, key_offset, first_row_, pack<T>(p)); });
-    buffer_ ^= 1;
-    shared_.v_pipe.release(stage.v, is_last);
-    write_columns(shared_ds, key_offset, first_row_, pack<T>(ds));
-    publish_shared_writes();
-    named_barrier_wait<32 * kConsumerWarps>(1);
+    this->share_scores(p, ds, products(), step, stage, item, is_last);
+    Base::meet();
 
-    // There are registers for only 64 columns of dQ at a time. Each such part is added to the sums
-    // while other products run.
-    const TileOrigin queries =
-        in_sums({item.keys.batch, step.head, step.row + first_row_}, item.span.q);
+    // Each part of dQ is added to the sums while other products run.
+    const TileOrigin strip = this->strip_of(step, item);
     const int first_column = first_own_column<C::kBlocks>();
-    Accumulator<64> first;
-    multiply(first, columns_of<kIsPaired>(shared_ds), columns_of<kIsPaired>(k, dq_column(0)));
-    grad_v_.add(grad_out, shared_p, warpgroup_);
-    if (is_dq_ordered(params_)) acquire_strip(params_.q_sums.strip(queries), step.earlier_tiles);
-    wait_for_products<GradV::kProducts>(first);
-    params_.q_sums.add(queries, first_column + dq_column(0), first);
+    typename Base::FirstDq first;
+    this->start_dq(first, 0, buffer_, stage);
+    grad_v_.add(shared_.grad_out[stage.grad_out.index], shared_.scratch.p[buffer_], warpgroup_);
+    if (is_dq_ordered(params_)) acquire_strip(params_.q_sums.strip(strip), step.earlier_tiles);
+    wait_for_products<Base::GradV::kProducts>(first);
+    params_.q_sums.add(strip, first_column + this->dq_column(0), first);
 
-    Accumulator<kSecondPart> second;
-    multiply(second, columns_of<kIsPaired>(shared_ds), columns_of<kIsPaired>(k, dq_column(1)));
+    typename Base::SecondDq second;
+    this->start_dq(second, 1, buffer_, stage);
     grad_v_.template wait<1>();
     shared_.grad_out_pipe.release(stage.grad_out);
-    grad_k_.add(q, shared_ds, warpgroup_);
-    wait_for_products<GradK::kProducts>(second);
-    params_.q_sums.add(queries, first_column + dq_column(1), second);
+    grad_k_.add(shared_.q[stage.q.index], shared_.scratch.ds[buffer_], warpgroup_);
+    wait_for_products<Base::GradK::kProducts>(second);
+    params_.q_sums.add(strip, first_column + this->dq_column(1), second);
 
     grad_k_.template wait<0>();
     shared_.q_pipe.release(stage.q);
+    buffer_ ^= 1;
   }
 
   __device__ __forceinline__ void epilogue(const HeldItem<C>& item, float grad_v_factor) {
     if constexpr (C::kOrderedDq) release_strip();
-    note_overflow(params_, grad_k_.sample());
-    grad_v_.for_each_square(warpgroup_, [&](int key, int column, const Accumulator<16>& square) {
-      store(params_.grad_v, params_.v_sums, item, key, column, square, grad_v_factor);
-    });
-    grad_k_.for_each_square(warpgroup_, [&](int key, int column, const Accumulator<16>& square) {
-      store(params_.grad_k, params_.k_sums, item, key, column, square, params_.scale);
-    });
+    Base::epilogue(item, grad_v_factor);
   }
 
  private:
   __device__ __forceinline__ auto products() const {
-    if constexpr (kIsPaired) {
-      const int warp = (4 * warpgroup_) + (first_row_ / 16);
+    if constexpr (Base::kIsPaired) {
+      const int warp = (4 * warpgroup_) + (this->first_row_ / 16);
       return PairedProducts<C::kKeys / 2>{shared_.mail.sums + (2 * warp), buffer_};
     } else {
-      return OwnProducts();
+      return OwnProducts<0>();
     }
-  }
-
-  // The first column of this warpgroup's part 0 or 1 of dQ.
-  __device__ __forceinline__ int dq_column(int part) const {
-    if constexpr (kSecondPart == 64) return (128 * warpgroup_) + (64 * part);
-    return part == 0 ? 64 * warpgroup_ : 128 + (32 * warpgroup_);
   }
 
   // The previous step's semaphore is released only here, when its additions have long landed.
@@ -171,36 +111,119 @@ class Wide {
     held_ = {};
   }
 
-  __device__ __forceinline__ RowValues own_rows(const float* values) const {
-    return {{values[stored_position(first_row_ + fragment_row(lane_index(), 0))],
-             values[stored_position(first_row_ + fragment_row(lane_index(), 1))]}};
-  }
-
-  // The sums take each 16x16 square still transposed, and postprocess.cu turns it back.
-  __device__ __forceinline__ void store(const Rows<T>& gradient, const Sums& sums,
-                                        const HeldItem<C>& item, int key, int column,
-                                        Accumulator<16> square, float factor) const {
-    const TileOrigin keys{item.keys.batch, item.keys.head, item.keys.row + key};
-    column += first_own_column<C::kBlocks>() + first_row_;
-    if (params_.owns_keys) {
-      scale_rows(square, factor, factor);
-      PackedTile<T, 16> packed = pack<T>(square);
-      transpose_squares(packed);
-      within(gradient, item.span.k).store(keys, column, packed);
-    } else {
-      sums.add(in_sums(keys, item.span.k), column, square);
-    }
-  }
-
-  const Params<C>& params_;
-  Shared<C, Scratch>& shared_;
-  const DropoutPattern& dropout_;
   Semaphore held_;
-  int warpgroup_;
-  int first_row_;        // This warp's, within any product.
-  unsigned buffer_ = 0;  // The parity of the steps so far.
-  GradK grad_k_;
-  GradV grad_v_;
+};
+
+// A step's dQ, dV and dK run between the next step's S and dP, and hide its exponentials. That
+// takes a third stage of Q, and registers for scores beside dQ. ptxas serialises unless every
+// product has been waited for at the end of an iteration.
+template <class C>
+class Interleaved : public WideConsumer<C> {
+  using Base = WideConsumer<C>;
+  using Base::buffer_, Base::grad_k_, Base::grad_v_, Base::params_, Base::shared_, Base::warpgroup_;
+  static constexpr int kOfV = Base::GradV::kProducts;
+  static constexpr int kOfK = Base::GradK::kProducts;
+  static_assert(C::kTuning.features == 0 && !Base::kIsPaired && C::kQStages == 3);
+
+ public:
+  using Base::Base;
+
+  __device__ __forceinline__ void first_step(const Stages<C>& stage, const HeldItem<C>& item,
+                                             bool is_last) {
+    typename Base::OwnScores p;
+    typename Base::OwnScores ds;
+    const Step step = receive(stage);
+    this->start_scores(p, stage);
+    this->start_dp(ds, stage);
+    this->share_scores(p, ds, OwnProducts<0>(), step, stage, item, is_last);
+    defer(step, stage, item);
+  }
+
+  __device__ __forceinline__ void step(const Stages<C>& stage, const HeldItem<C>& item,
+                                       bool is_last) {
+    typename Base::OwnScores p;
+    typename Base::OwnScores ds;
+    typename Base::FirstDq first;
+    typename Base::SecondDq second;
+    Base::meet();
+    this->start_dq(first, 0, buffer_ ^ 1, stage);
+    start_grad_v();
+    const Step step = receive(stage);
+    this->start_scores(p, stage);
+    wait_for_products<kOfV + 1>(first);
+    // The additions go in three runs. A longer run would hold up the next product.
+    add_half(first, 0);
+    finish_grad_v<1>();
+    this->start_dp(ds, stage);
+    this->start_dq(second, 1, buffer_ ^ 1, stage);
+    start_grad_k();
+    add_half(first, 1);
+    this->share_scores(p, ds, OwnProducts<1 + kOfK>(), step, stage, item, is_last);
+    wait_for_products<kOfK>(second);
+    params_.q_sums.add(strip_, this->dq_column(1), second);
+    finish_grad_k();
+    defer(step, stage, item);
+  }
+
+  // The last step's dQ, dV and dK. It releases K.
+  __device__ __forceinline__ void drain(const Stages<C>& stage) {
+    typename Base::FirstDq first;
+    typename Base::SecondDq second;
+    Base::meet();
+    this->start_dq(first, 0, buffer_ ^ 1, stage);
+    this->start_dq(second, 1, buffer_ ^ 1, stage);
+    start_grad_v();
+    start_grad_k();
+    wait_for_products<kOfV + kOfK>(first, second);
+    shared_.k_pipe.release(stage.k);
+    params_.q_sums.add(strip_, this->dq_column(0), first);
+    finish_grad_v<kOfK>();
+    params_.q_sums.add(strip_, this->dq_column(1), second);
+    finish_grad_k();
+  }
+
+ private:
+  __device__ __forceinline__ Step receive(const Stages<C>& stage) const {
+    shared_.q_pipe.wait(stage.q);
+    return receive_step(shared_, stage.q);
+  }
+
+  __device__ __forceinline__ void defer(const Step& step, const Stages<C>& stage,
+                                        const HeldItem<C>& item) {
+    buffer_ ^= 1;
+    strip_ = this->strip_of(step, item);
+    q_index_ = stage.q.index;
+    grad_out_index_ = stage.grad_out.index;
+  }
+
+  __device__ __forceinline__ void add_half(const typename Base::FirstDq& grad_q, int half) const {
+    Accumulator<32> columns;
+#pragma unroll
+    for (int i = 0; i < columns.kSize; ++i) columns[i] = grad_q[(columns.kSize * half) + i];
+    params_.q_sums.add(strip_, this->dq_column(0) + (32 * half), columns);
+  }
+
+  __device__ __forceinline__ void start_grad_v() {
+    grad_v_.add(shared_.grad_out[grad_out_index_], shared_.scratch.p[buffer_ ^ 1], warpgroup_);
+  }
+  __device__ __forceinline__ void start_grad_k() {
+    grad_k_.add(shared_.q[q_index_], shared_.scratch.ds[buffer_ ^ 1], warpgroup_);
+  }
+
+  template <int kStillRunning>
+  __device__ __forceinline__ void finish_grad_v() {
+    grad_v_.template wait<kStillRunning>();
+    shared_.grad_out_pipe.drained[grad_out_index_].arrive_as_warp();
+  }
+  __device__ __forceinline__ void finish_grad_k() {
+    grad_k_.template wait<0>();
+    shared_.q_pipe.drained[q_index_].arrive_as_warp();
+  }
+
+  // Of the step before.
+  TileOrigin strip_{};
+  int q_index_ = 0;
+  int grad_out_index_ = 0;
 };
 
 }  // namespace
@@ -209,7 +232,8 @@ void launch_backward_wide(const Launch& job, const AttentionBackward& call,
                           const BackwardPlan& plan) {
   with_kernel<kBackwardTunings.size()>(call.q.dtype, plan.tuning, [&]<class T, int kIndex>() {
     using C = Config<T, kIndex>;
-    if constexpr (is_wide(C::kHeadDim)) launch_main<C, Wide<C>>(job, call, plan);
+    using Consumer = std::conditional_t<C::kInterleaves, Interleaved<C>, InTurn<C>>;
+    if constexpr (is_wide(C::kHeadDim)) launch_main<C, Consumer>(job, call, plan);
   });
 }
 

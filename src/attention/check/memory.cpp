@@ -64,6 +64,11 @@ void check_packed_memory(const Call& call, const PackedSequences& packed) {
   check_packed_rows("v", call.v);
 }
 
+bool needs_lse(const AttentionForward& /*call*/) { return true; }
+bool needs_lse(const AttentionBackward& call) {
+  return call.lse_parts == nullptr || call.q.dtype == DType::kFloat32 || call.grad_sinks != nullptr;
+}
+
 // Returns the sizes of `out`.
 template <class Call>
 Sizes check_common_memory(const Call& call) {
@@ -78,7 +83,8 @@ Sizes check_common_memory(const Call& call) {
   check_array("alibi.slopes", call.options.alibi.slopes);
   check_array("lse_parts", call.lse_parts);
   if (call.options.packed) check_packed_memory(call, *call.options.packed);
-  if (!is_empty(call.q) && (call.lse == nullptr || !is_aligned(call.lse, sizeof(float)))) {
+  if (needs_lse(call) && !is_empty(call.q) &&
+      (call.lse == nullptr || !is_aligned(call.lse, sizeof(float)))) {
     refuse("lse is ", call.lse, ", but must point to batch x heads x q_len aligned floats");
   }
   return {call.q.sizes[0], call.q.sizes[1], call.q.sizes[2], call.v.sizes[3]};

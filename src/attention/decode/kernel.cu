@@ -156,7 +156,7 @@ __device__ __forceinline__ void epilogue(const Params<T>& params, const Item<T>&
     whole.columns[half] = partial.columns[half] = exists ? params.shape.value_dim : 0;
     if (exists && splits == 1) params.lse[index] = ends[half].lse;
     if (exists && splits == 1 && params.shifts != nullptr) {
-      params.shifts[index] = RowShift::of(totals[half].largest, /*is_logit=*/true, ends[half]);
+      params.shifts[index] = RowShift::of<T>(totals[half].largest, /*is_logit=*/true, ends[half]);
     }
     if (exists && splits > 1) params.partial_totals[index] = totals[half];
   }

@@ -54,7 +54,7 @@ __global__ void attention_decode_merge_kernel(Params<T> params) {
       static_cast<T>(weighted * end.factor);
   if (column == 0) params.lse[row] = end.lse;
   if (column == 0 && params.shifts != nullptr) {
-    params.shifts[row] = RowShift::of(total.largest, /*is_logit=*/true, end);
+    params.shifts[row] = RowShift::of<T>(total.largest, /*is_logit=*/true, end);
   }
 }
 

@@ -10,6 +10,7 @@
 //
 //   q_pipe           guards Q and the item that comes with it
 //   k_pipe, v_pipe   guard K, with the Step that comes with it, and V
+//   bias_pipe        guards a tile of an additive mask, in the steps that have one
 //   named barriers   ping-pong: the warpgroups issue their products in rotation, so that one's
 //                    softmax overlaps another's products
 #pragma once
@@ -50,6 +51,7 @@ struct Config {
   static constexpr int kKeys = kTuning.tile_keys;
   static constexpr int kQStages = kTuning.q_stages;
   static constexpr int kKvStages = kTuning.kv_stages;
+  static constexpr int kBiasStages = kTuning.bias_stages;
   static constexpr bool kQInRegisters = kTuning.q_in_registers;
   static constexpr bool kPingPong = kTuning.ping_pong;
   static constexpr bool kTrims = kTuning.trims;
@@ -60,9 +62,12 @@ struct Config {
   static constexpr int kConsumerRegisters = kWarpgroups == 3 ? 160 : (kMasks || kSpans ? 232 : 240);
 };
 
+struct NoBias {};
+
 template <class C>
 struct Params {
   MapFor<C::kSpans> q, k, v;
+  [[no_unique_address]] std::conditional_t<(C::kBiasStages > 0), TensorMap, NoBias> bias;
   Rows<typename C::T> out;
   float* lse;
   RowShift* shifts;  // May be null.
@@ -76,6 +81,7 @@ struct Params {
   float factor;
   float factor_log2;
   DenseMask mask;
+  bool loads_bias;
   DropoutParams dropout;
   Sequences sequences;
   Softcap softcap;
@@ -122,6 +128,17 @@ struct Shared {
   Step step[C::kKvStages];
   Pipe<C::kQStages> q_pipe;
   Pipe<C::kKvStages> k_pipe, v_pipe;
+  Pipe<larger(C::kBiasStages, 1)> bias_pipe;
 };
+
+// These follow Shared only in a launch that loads them. Other masks need that memory as L1.
+template <class C>
+using BiasTiles = SharedTile<typename C::T, C::kQueries, C::kKeys>[larger(C::kBiasStages, 1)];
+
+template <class C>
+__device__ __forceinline__ BiasTiles<C>& bias_tiles(Shared<C>& shared) {
+  // nvcc 13.0 does not round `&shared + 1` up to the struct's alignment.
+  return *reinterpret_cast<BiasTiles<C>*>(reinterpret_cast<char*>(&shared) + sizeof(shared));
+}
 
 }  // namespace tilewave::attention::forward

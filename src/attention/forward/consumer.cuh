@@ -199,10 +199,8 @@ class Consumer {
     }
     const Corner corner{item.origin.batch, item.origin.head, item.origin.row + first_row_,
                         step.first_key};
-    using Mask = TileMask<T, Down::kQueries, kKeys, C::kMasks>;
-    typename Mask::Entries* early = nullptr;
-    if constexpr (C::kMasks && C::kHeadDim == 64) early = entries_;
-    const Mask mask(params_.mask, step.blocks, warpgroup_, 0, corner, early);
+    const TileMask<T, Down::kQueries, kKeys, C::kMasks> mask(params_.mask, step.blocks, warpgroup_,
+                                                             0, corner);
     if (C::kDropout && params_.dropout.is_on()) {
 #pragma unroll
       for (int word = 0; word < kWords; ++word) {
@@ -241,7 +239,11 @@ class Consumer {
     if (is_cut || mask.has_effect()) {
       if (params_.scale_first || item.has_values) {
         scale_rows(scores, params_.scale, params_.scale);
-        mask.add_values(scores);
+        if (C::kBiasStages > 0 && step.blocks.is_in_shared_memory()) {
+          add_bias_tile(scores);
+        } else {
+          mask.add_values(scores);
+        }
         if constexpr (C::kAlibi)
           params_.alibi.template add<Down::kQueries>(scores, item.span_info.span, corner);
       }
@@ -255,6 +257,20 @@ class Consumer {
     }
     softmax.raise(scores, kPeaksEarly ? peaks : Peaks::of(scores));
     if constexpr (kWaitsEarly) shared_.k_pipe.wait(k_stage_);
+  }
+
+  template <int kKeys>
+  __device__ __forceinline__ void add_bias_tile(Accumulator<kKeys>& scores) {
+    shared_.bias_pipe.wait(bias_stage_);
+    const auto entries = read_rows(bias_tiles(shared_)[bias_stage_.index], first_row_);
+#pragma unroll
+    for (int r = 0; r < kKeys / 4; ++r) {
+      const float2 terms = unpack_pair<T>(entries.pairs[r]);
+      scores[2 * r] = __fadd_rn(scores[2 * r], terms.x);
+      scores[(2 * r) + 1] = __fadd_rn(scores[(2 * r) + 1], terms.y);
+    }
+    shared_.bias_pipe.release(bias_stage_);
+    bias_stage_.advance();
   }
 
   template <int kKeys>
@@ -289,21 +305,9 @@ class Consumer {
     const float factor = C::kDropout ? params_.dropout.kept_scale : 1;
     scale_rows(out_, factor * upper.factor, factor * lower.factor);
     within(params_.out, queries).store(origin, first_own_column<C::kBlocks>(), pack<T>(out_));
-
-    // Of a row's four lanes, two store the two rows' lse, and two their shifts.
-    const bool is_lower = lane_index() % 2 != 0;
-    const bool stores_lse = lane_index() % 4 < 2;
-    origin.row += fragment_row(lane_index(), lane_index() % 2);
-    const bool is_own =
-        origin.row < end_of(queries, params_.shape.q_len) && rank_in_pair<C::kBlocks>() == 0;
-    const std::int64_t index = params_.out.flat_index(origin);
-    const RowEnd end{is_lower ? lower.factor : upper.factor, is_lower ? lower.lse : upper.lse};
-    store_if(is_own && stores_lse, params_.lse + index, end.lse);
-    const RowShift shift =
-        RowShift::of(is_lower ? softmax.largest_score(1) : softmax.largest_score(0),
-                     params_.scale_first || item.has_values, end);
-    store_if(is_own && !stores_lse && params_.shifts != nullptr, &params_.shifts[index].largest,
-             shift.largest, shift.signed_sum_log2);
+    const int end_row = rank_in_pair<C::kBlocks>() == 0 ? end_of(queries, params_.shape.q_len) : 0;
+    store_row_ends(params_.out, origin, end_row, params_.lse, params_.shifts, upper, lower, softmax,
+                   params_.scale_first || item.has_values);
   }
 
   const Params<C>& params_;
@@ -313,10 +317,9 @@ class Consumer {
   Stage<C::kQStages> q_stage_;
   Stage<C::kKvStages> k_stage_;
   Stage<C::kKvStages> v_stage_;
+  Stage<larger(C::kBiasStages, 1)> bias_stage_;
   DropoutPattern dropout_;
   KeepWord kept_[kWords];
-  // As a local, ptxas would give this other registers in each copy of a step, and spill.
-  PackedTile<T, kBlockSide> entries_[kWords];
   PackedTile<T, C::kHeadDim> q_;
   PackedTile<T, C::kKeys> weights_;
   Accumulator<C::kValueDim> out_;

@@ -12,6 +12,7 @@ __device__ __forceinline__ void produce(const Params<C>& params, Shared<C>& shar
   Stage<C::kQStages> q_stage;
   Stage<C::kKvStages> k_stage;
   Stage<C::kKvStages> v_stage;
+  Stage<larger(C::kBiasStages, 1)> bias_stage;
   Stage<1> ticket_stage;
   unsigned ticket = 0;  // In lane 0.
   const auto draw = [&] {
@@ -74,6 +75,9 @@ __device__ __forceinline__ void produce(const Params<C>& params, Shared<C>& shar
     int left = item.steps;
     for_each_visible<C::kMasks>(tiles.size(), blocks_of, [&](int candidate, TileBlocks blocks) {
       if (--left == 0) draw();  // No sooner, or this block would hoard the long items.
+      const bool loads_bias =
+          C::kBiasStages > 0 && params.loads_bias && blocks.has_unknown_values();
+      if (loads_bias) blocks.bits |= TileBlocks::kInSharedMemory;
       const TileOrigin keys{origin.batch, kv_head, first_key(candidate)};
       load_next(shared.k, shared.k_pipe, k_stage, own_columns<C::kBlocks>(within(params.k, span.k)),
                 keys, [&](int index) {
@@ -86,6 +90,12 @@ __device__ __forceinline__ void produce(const Params<C>& params, Shared<C>& shar
         load_next(shared.q, shared.q_pipe, q_stage,
                   own_columns<C::kBlocks>(within(params.q, span.q)), origin,
                   [&](int index) { shared.item[index] = item; });
+      }
+      if constexpr (C::kBiasStages > 0) {
+        if (loads_bias) {
+          load_next(bias_tiles(shared), shared.bias_pipe, bias_stage,
+                    ColumnsFrom<TensorMap>{params.bias, keys.row}, origin);
+        }
       }
     });
   }

@@ -18,6 +18,9 @@ using namespace sm90;
 
 constexpr int kWarps = 4;
 
+// With one warp for each of so few mask blocks the GPU would wait for memory, so each gets four.
+constexpr int kFewBlocks = 32 * kSms;
+
 struct Params {
   DenseMask mask;
   MaskShape shape;
@@ -37,17 +40,25 @@ __device__ __forceinline__ bool hides(float term) {
 }
 
 struct Findings {
-  bool kept = false;
-  bool hiding = false;
-  bool hiding_but_finite = false;
-  bool other = false;
-  bool not_lowest = false;
+  static constexpr unsigned kKept = 1, kHiding = 2, kHidingButFinite = 4, kOther = 8,
+                            kNotLowest = 16;
+
+  unsigned kinds = 0;  // Of entries.
   std::uint64_t anchored_rows = 0;
+
+  __device__ __forceinline__ bool has(unsigned kind) const { return (kinds & kind) != 0; }
+};
+
+// Which of a block's four strips a warp takes.
+struct Share {
+  int first;
+  int step;
 };
 
 // A lane takes two of the block's keys, and has 16 rows of them in flight.
 template <class Entry>
-__device__ __forceinline__ Findings inspect(const Params& params, const Corner& corner) {
+__device__ __forceinline__ Findings inspect(const Params& params, const Corner& corner,
+                                            Share share) {
   const ScoreStrides& strides = params.mask.strides;
   const auto column = [&](int offset) {
     const int key = smaller(corner.key + offset, params.shape.keys - 1);
@@ -58,8 +69,9 @@ __device__ __forceinline__ Findings inspect(const Params& params, const Corner& 
   const int rows = smaller(params.shape.queries - corner.query, kBlockSide);
 
   Findings found;
+  bool kept = false, hiding = false, hiding_but_finite = false, other = false, not_lowest = false;
 #pragma unroll 1
-  for (int first_row = 0; first_row < kBlockSide; first_row += 16) {
+  for (int first_row = 16 * share.first; first_row < kBlockSide; first_row += 16 * share.step) {
     std::uint32_t anchored = 0xFFFF;  // Rows that do not exist need no anchor.
     if (first_row < rows) {
       Entry entries[16][2];
@@ -73,13 +85,13 @@ __device__ __forceinline__ Findings inspect(const Params& params, const Corner& 
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
         const float term = term_of(entries[i / 2][i % 2]);
-        found.kept |= term == 0;
+        kept |= term == 0;
         const bool is_hiding = hides<Entry>(term);
-        found.hiding |= is_hiding;
+        hiding |= is_hiding;
         if constexpr (sizeof(Entry) > 1) {
-          found.hiding_but_finite |= is_hiding && term != -INFINITY;
-          found.not_lowest |= term != lowest_of<Entry>();
-          found.other |= term != 0 && !is_hiding;
+          hiding_but_finite |= is_hiding && term != -INFINITY;
+          not_lowest |= term != lowest_of<Entry>();
+          other |= term != 0 && !is_hiding;
           anchored |= term >= kAnchorEntry ? 1U << (i / 2) : 0;
         }
       }
@@ -88,31 +100,44 @@ __device__ __forceinline__ Findings inspect(const Params& params, const Corner& 
     // Once the class is settled only anchors are left to find, and a row usually has one at either
     // end, or at the edge of what is hidden.
     const bool is_at_end = corner.key == 0 || corner.key + kBlockSide >= params.shape.keys;
-    if (!is_at_end && __any_sync(kAllLanes, found.other) && !__any_sync(kAllLanes, found.hiding))
-      break;
+    if (!is_at_end && __any_sync(kAllLanes, other) && !__any_sync(kAllLanes, hiding)) break;
   }
-  const auto any = [](bool flag) { return __any_sync(kAllLanes, flag) != 0; };
-  return {.kept = any(found.kept),
-          .hiding = any(found.hiding),
-          .hiding_but_finite = any(found.hiding_but_finite),
-          .other = any(found.other),
-          .not_lowest = any(found.not_lowest),
-          .anchored_rows = found.anchored_rows};
+  found.kinds = __reduce_or_sync(
+      kAllLanes, (kept ? Findings::kKept : 0) | (hiding ? Findings::kHiding : 0) |
+                     (hiding_but_finite ? Findings::kHidingButFinite : 0) |
+                     (other ? Findings::kOther : 0) | (not_lowest ? Findings::kNotLowest : 0));
+  return found;
+}
+
+__device__ __forceinline__ Findings of_all_warps(Findings own) {
+  __shared__ unsigned kinds[kWarps];
+  __shared__ std::uint64_t anchored_rows[kWarps];
+  if (lane_index() == 0) {
+    kinds[threadIdx.x / 32] = own.kinds;
+    anchored_rows[threadIdx.x / 32] = own.anchored_rows;
+  }
+  __syncthreads();
+  for (int warp = 0; warp < kWarps; ++warp) {
+    own.kinds |= kinds[warp];
+    own.anchored_rows |= anchored_rows[warp];
+  }
+  return own;
 }
 
 // The block is still in the cache, so it is simply read again in the order of wgmma's registers.
 template <Down kDown, class Entry>
 __device__ __forceinline__ void write_words(const DenseMask& mask, std::uint32_t* words,
-                                            std::int64_t block, Corner corner) {
+                                            std::int64_t block, const Corner& corner, Share share) {
   if (words == nullptr) return;
 #pragma unroll 1
-  for (int warp = 0; warp < 4; ++warp) {
+  for (int warp = share.first; warp < 4; warp += share.step) {
+    const Corner strip = kDown == Down::kQueries ? corner.moved_by_queries(16 * warp)
+                                                 : corner.moved_by_keys(16 * warp);
     std::uint32_t bits = 0;
     mask.read<kDown, Entry, kBlockSide>(
-        corner.batch, corner.head, Place::of<kDown>(corner),
+        corner.batch, corner.head, Place::of<kDown>(strip),
         [&](int i, float term) { bits |= term == 0 ? KeepWord::bit(i) : 0; });
     words[(block * kWarpgroupThreads) + (32 * warp) + lane_index()] = bits;
-    (kDown == Down::kQueries ? corner.query : corner.key) += 16;
   }
 }
 
@@ -125,30 +150,39 @@ __device__ __forceinline__ Corner corner_of(const MaskShape& shape, int block) {
           .key = block % shape.key_blocks() * kBlockSide};
 }
 
-// A warp takes a block.
+TILEWAVE_HOST_DEVICE constexpr int warps_per_block(const MaskShape& shape) {
+  return shape.blocks() <= kFewBlocks ? kWarps : 1;
+}
+
 template <class Entry>
 __global__ void __launch_bounds__(32 * kWarps) attention_mask_blocks_kernel(Params params) {
   wait_for_previous_kernel();
   const MaskShape& shape = params.shape;
-  const int index = (static_cast<int>(blockIdx.x) * kWarps) + warp_index();
+  const int warps = warps_per_block(shape);
+  const int warp = (static_cast<int>(blockIdx.x) * kWarps) + warp_index();
+  const int index = warp / warps;
   if (index >= shape.blocks()) return;
+  const Share share{warp % warps, warps};
   const Corner corner = corner_of(shape, index);
-  const Findings found = inspect<Entry>(params, corner);
-  Block block = found.kept ? Block::kKept : Block::kHidden;
-  const Block of_values = found.not_lowest ? Block::kValues : Block::kLowest;
-  if (found.other || (found.hiding_but_finite && params.has_window)) {
+  Findings found = inspect<Entry>(params, corner, share);
+  if (warps > 1) found = of_all_warps(found);
+  const bool is_finite = found.has(Findings::kHidingButFinite);
+  const Block of_values = found.has(Findings::kNotLowest) ? Block::kValues : Block::kLowest;
+  Block block = found.has(Findings::kKept) ? Block::kKept : Block::kHidden;
+  if (found.has(Findings::kOther) || (is_finite && params.has_window)) {
     block = of_values;
-  } else if (found.kept && found.hiding) {
+  } else if (found.has(Findings::kKept) && found.has(Findings::kHiding)) {
     block = Block::kBits;
-    write_words<Down::kQueries, Entry>(params.mask, params.mask.words_by_query, index, corner);
-    write_words<Down::kKeys, Entry>(params.mask, params.mask.words_by_key, index, corner);
+    const DenseMask& mask = params.mask;
+    write_words<Down::kQueries, Entry>(mask, mask.words_by_query, index, corner, share);
+    write_words<Down::kKeys, Entry>(mask, mask.words_by_key, index, corner, share);
   }
-  if (lane_index() != 0) return;
+  if (lane_index() != 0 || share.first != 0) return;
   const int place = params.slots != nullptr ? params.slots[index].block - 1 : index;
   if (place >= 0) params.mask.blocks[place] = block;
   if (params.anchors != nullptr) {
     params.anchors[index] = {
-        .rows = found.anchored_rows, .needed = found.hiding_but_finite, .otherwise = of_values};
+        .rows = found.anchored_rows, .needed = is_finite, .otherwise = of_values};
   }
 }
 
@@ -171,7 +205,7 @@ __global__ void __launch_bounds__(32 * kWarps) attention_mask_anchors_kernel(Par
   }
 }
 
-// A warp takes a block, and writes the mask's entries.
+// A warp takes a block, and writes the mask's entries. Spare warps end at once.
 __global__ void __launch_bounds__(32 * kWarps) attention_mask_expand_kernel(Params params) {
   wait_for_previous_kernel();
   const DenseMask& mask = params.mask;
@@ -196,6 +230,10 @@ Grid grid_of(std::int64_t warps) {
   return {.blocks = static_cast<int>(ceil_div(warps, kWarps)), .threads = 32 * kWarps};
 }
 
+Grid grid_of_blocks(const MaskShape& shape) {
+  return grid_of(shape.blocks() * warps_per_block(shape));
+}
+
 void launch_with_summary(void (*kernel)(Params), const TensorView& mask, const MaskSummary& summary,
                          cudaStream_t stream) {
   const auto size = [&](int dim) { return static_cast<int>(mask.sizes.at(dim)); };
@@ -204,19 +242,19 @@ void launch_with_summary(void (*kernel)(Params), const TensorView& mask, const M
   DenseMask dense = DenseMask::of(summary, shape, shape.queries, shape.keys);
   dense.entries = mask.data;
   dense.strides = ScoreStrides::of(mask);
-  launch(kernel, grid_of(shape.blocks()), stream, Params{dense, shape, nullptr, false});
+  launch(kernel, grid_of_blocks(shape), stream, Params{dense, shape, nullptr, false});
 }
 
 }  // namespace
 
 void launch_mask_summary(const Launch& job, const MaskPlan& plan) {
-  if (!job.request.mask || job.request.has_summary) return;
+  if (!job.request.mask || plan.blocks.bytes == 0) return;
   const Params params{.mask = DenseMask::of(job, plan),
                       .shape = *job.request.mask,
                       .anchors = job.at<BlockAnchors>(plan.anchors),
                       .has_window = job.request.shape.causal || !job.request.window.is_unbounded()};
   const auto summarise = [&]<class Entry>() {
-    launch(attention_mask_blocks_kernel<Entry>, grid_of(params.shape.blocks()), job.stream, params);
+    launch(attention_mask_blocks_kernel<Entry>, grid_of_blocks(params.shape), job.stream, params);
   };
   if (params.shape.additive) {
     with_any_float_type(params.mask.dtype, summarise);
@@ -240,7 +278,7 @@ void launch_slot_summary(const TensorView& visible, std::int64_t first, const Sl
   dense.strides = ScoreStrides::of(visible);
   dense.words_by_query += first * kWarpgroupThreads;
   dense.words_by_key += first * kWarpgroupThreads;
-  launch(attention_mask_blocks_kernel<std::uint8_t>, grid_of(shape.blocks()), stream,
+  launch(attention_mask_blocks_kernel<std::uint8_t>, grid_of_blocks(shape), stream,
          Params{dense, shape, nullptr, false, scores + first});
 }
 

@@ -14,23 +14,18 @@ class TileMask {
   static_assert(kDown == Down::kQueries || kBlocks <= 1);
 
  public:
-  using Entries = sm90::PackedTile<T, kBlockColumns>;
-
   // The warp's scores start in block (`query_block`, `key_block`) of `tile`. This starts the loads
-  // of bits and entries, so it comes before the wait for the scores. A kernel with registers to
-  // spare gives `early`, which holds each block's entries meanwhile.
+  // of bits and entries, so it comes before the wait for the scores.
   __device__ __forceinline__ TileMask(const DenseMask& mask, TileBlocks tile, int query_block,
-                                      int key_block, const Corner& corner, Entries* early = nullptr)
-      : mask_(mask), corner_(corner), early_(early) {
+                                      int key_block, const Corner& corner)
+      : mask_(mask), corner_(corner) {
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
       blocks_[b] = tile.at(query_block, key_block + b);
       is_lowest_[b] = tile.is_lowest(query_block, key_block + b);
       words_[b] = mask.word<kDown>(blocks_[b], corner_of(b));
-      if (early != nullptr && has_pairs(b)) mask.read_pairs<kDown>(early[b], corner_of(b));
     }
-    if (kDown == Down::kQueries && has_values() && !is_lowest_[0] &&
-        (early == nullptr || !mask.in_pairs)) {
+    if (kDown == Down::kQueries && has_values() && !is_lowest_[0] && !tile.is_in_shared_memory()) {
       mask.prefetch<kColumns>(corner);
     }
   }
@@ -89,12 +84,8 @@ class TileMask {
   }
 
   __device__ __forceinline__ void add_pairs(sm90::Accumulator<kColumns>& scores, int block) const {
-    Entries entries;
-    if (early_ != nullptr) {
-      entries = early_[block];
-    } else {
-      mask_.read_pairs<kDown>(entries, corner_of(block));
-    }
+    sm90::PackedTile<T, kBlockColumns> entries;
+    mask_.read_pairs<kDown>(entries, corner_of(block));
 #pragma unroll
     for (int r = 0; r < kBlockColumns / 4; ++r) {
       const std::uint32_t pair = entries.pairs[r];
@@ -108,7 +99,6 @@ class TileMask {
 
   const DenseMask& mask_;
   Corner corner_;
-  Entries* early_;
   Block blocks_[larger(kBlocks, 1)] = {};
   bool is_lowest_[larger(kBlocks, 1)] = {};
   KeepWord words_[larger(kBlocks, 1)] = {};

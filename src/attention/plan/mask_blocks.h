@@ -28,6 +28,7 @@ struct TileBlocks {
 
   static constexpr std::uint32_t kAllKept = 0x55;
   static constexpr std::uint32_t kHiddenButVisited = 0x100;
+  static constexpr std::uint32_t kInSharedMemory = 0x400;  // The producer has loaded its entries.
 
   // Gives kValues for kLowest.
   TILEWAVE_HOST_DEVICE constexpr Block at(int query_block, int key_block) const {
@@ -38,6 +39,13 @@ struct TileBlocks {
   }
   TILEWAVE_HOST_DEVICE constexpr bool has_values() const {
     return (bits & (bits >> 1) & kAllKept) != 0;
+  }
+  // Whether any of those have to be read.
+  TILEWAVE_HOST_DEVICE constexpr bool has_unknown_values() const {
+    return (bits & (bits >> 1) & ~(bits >> 9) & kAllKept) != 0;
+  }
+  TILEWAVE_HOST_DEVICE constexpr bool is_in_shared_memory() const {
+    return (bits & kInSharedMemory) != 0;
   }
   TILEWAVE_HOST_DEVICE constexpr void set(int query_block, int key_block, Block block) {
     const auto code = static_cast<std::uint32_t>(block);

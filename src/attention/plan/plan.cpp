@@ -82,6 +82,24 @@ DecodePlan plan_decode(const Request& request) {
           .workspace_bytes = workspace.bytes()};
 }
 
+// If batch x heads is under the number of SMs, the general kernels take one wave as well.
+bool is_small(const Request& request) {
+  const Shape& shape = request.shape;
+  return request.mask && request.mask->additive && !request.has_extras() && !request.dropout &&
+         !request.deterministic && shape.group() == 1 &&
+         std::max({shape.q_len, shape.kv_len, shape.widest_dim()}) <= SmallPlan::kSide &&
+         std::int64_t{shape.batch} * shape.heads >= kSms;
+}
+
+SmallPlan plan_small(const Request& request, int blocks_per_sm) {
+  Divider workspace;
+  return {.splits = std::clamp(kSms * blocks_per_sm / request.shape.heads, 1, request.shape.batch),
+          .mask = {},
+          .mask_gradient = plan_mask_gradient(request, workspace),
+          .packing = {},
+          .workspace_bytes = workspace.bytes()};
+}
+
 BackwardPlan plan_tiled_backward(const Request& request) {
   const Shape& shape = request.shape;
   const int index = choose_backward_tuning(request);
@@ -99,14 +117,18 @@ BackwardPlan plan_tiled_backward(const Request& request) {
   const Schedule schedule = ordered ? ordered_schedule(request, tuning, walked)
                                     : schedule_by_key(request, tuning.tile_keys, walked);
 
-  // With a mask only postprocess writes grad_q. So its memory can hold the mask's summary and the
-  // shifts, unless a second run of the pass needs them afterwards.
+  // If dQ is summed, only postprocess writes grad_q. So its memory can hold what nothing reads
+  // after that. The sinks' gradient reads delta. And a mask's gradient may run the pass twice, in
+  // which case the second run reads the mask's summary.
   const Orientations orientations{.by_query = wide, .by_key = !wide};
+  const std::int64_t shifts = request.has_lse_parts ? 0 : queries;
+  const std::size_t room = tuning.dq_mode == DqMode::kSummed ? request.grad_q_bytes : 0;
   Divider grad_q(/*is_of_grad_q=*/true);
-  const Region borrowed_shifts = grad_q.take<std::array<float, 2>>(queries);
+  const Region borrowed_delta = grad_q.take<float>(queries);
+  const Region borrowed_shifts = grad_q.take<std::array<float, 2>>(shifts);
+  const bool borrows_rows = grad_q.bytes() <= room && !request.sinks;
   const MaskPlan borrowed_mask = plan_mask(request, orientations, grad_q);
-  const bool borrows = borrowed_mask.blocks.bytes > 0 && grad_q.bytes() <= request.grad_q_bytes &&
-                       request.grad_mask_entries == 0;
+  const bool borrows_mask = grad_q.bytes() <= room && request.grad_mask_entries == 0;
 
   Divider workspace;
   const auto sums = [&](int heads, int length, int columns) {
@@ -129,10 +151,9 @@ BackwardPlan plan_tiled_backward(const Request& request) {
           .overflows = workspace.take<float>(may_overflow ? 1 : 0),
           .zeroed_bytes = workspace.bytes(),
           .relayed_sums = sums(relays && ordered ? shape.heads : 0, shape.q_len, shape.head_dim),
-          .delta = workspace.take<float>(queries),
-          .shifts = borrows ? borrowed_shifts
-                            : workspace.take<std::array<float, 2>>(may_overflow ? queries : 0),
-          .mask = borrows ? borrowed_mask : plan_mask(request, orientations, workspace),
+          .delta = borrows_rows ? borrowed_delta : workspace.take<float>(queries),
+          .shifts = borrows_rows ? borrowed_shifts : workspace.take<std::array<float, 2>>(shifts),
+          .mask = borrows_mask ? borrowed_mask : plan_mask(request, orientations, workspace),
           .mask_gradient = plan_mask_gradient(request, workspace),
           .packing = plan_packing(request, workspace, {}, 0, schedule, tuning.tile_keys,
                                   ordered ? schedule.cohort : 1),
@@ -177,14 +198,19 @@ Float32Plan plan_float32(const Request& request, bool backward) {
 
 }  // namespace
 
-std::variant<ForwardPlan, DecodePlan, Float32Plan> plan_forward(const Request& request) {
+std::variant<ForwardPlan, DecodePlan, SmallPlan, Float32Plan> plan_forward(const Request& request) {
   if (request.dtype == DType::kFloat32) return plan_float32(request, /*backward=*/false);
   if (is_decoding(request)) return plan_decode(request);
+  if (is_small(request)) return plan_small(request, SmallPlan::kForwardBlocksPerSm);
   return plan_tiled_forward(request);
 }
 
-std::variant<BackwardPlan, Float32Plan> plan_backward(const Request& request) {
+std::variant<BackwardPlan, SmallPlan, Float32Plan> plan_backward(const Request& request) {
   if (request.dtype == DType::kFloat32) return plan_float32(request, /*backward=*/true);
+  // That kernel takes the softmax again, so it needs the promise that `lse` is not merged.
+  if (is_small(request) && request.has_lse_parts && !request.grad_lse) {
+    return plan_small(request, SmallPlan::kBackwardBlocksPerSm);
+  }
   return plan_tiled_backward(request);
 }
 

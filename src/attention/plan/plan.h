@@ -40,6 +40,19 @@ struct DecodePlan {
   std::size_t workspace_bytes;
 };
 
+// For either pass over many small windows with a bias: see small/scores.cuh.
+struct SmallPlan {
+  static constexpr int kSide = 64;  // The most queries, keys and columns.
+  static constexpr int kForwardBlocksPerSm = 4;
+  static constexpr int kBackwardBlocksPerSm = 2;
+
+  int splits;     // Blocks that share a head's batch.
+  MaskPlan mask;  // Empty, as it needs no summary.
+  MaskGradientPlan mask_gradient;
+  PackingPlan packing;
+  std::size_t workspace_bytes;
+};
+
 // The order in which an item of the backward pass visits its query tiles.
 enum class Walk : std::uint8_t {
   kByHead,  // One head after another, each from its first tile.
@@ -72,7 +85,7 @@ struct BackwardPlan {
 
   Region relayed_sums;  // In place of `q_sums`.
   Region delta;
-  Region shifts;  // Unless they are in the rows of grad_q: see backward/row_shifts.cuh.
+  Region shifts;  // Unless the call has `lse_parts`: see common/row_shift.cuh.
   MaskPlan mask;
   MaskGradientPlan mask_gradient;
   PackingPlan packing;
@@ -101,7 +114,7 @@ struct Float32Plan {
 };
 
 // The request's shape has no size of 0.
-std::variant<ForwardPlan, DecodePlan, Float32Plan> plan_forward(const Request& request);
-std::variant<BackwardPlan, Float32Plan> plan_backward(const Request& request);
+std::variant<ForwardPlan, DecodePlan, SmallPlan, Float32Plan> plan_forward(const Request& request);
+std::variant<BackwardPlan, SmallPlan, Float32Plan> plan_backward(const Request& request);
 
 }  // namespace tilewave::attention

@@ -25,6 +25,7 @@ struct Request {
   bool sinks = false;
   bool alibi = false;
   bool grad_lse = false;
+  bool has_lse_parts = false;
   bool has_summary = false;      // The caller brings the mask as its summary.
   std::size_t grad_q_bytes = 0;  // 0 unless the plan may use its memory.
 

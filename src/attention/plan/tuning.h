@@ -45,6 +45,7 @@ struct ForwardTuning {
   // Skips work at ragged edges: see forward/config.cuh. On an H100 that gains 4 to 11% just past a
   // tile's edge. It would cost the first tuning 3% at nanogpt-1k, and those with spans up to 6%.
   bool trims = false;
+  int bias_stages = 0;  // For tiles of an additive mask, if TMA can load them.
 
   // Such a kernel does not test whether the call has a cap, so it serves only those that do.
   constexpr bool always_caps() const {
@@ -57,15 +58,20 @@ inline constexpr auto kForwardTunings = std::to_array<ForwardTuning>({
     {.head_dim = 64, .q_in_registers = true},
     // A third warpgroup hides more of the softmax: d64-full-4k 543, against 469 with two.
     {.head_dim = 64, .warpgroups = 3, .ping_pong = true, .trims = true},
-    {.head_dim = 64, .features = kWithMasks},
-    {.head_dim = 64, .features = kWithMasks | kWithDropout},
+    // Ping-pong makes t5-bias 3% faster, and long causal rows under a boolean mask 3% slower.
+    {.head_dim = 64, .features = kWithMasks, .ping_pong = true, .bias_stages = 2},
+    {.head_dim = 64,
+     .features = kWithMasks | kWithDropout,
+     .q_in_registers = true,
+     .ping_pong = true,
+     .bias_stages = 2},
     {.head_dim = 64, .features = kWithSpans},
     {.head_dim = 64, .features = kWithSpans | kWithSoftcap},
     {.head_dim = 64, .features = kWithAll},
     {.head_dim = 96, .features = kWithMasks, .q_in_registers = true},
     // Ping-pong makes llama3-8b 0.6% slower, and Q in shared memory 0.8% more.
     {.head_dim = 128, .q_in_registers = true, .ping_pong = false, .trims = true},
-    {.head_dim = 128, .features = kWithMasks, .q_stages = 2},
+    {.head_dim = 128, .features = kWithMasks, .q_stages = 2, .bias_stages = 1},
     {.head_dim = 128, .features = kWithMasks | kWithDropout, .q_stages = 2},
     {.head_dim = 128, .features = kWithSpans, .q_in_registers = true, .ping_pong = false},
     {.head_dim = 128, .features = kWithSpans | kWithSoftcap, .q_in_registers = true},
@@ -120,9 +126,10 @@ struct BackwardTuning {
   // Beside 80 wide keys, or a pair's mailboxes, a second does not fit.
   int grad_out_stages = tile_keys == 80 || head_dim == 512 ? 1 : 2;
   bool k_in_registers = false;
-  bool v_in_registers = tile_queries == 128;  // Its one stage is then free for the next item's.
+  bool v_in_registers = tile_queries == 128;  // Its one stage is then free at once.
   // Hides unseen scores before the exponential, so that no branch lies between that and dS.
   bool cuts_first = false;
+  bool interleaves = false;  // See backward/wide.cu.
   DqMode dq_mode = DqMode::kSummed;
   RelayedKeys relayed_keys{};
 };
@@ -158,7 +165,8 @@ inline constexpr auto kBackwardTunings = std::to_array<BackwardTuning>({
     {.head_dim = 128, .features = kWithSpans | kWithSoftcap},
     {.head_dim = 128, .features = kWithAll},
     {.head_dim = 160, .tile_keys = 96},
-    {.head_dim = 192, .value_dim = 128, .tile_keys = 96, .k_stages = 2},
+    // Interleaving makes deepseek 11% faster. The other wide tunings have no room for it.
+    {.head_dim = 192, .value_dim = 128, .tile_keys = 96, .q_stages = 3, .interleaves = true},
     {.head_dim = 256},
     {.head_dim = 256, .features = kWithDeterminism},
     {.head_dim = 256, .features = kWithDeterminism | kWithMasks | kWithDropout, .tile_keys = 64},

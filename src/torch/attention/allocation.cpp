@@ -54,7 +54,7 @@ at::Tensor empty_lse(const at::Tensor& q) {
 
 at::Tensor empty_state(const Call& call) {
   const at::Tensor& q = call.q;
-  const bool has_parts = q.scalar_type() != at::kFloat;
+  const bool has_parts = has_lse_parts(call);
   if (!has_parts && call.dropout_p == 0) return {};
   c10::SymInt words = dropout_words(call);
   if (has_parts) words += q.sym_size(0) * q.sym_size(1) * q.sym_size(2);

@@ -134,6 +134,9 @@ struct Saved {
   at::Tensor state = {};
 };
 
+inline bool has_lse_parts(const Call& call) {
+  return at::isReducedFloatingType(call.q.scalar_type());
+}
 inline std::int64_t dropout_words(const Call& call) { return call.dropout_p != 0 ? 2 : 0; }
 
 // The gradients of the forward pass's results.

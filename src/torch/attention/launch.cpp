@@ -61,7 +61,8 @@ class AttentionLaunch : public Launch {
   std::uint64_t* lse_parts(const Call& call, const Saved& saved) {
     const std::int64_t first = dropout_words(call);
     if (!saved.state.defined() || saved.state.numel() <= first) return nullptr;
-    const auto* words = array<std::int64_t>("state", saved.state, {first + saved.lse.numel()});
+    const auto* words = array<std::int64_t>(
+        "state", saved.state, {first + c10::multiply_integers(call.q.sizes().slice(0, 3))});
     return reinterpret_cast<std::uint64_t*>(const_cast<std::int64_t*>(words)) + first;
   }
 

@@ -131,7 +131,21 @@ DeviceValues DeviceValues::of(const std::vector<at::Tensor>& tensors) {
   return values;
 }
 
+DeviceValues DeviceValues::first() const {
+  DeviceValues own = *this;
+  own.rest_.reset();
+  return own;
+}
+
+DeviceValues DeviceValues::followed_by(const DeviceValues& other) const {
+  if (!*this || !other) return {};
+  DeviceValues both = *this;
+  both.rest_ = std::make_shared<DeviceValues>(rest_ ? rest_->followed_by(other) : other);
+  return both;
+}
+
 DeviceValues DeviceValues::after_replay(LogCopies& fetched) const {
+  if (rest_) return first().after_replay(fetched).followed_by(rest_->after_replay(fetched));
   if (!log_) return *this;
   SharedCopies& copies = fetched[log_.get()];
   if (!copies) {
@@ -144,9 +158,16 @@ DeviceValues DeviceValues::after_replay(LogCopies& fetched) const {
   return values;
 }
 
-bool DeviceValues::have_arrived() const { return !copies_->arrival || copies_->arrival->query(); }
+bool DeviceValues::have_arrived() const {
+  return (!copies_->arrival || copies_->arrival->query()) && (!rest_ || rest_->have_arrived());
+}
 
 Integers DeviceValues::read() const {
+  if (rest_) {
+    Integers values = first().read();
+    std::ranges::move(rest_->read(), std::back_inserter(values));
+    return values;
+  }
   if (copies_->arrival) copies_->arrival->synchronize();
   Integers values;
   if (!log_starts_.empty()) {

@@ -37,6 +37,9 @@ class DeviceValues {
   // are on the CPU or one GPU.
   static DeviceValues of(const std::vector<at::Tensor>& tensors);
 
+  // These, and then the values of `other`. Empty if either is.
+  DeviceValues followed_by(const DeviceValues& other) const;
+
   explicit operator bool() const { return copies_ || log_; }
 
   // Values in a log must be fetched after a replay before they can be read. Calls that are given
@@ -49,9 +52,12 @@ class DeviceValues {
   Integers read() const;
 
  private:
+  DeviceValues first() const;  // Without `rest_`.
+
   std::shared_ptr<const HostCopies> copies_;
   std::shared_ptr<const GraphLog> log_;
   std::vector<std::int64_t> log_starts_;  // Of each tensor's values, and then their end.
+  std::shared_ptr<const DeviceValues> rest_;
 };
 
 }  // namespace tilewave::binding::meter

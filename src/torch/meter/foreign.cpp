@@ -52,7 +52,10 @@ bool BlockMaskPairs::is_wanted(const at::Tensor& q) const {
   return !count_ && DeviceValues::can_read(q.device());
 }
 
-void BlockMaskPairs::set(const at::Tensor& count) { count_ = keep_count(states_, count); }
+void BlockMaskPairs::set(const at::Tensor& count) {
+  count_ = DeviceValues::of({count});
+  keep_count(states_, count_);
+}
 
 void BlockMaskPairs::record(const std::vector<at::Tensor>& inputs, bool is_backward, bool is_masked,
                             bool skips_hidden) const {

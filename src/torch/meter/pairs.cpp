@@ -116,7 +116,9 @@ DeviceValues find_or_count(const at::Tensor& mask, const AttentionSizes& sizes,
                            const MaskStates& states) {
   if (DeviceValues count = find_count(states)) return count;
   if (!DeviceValues::can_read(mask.device())) return {};
-  return keep_count(states, count_anew(mask, sizes));
+  DeviceValues count = DeviceValues::of({count_anew(mask, sizes)});
+  keep_count(states, count);
+  return count;
 }
 
 }  // namespace
@@ -145,7 +147,7 @@ void depend_on_pairs(Entry& entry, Flops useful_per_pair, std::function<DeviceVa
   entry.dependence = {.values = std::move(count),
                       .work = [=, bound = entry.work, executed = entry.executed_per_pair](
                                   const Integers& values) -> std::optional<Work> {
-                        if (values[0][0] == kStaleCount) {
+                        if (is_stale(values)) {
                           share_by_contents(false);
                           return std::nullopt;
                         }

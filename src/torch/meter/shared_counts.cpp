@@ -9,7 +9,6 @@
 #include <cstddef>
 #include <deque>
 #include <mutex>
-#include <tuple>
 #include <utility>
 
 #include "common/state_lock.h"
@@ -21,15 +20,14 @@ namespace tilewave::binding::meter {
 namespace {
 
 constexpr std::size_t kMostMasks = 256;  // Compiled code has one for each layer's backward.
-constexpr int kMostCopies = 4;
+constexpr std::size_t kMostCopiedBytes = 64 << 20;
 
 std::atomic<bool> has_run_backward = false;
 std::atomic<bool> shares_by_contents = true;
 
 struct KnownCount {
   MaskState state;
-  DeviceValues values;
-  at::Tensor count;
+  DeviceValues count;
 };
 
 // The newest first. Never destroyed, since a thread may end after the static objects have.
@@ -48,7 +46,7 @@ at::Tensor copy_of_bytes(const std::vector<at::Tensor>& tensors, std::int64_t mo
     const at::Tensor own = unexpanded(tensor, tensor.dim());
     most_bytes -= own.numel() * own.element_size();
     if (most_bytes < 0 || own.device() != device) return {};
-    parts.push_back(own.contiguous().as_strided({own.numel()}, {1}).view(at::kByte));
+    parts.push_back(own.resolve_neg().contiguous().as_strided({own.numel()}, {1}).view(at::kByte));
   }
   return at::cat(parts);
 }
@@ -93,31 +91,32 @@ void MaskState::add_call(c10::Device device, const std::vector<std::int64_t>& nu
 DeviceValues MaskState::find() const {
   if (!torch::autograd::get_current_node() && has_run_backward.exchange(false)) forget_counts();
   if (!can_match_) return {};
-  at::Tensor earlier, count;
-  DeviceValues values;
+  at::Tensor earlier;
+  DeviceValues count;
   {
     const std::scoped_lock lock(state_mutex);
     const auto known =
         std::ranges::find_if(known_counts(), [&](const auto& each) { return is_same(each.state); });
     if (known == known_counts().end()) return {};
-    std::tie(earlier, count, values) =
-        std::tie(known->state.contents_, known->count, known->values);
+    earlier = known->state.contents_;
+    count = known->count;
   }
-  if (!contents_.defined() || contents_.is_same(earlier)) return values;
+  if (!contents_.defined() || contents_.is_same(earlier)) return count;
   const Unobserved unobserved;
-  if (contents_.is_cpu()) return contents_.equal(earlier) ? values : DeviceValues();
-  if (count.device() != contents_.device()) return {};
-  return DeviceValues::of({count.masked_fill(contents_.ne(earlier).any(), kStaleCount)});
+  if (contents_.is_cpu()) return contents_.equal(earlier) ? count : DeviceValues();
+  return count.followed_by(DeviceValues::of({contents_.ne(earlier).any().to(at::kInt)}));
 }
 
-void MaskState::keep(const DeviceValues& values, const at::Tensor& count) const {
-  if (!can_match_ || !values) return;
+void MaskState::keep(const DeviceValues& count) const {
+  if (!can_match_ || !count) return;
   const std::scoped_lock lock(state_mutex);
-  known_counts().emplace_front(*this, values, contents_.defined() ? count : at::Tensor());
+  known_counts().emplace_front(*this, count);
   if (known_counts().size() > kMostMasks) known_counts().pop_back();
-  int copies = 0;
-  std::erase_if(known_counts(),
-                [&](const auto& known) { return known.count.defined() && ++copies > kMostCopies; });
+  std::size_t bytes = 0;
+  std::erase_if(known_counts(), [&](const auto& known) {
+    const at::Tensor& copy = known.state.contents_;
+    return copy.defined() && std::exchange(bytes, bytes + copy.nbytes()) > kMostCopiedBytes;
+  });
 }
 
 bool MaskState::reads(const c10::StorageImpl* storage) const {
@@ -136,10 +135,8 @@ DeviceValues find_count(const MaskStates& states) {
   return {};
 }
 
-DeviceValues keep_count(const MaskStates& states, const at::Tensor& count) {
-  DeviceValues values = DeviceValues::of({count});
-  for (const MaskState& state : states) state.keep(values, count);
-  return values;
+void keep_count(const MaskStates& states, const DeviceValues& count) {
+  for (const MaskState& state : states) state.keep(count);
 }
 
 void share_by_contents(bool does) { shares_by_contents = does; }

@@ -2,9 +2,10 @@
 //
 // A tensor's version tells of most writes, but not of those through `data`, DLPack or a raw
 // pointer. So a count is kept with a copy of what its tensors held, and each call that would reuse
-// it compares the two on their device. A GPU's answer comes too late for a second count: that call
-// gets kStaleCount, and no later one shares. Most such writes come between forward passes, so all
-// is forgotten after a step, a backward pass, a collective on the tensor and a graph's replay.
+// it compares the two on their device. A GPU's answer comes too late for a second count: that
+// call's count is marked as stale, and no later one shares. Most such writes come between forward
+// passes, so all is forgotten after a step, a backward pass, a collective on the tensor and a
+// graph's replay.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -17,9 +18,10 @@
 
 namespace tilewave::binding::meter {
 
-inline constexpr std::int64_t kStaleCount = -1;
+// For the values of a count that has arrived.
+inline bool is_stale(const Integers& count) { return count.size() > 1 && count[1][0] != 0; }
 
-// A larger dense mask is counted at each call, which reads half as much as to compare it would.
+// A larger dense mask is counted at each call, since a comparison would read twice as much.
 inline constexpr std::int64_t kMostBytesToCompare = 16 << 20;
 
 // All that a count depends on.
@@ -40,8 +42,7 @@ class MaskState {
 
   // Empty if it has not been counted.
   DeviceValues find() const;
-  // Only a state with contents needs the `count` from which the values were copied.
-  void keep(const DeviceValues& values, const at::Tensor& count = {}) const;
+  void keep(const DeviceValues& count) const;
 
   bool reads(const c10::StorageImpl* storage) const;
 
@@ -62,9 +63,9 @@ class MaskState {
 using MaskStates = std::vector<MaskState>;
 
 DeviceValues find_count(const MaskStates& states);
-DeviceValues keep_count(const MaskStates& states, const at::Tensor& count);
+void keep_count(const MaskStates& states, const DeviceValues& count);
 
-// After a kStaleCount, states with contents match none, until the last meter has closed.
+// After a stale count, states with contents match none, until the last meter has closed.
 void share_by_contents(bool does);
 
 void forget_counts();

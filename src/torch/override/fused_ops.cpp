@@ -117,7 +117,7 @@ class FusedCall {
   }
 
   Stack forward() const {
-    const auto [out, lse, dropout_state] = attend();
+    const auto [out, lse, state] = attend();
     if (call_.mask.defined() && arguments_.flag("compute_log_sumexp")) {
       // PyTorch writes 0 for a row with no key: its backward would make NaN of minus infinity.
       lse.nan_to_num_(/*nan=*/std::numeric_limits<double>::quiet_NaN(),

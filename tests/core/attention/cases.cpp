@@ -131,6 +131,20 @@ Problems mask_shapes() {
                                 .mask = mask}));
     }
   }
+  // TMA loads tiles of these.
+  for (const Width width : {Width{kBFloat16, 64}, Width{kFloat16, 128}}) {
+    for (const Pattern pattern : {kBias, kBlocks, kLowest}) {
+      problems.push_back(width({.batch = 2,
+                                .heads = 2,
+                                .q_len = 150,
+                                .kv_len = 392,
+                                .causal = pattern == kBlocks,
+                                .mask = {{.dtype = width.dtype,
+                                          .dims = pattern == kBias ? "hqk" : "bqk",
+                                          .pattern = pattern}},
+                                .dropout = pattern == kLowest ? 0.25F : 0}));
+    }
+  }
   // Pairs of entries that are not aligned, and rows of the lowest float from a padding mask.
   problems.push_back({.q_len = 70,
                       .kv_len = 130,
@@ -243,6 +257,28 @@ Problems few_keys() {
   return problems;
 }
 
+// A block's heads are one, or more than it has stages.
+Problems small_windows() {
+  Problems problems;
+  for (const Width width : {Width{kBFloat16, 32}, Width{kFloat16, 64, 24}}) {
+    const bool odd = width.dtype == kFloat16;
+    problems.push_back(width({.batch = 400,
+                              .heads = 3,
+                              .kv_heads = 3,
+                              .q_len = 9,
+                              .kv_len = 7,
+                              .mask = {{.dtype = width.dtype, .dims = "hqk", .pattern = kBias}},
+                              .grad_mask = "hqk"}));
+    problems.push_back(width({.batch = 133,
+                              .q_len = odd ? 64 : 49,
+                              .kv_len = odd ? 37 : 64,
+                              .causal = odd,
+                              .mask = {{.dtype = kFloat32, .pattern = odd ? kHoles : kLowest}},
+                              .grad_mask = "bhqk"}));
+  }
+  return problems;
+}
+
 Problems dropout() {
   Problems problems;
   for (const Width width : kMainWidths) {
@@ -279,7 +315,8 @@ std::vector<CaseGroup> case_groups() {
                                 {"Decoding", decoding()},
                                 {"Determinism", determinism()},
                                 {"Dropout", dropout()},
-                                {"FewKeys", few_keys()}};
+                                {"FewKeys", few_keys()},
+                                {"SmallWindows", small_windows()}};
   std::ranges::move(extras_case_groups(), std::back_inserter(groups));
   return groups;
 }

@@ -27,6 +27,7 @@ Request request_of(const test::Problem& problem) {
                                        .head_dim = problem.head_dim,
                                        .value_dim = problem.value_dim},
                                       problem.dtype, options);
+  request.has_lse_parts = true;
   if (problem.mask) {
     const test::Sizes sizes = problem.sizes_along(problem.mask->dims);
     const auto size = [&](int dim) { return static_cast<int>(sizes.at(dim)); };
@@ -83,6 +84,14 @@ TEST(Cases, ReachEveryTuningInBothDtypes) {
   EXPECT_EQ(count_distinct<ForwardPlan>(plan_forward, kernel), 2 * kForwardTunings.size());
   EXPECT_EQ(count_distinct<DecodePlan>(plan_forward, kernel), 2 * kDecodeTunings.size());
   EXPECT_EQ(count_distinct<BackwardPlan>(plan_backward, kernel), 2 * kBackwardTunings.size());
+}
+
+TEST(Cases, ReachTheKernelsForSmallWindows) {
+  const auto path = [](const Request& request, const SmallPlan& plan) {
+    return std::tuple(request.dtype, request.shape.batch > 2 * plan.splits);
+  };
+  EXPECT_EQ(count_distinct<SmallPlan>(plan_forward, path), 2U * 2);
+  EXPECT_EQ(count_distinct<SmallPlan>(plan_backward, path), 2U * 2);
 }
 
 TEST(Cases, RelayWithAndWithoutAStagger) {

@@ -124,8 +124,9 @@ DeviceCall::DeviceCall(const Problem& problem, const Inputs& inputs, std::size_t
       kv_starts_(q_starts_.bytes()),
       dropout_source_(problem.seed_on_device ? sizeof(kOnDevice) : 0),
       dropout_state_(dropout_source_.bytes()),
-      forward_workspace_(workspace_offset + workspace_bytes(forward())),
-      backward_workspace_(workspace_offset + workspace_bytes(backward())) {
+      forward_workspace_(workspace_offset + workspace_bytes(forward(true))),
+      backward_workspace_(workspace_offset + std::max(workspace_bytes(backward(true)),
+                                                      workspace_bytes(backward(false)))) {
   if (problem.seed_on_device) {
     check(cudaMemcpy(dropout_source_.data(), kOnDevice.data(), sizeof(kOnDevice),
                      cudaMemcpyHostToDevice));
@@ -190,18 +191,19 @@ AttentionOptions DeviceCall::options() const {
   return options;
 }
 
-AttentionForward DeviceCall::forward() const {
+AttentionForward DeviceCall::forward(bool has_lse_parts) const {
   return {.q = q_.view(),
           .k = k_.view(),
           .v = v_.view(),
           .options = options(),
           .out = out_.view(),
           .lse = floats_of(lse_),
-          .dropout_state = static_cast<std::uint64_t*>(dropout_state_.data())};
+          .dropout_state = static_cast<std::uint64_t*>(dropout_state_.data()),
+          .lse_parts = has_lse_parts ? static_cast<std::uint64_t*>(lse_parts_.data()) : nullptr};
 }
 
-AttentionBackward DeviceCall::backward() const {
-  const AttentionForward first = forward();
+AttentionBackward DeviceCall::backward(bool has_lse_parts) const {
+  const AttentionForward first = forward(has_lse_parts);
   AttentionBackward call{.q = first.q,
                          .k = first.k,
                          .v = first.v,
@@ -213,7 +215,8 @@ AttentionBackward DeviceCall::backward() const {
                          .grad_k = grad_k_.view(),
                          .grad_v = grad_v_.view(),
                          .grad_sinks = floats_of(grad_sinks_),
-                         .grad_lse = floats_of(grad_lse_)};
+                         .grad_lse = floats_of(grad_lse_),
+                         .lse_parts = first.lse_parts};
   if (problem_.grad_mask) call.grad_mask = grad_mask_.view();
   if (first.dropout_state != nullptr) {
     call.options.dropout = {.probability = problem_.dropout,
@@ -228,12 +231,8 @@ void DeviceCall::launch(cudaStream_t stream, bool has_lse_parts) const {
     return {static_cast<std::byte*>(memory.data()) + workspace_offset_,
             memory.bytes() - workspace_offset_};
   };
-  AttentionForward first = forward();
-  AttentionBackward second = backward();
-  if (has_lse_parts)
-    second.lse_parts = first.lse_parts = static_cast<std::uint64_t*>(lse_parts_.data());
-  attention_forward(first, workspace(forward_workspace_), stream);
-  attention_backward(second, workspace(backward_workspace_), stream);
+  attention_forward(forward(has_lse_parts), workspace(forward_workspace_), stream);
+  attention_backward(backward(has_lse_parts), workspace(backward_workspace_), stream);
 }
 
 Results DeviceCall::take_results() const {

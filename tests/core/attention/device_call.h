@@ -69,8 +69,8 @@ class DeviceCall {
   void reset_results() const;
   TensorView mask_view(const MaskKind& kind) const;
   AttentionOptions options() const;
-  AttentionForward forward() const;
-  AttentionBackward backward() const;
+  AttentionForward forward(bool has_lse_parts) const;
+  AttentionBackward backward(bool has_lse_parts) const;
 
   Problem problem_;
   std::size_t workspace_offset_;

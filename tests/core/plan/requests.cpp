@@ -1,5 +1,6 @@
 #include "plan/requests.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 

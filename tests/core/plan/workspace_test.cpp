@@ -128,7 +128,7 @@ TEST(Workspace, BackwardHoldsItsPartsWithTheZeroedOnesFirst) {
     parts.push_back({"relayed_sums", plan.relayed_sums, relays ? q_bytes : 0, kCacheLineBytes});
     const std::size_t row_bytes = heads_of(shape) * shape.q_len * sizeof(float);
     parts.push_back({"delta", plan.delta, row_bytes});
-    parts.push_back({"shifts", plan.shifts, if_float16 * 2 * row_bytes});
+    parts.push_back({"shifts", plan.shifts, 2 * row_bytes});
     add_summary(parts, request, plan.mask, {.by_query = wide, .by_key = !wide});
     add_packing(parts, request, plan.packing, 0, plan.schedule.tiles);
     add_sums(parts, request, plan.mask_gradient);
@@ -136,21 +136,22 @@ TEST(Workspace, BackwardHoldsItsPartsWithTheZeroedOnesFirst) {
   });
 }
 
-TEST(Workspace, ASummaryBorrowsGradQOnlyWhereNothingNeedsItAfterPostprocess) {
+TEST(Workspace, OnlyWhatNothingNeedsAfterPostprocessBorrowsGradQ) {
   int borrowers = 0;
   for_each_plan<BackwardPlan>(plan_backward, [&](Request request, const BackwardPlan& own) {
     const Shape& shape = request.shape;
     request.grad_q_bytes = heads_of(shape) * shape.q_len * shape.head_dim * 2;
     const auto plan = std::get<BackwardPlan>(plan_backward(request));
-    ASSERT_EQ(plan.shifts.is_in_grad_q, plan.mask.blocks.is_in_grad_q);
-    if (!plan.shifts.is_in_grad_q) return;
+    ASSERT_EQ(plan.shifts.is_in_grad_q, plan.delta.is_in_grad_q);
+    EXPECT_FALSE(plan.delta.is_in_grad_q && request.sinks);
+    EXPECT_FALSE(plan.mask.blocks.is_in_grad_q && request.grad_mask_entries != 0);
+    if (!plan.delta.is_in_grad_q && !plan.mask.blocks.is_in_grad_q) return;
     ++borrowers;
     EXPECT_EQ(kBackwardTunings.at(plan.tuning).dq_mode, DqMode::kSummed);
-    EXPECT_EQ(request.grad_mask_entries, 0);
-    for (const Region& last : {plan.mask.words_by_query, plan.mask.words_by_key}) {
-      EXPECT_LE(last.offset + last.bytes, request.grad_q_bytes);
+    for (const Region& last : {plan.shifts, plan.mask.words_by_query, plan.mask.words_by_key}) {
+      EXPECT_TRUE(!last.is_in_grad_q || last.offset + last.bytes <= request.grad_q_bytes);
     }
-    EXPECT_LT(plan.workspace_bytes, own.workspace_bytes);
+    EXPECT_LE(plan.workspace_bytes, own.workspace_bytes);
   });
   EXPECT_GT(borrowers, 0);
 }

@@ -130,7 +130,8 @@ def test_huge_unequal_scores_send_each_gradient_to_one_key(base, form):
     assert_counted(base.device, 1, 1, copies=0 if call.is_sdpa else None)
 
 
-@every_kernel
+@every_half_dtype
+@pytest.mark.parametrize("head_dim", [64, 128, 160, 256, 512])
 @pytest.mark.parametrize("biased", [slice(0, 0), slice(0, 9), slice(200, 330)], ids=str)
 @pytest.mark.parametrize("scale", [0.3, -0.3])
 def test_huge_close_scores_have_weights_that_sum_to_one(dtype, head_dim, biased, scale):

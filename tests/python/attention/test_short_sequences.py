@@ -52,7 +52,6 @@ def test_relays_that_split_their_groups(head_dim, group):
 @every_half_dtype
 @every_path
 def test_huge_scores(dtype, head_dim, length):
-    """Their shifts wait in the very rows of grad_q that these kernels write."""
     q, k, v, grad_out = many_heads(head_dim, length, length, dtype).tensors()
     q.fill_(1000)
     k.fill_(1000)

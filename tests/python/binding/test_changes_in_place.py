@@ -131,10 +131,16 @@ def test_layers_keep_less_of_a_mask_than_pytorch_does():
         return kept
 
     q = Case(q_len=1000).tensors()[0].requires_grad_()
+    functions = (
+        tilewave.scaled_dot_product_attention,
+        torch.nn.functional.scaled_dot_product_attention,
+    )
     for shape in [(2, 1, 1000, 1000), (2, 1, 1, 1000), (1000, 1000)]:
         mask = scattered(shape)
-        pytorchs = kept_bytes(torch.nn.functional.scaled_dot_product_attention, mask)
-        assert kept_bytes(tilewave.scaled_dot_product_attention, mask) <= pytorchs
+        ours, pytorchs = (kept_bytes(each, mask) - kept_bytes(each, None) for each in functions)
+        assert ours <= pytorchs
+    # The two parts of each row's lse.
+    assert kept_bytes(functions[0], None) == q.nbytes + 8 * q.shape[:3].numel()
 
 
 def unfused_call(kind):

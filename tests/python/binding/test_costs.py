@@ -15,7 +15,6 @@ import tilewave
 from calls import forward_and_backward
 from cases import MANY_OPTIONS, MIXED, Case
 from checks import assert_counted, assert_served
-from inputs import HEAD_DIMS
 from masks import padding, random_mask, written_as
 from memory import peak_bytes
 from waits import Operators, no_waits, while_the_gpu_sleeps
@@ -27,7 +26,7 @@ def peak_of(call, function=None):
     return peak_bytes(partial(call.run, function))
 
 
-@pytest.mark.parametrize("head_dim", HEAD_DIMS)
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize("group", [1, 4, 8])
 @pytest.mark.parametrize("length", [197, 2200, 4096])
 def test_memory_peaks_no_higher_than_flash_attention_2(head_dim, group, length):

@@ -25,7 +25,7 @@ either_device = pytest.mark.parametrize(
     "base",
     [
         pytest.param(OptionCase(device="cpu", head_dim=16, lse=None), id="cpu"),
-        pytest.param(OptionCase(head_dim=272, lse=None), id="cuda", marks=pytest.mark.gpu),
+        pytest.param(OptionCase(head_dim=528, lse=None), id="cuda", marks=pytest.mark.gpu),
     ],
 )
 
@@ -228,7 +228,7 @@ def test_malformed_lengths_are_noticed_in_a_trace(base):
 @pytest.mark.parametrize("options", [{"causal": True}, {"softcap": 5.0, "dropout_p": 0.1}], ids=str)
 def test_compiled_call_does_not_wait_for_packed_lengths(options):
     run = partial(
-        OptionCase(head_dim=272, q_len=(50, 30), lse=None, **options).call().run, compiled()
+        OptionCase(head_dim=528, q_len=(50, 30), lse=None, **options).call().run, compiled()
     )
     run()
     with no_waits("cuda"):

@@ -107,7 +107,7 @@ def test_lower_right_bias_in_float32_is_served_only_by_the_direct_function(monke
 @pytest.mark.usefixtures("lenient")
 @pytest.mark.parametrize(
     ("dtype", "head_dim"),
-    [(torch.bfloat16, 512), (torch.float32, 192), (torch.float64, 64)],
+    [(torch.bfloat16, 576), (torch.float32, 192), (torch.float64, 64)],
     ids=str,
 )
 def test_lower_right_bias_that_the_kernels_cannot_take_is_pytorchs(dtype, head_dim):

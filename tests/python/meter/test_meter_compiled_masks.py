@@ -268,6 +268,21 @@ def test_flex_attention_in_a_compiled_model(device, setting, maker):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("lenient")
+def test_reduce_overhead_with_flex_attention():
+    q, seen = query("cuda", 128), some_mask("cuda", length=128)
+    block_mask = flex.create_block_mask(lambda b, h, i, j: seen[i, j], None, None, 128, 128)
+    model = torch.compile(
+        lambda q: flex.flex_attention(q, q, q, block_mask=block_mask).sum(), mode="reduce-overhead"
+    )
+    with FlopMeter() as meter:
+        for _ in range(4):
+            model(q)
+            meter.step()
+    assert (meter.total(), meter.to_dict()["total_bounds"]) == (4 * work_of(seen), {})
+
+
+@pytest.mark.gpu
 @either_setting
 def test_reduce_overhead_with_shared_masks(setting):
     model = torch.compile(lambda *arguments: attend(*arguments).sum(), mode="reduce-overhead")

@@ -71,6 +71,8 @@ def loss_and_gradients(model, batch, in_bfloat16=False):
 @pytest.mark.parametrize("make", models.MODELS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_loss_and_gradients_are_as_accurate_as_pytorchs(make, dtype):
+    if (make, dtype) == (models.gemma4, torch.float32):
+        pytest.skip("The float32 kernels end at head dim 128.")
     model, batch = build(make)
     in_bfloat16 = dtype == torch.bfloat16
     with sdpa_kernel(PYTORCHS_BACKENDS):

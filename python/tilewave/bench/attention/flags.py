@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Time attention, forward and backward, beside cuDNN, FlashAttention-2 and, if it can be "
         "imported, FlashAttention-3; or with masks, dropout, float32 and decoding, beside "
         "PyTorch's default and FlexAttention; or with packed sequences, a window, a soft cap and "
-        "sinks. Needs a Hopper GPU."
+        "sinks; or with unusual head dims, biases and logits. Needs a Hopper GPU."
     )
     plain, features = list(standard_workloads()), list(feature_workloads())
     unusual = list(unusual_workloads())
@@ -38,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=plain + features + unusual,
         metavar="NAME",
-        help=f"any of --features, of --unusual, or of the default workloads: {', '.join(plain)}",
+        help="the workloads to time: any that --features or --unusual lists, or of the default: "
+        + ", ".join(plain),
     )
     for flag, meaning in {
         "--features": f"time these workloads: {', '.join(features)}",

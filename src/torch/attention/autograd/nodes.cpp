@@ -168,7 +168,9 @@ struct Attention : torch::autograd::Function<Attention<kEngine>> {
     const Saved seeded = *saved;
     *saved =
         transforms->call_below_autograd([&] { return forward_op(kEngine, call, seeded.state); });
-    save_record(context, call, kEngine == Engine::kKernels ? *saved : seeded);
+    Saved kept = kEngine == Engine::kKernels ? *saved : seeded;
+    if (has_lse_parts(call) && !call.sinks.defined()) kept.lse.reset();
+    save_record(context, call, kept);
     context->set_materialize_grads(call.differentiable_lse);
     variable_list outputs{saved->out};
     if (call.differentiable_lse) outputs.push_back(saved->lse);

@@ -1,6 +1,6 @@
 #include "attention/autograd/second_derivative.h"
 
-#include <ATen/ops/full_like.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
@@ -25,11 +25,13 @@ at::Tensor kept_weights(const Call& call, const Saved& saved) {
   const at::Tensor q = at::zeros_like(call.q);
   const at::Tensor k = at::zeros_like(call.k);
   const at::Tensor v = at::ones_like(call.v);
+  const at::TensorOptions floats = q.options().dtype(at::kFloat);
   const at::Tensor bias =
-      at::zeros({}, saved.lse.options()).expand({q.size(0), q.size(1), q.size(2), k.size(2)});
-  const Saved uniform{.out = at::zeros_like(saved.out),
-                      .lse = at::full_like(saved.lse, std::log(static_cast<double>(k.size(2)))),
-                      .state = saved.state};
+      at::zeros({}, floats).expand({q.size(0), q.size(1), q.size(2), k.size(2)});
+  const Saved uniform{
+      .out = at::zeros_like(saved.out),
+      .lse = at::full(q.sizes().slice(0, 3), std::log(static_cast<double>(k.size(2))), floats),
+      .state = saved.state.slice(0, 0, dropout_words(call))};
   const Call probe{q, k, v, bias, call.dropout_p, /*causal=*/false, call.scale};
   return backward_op(Engine::kKernels, probe, uniform, {at::ones_like(saved.out)},
                      /*mask_needs_grad=*/true)
