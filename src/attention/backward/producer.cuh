@@ -39,7 +39,7 @@ class LaneValues {
       if constexpr (!C::kHasAllKeys) shared.delta[stage][first + (32 * i)] = delta_[i];
       flags |= shifts_[i].has_parts() ? Step::kShifted : 0;
     }
-    if (__any_sync(kAllLanes, flags) == 0) return 0;
+    if (__any_sync(kAllLanes, static_cast<int>(flags)) == 0) return 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       shared.largest[stage][first + (32 * i)] = shifts_[i].shift();

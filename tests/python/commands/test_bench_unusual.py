@@ -64,4 +64,4 @@ def test_each_call_is_compared_with_the_best_backend(monkeypatch, capsys):
         assert row["best_peer"]["forward"] == "efficient"
         assert row["over_best_peer"]["forward"] == pytest.approx(2)
         assert row["speed_up_over_default"]["tilewave"]["forward"] == pytest.approx(5)
-    assert "vae, cuDNN: refused: No available kernel" in tables
+    assert "vae (unusual), cuDNN: refused: No available kernel" in tables
