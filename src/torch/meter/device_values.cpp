@@ -102,7 +102,8 @@ DeviceValues DeviceValues::of(const std::vector<at::Tensor>& tensors) {
   for (const at::Tensor& tensor : tensors) {
     starts.push_back(starts.back() + (tensor.defined() ? tensor.numel() : 0));
     if (!tensor.defined()) continue;
-    const bool has_integers = tensor.scalar_type() == at::kInt || tensor.scalar_type() == at::kLong;
+    const at::ScalarType dtype = tensor.scalar_type();
+    const bool has_integers = dtype == at::kBool || dtype == at::kInt || dtype == at::kLong;
     if (!has_integers || !(tensor.is_cpu() || tensor.is_cuda())) return {};
     if (tensor.is_cuda()) gpu = tensor.device();
   }
@@ -180,6 +181,8 @@ Integers DeviceValues::read() const {
   for (const at::Tensor& copy : copies_->tensors) {
     if (!copy.defined()) {
       values.emplace_back();
+    } else if (copy.scalar_type() == at::kBool) {
+      values.push_back(elements_of<bool>(copy));
     } else if (copy.scalar_type() == at::kInt) {
       values.push_back(elements_of<std::int32_t>(copy));
     } else {

@@ -28,7 +28,8 @@ void name_masks(std::vector<std::int64_t> order, const std::vector<std::string>&
     // The first serves even if the inputs have no versions, as in inference mode.
     masks[index].push_back(MaskState({}, {++serial}));
     if (expressions[index].empty() || thread_marks().refilling > 0) continue;
-    masks[index].push_back(MaskState::of_contents(inputs.at(index), {}, expressions[index]));
+    masks[index].push_back(
+        MaskState::of_contents(inputs.at(index), {}, expressions[index]).frozen());
   }
   mask_names = {.masks = std::move(masks), .order = std::move(order)};
 }

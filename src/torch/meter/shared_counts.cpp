@@ -36,8 +36,9 @@ std::deque<KnownCount>& known_counts() {
   return *known;
 }
 
-// Undefined if there are too many, or if they do not lie in one device's memory.
-at::Tensor copy_of_bytes(const std::vector<at::Tensor>& tensors, std::int64_t most_bytes) {
+// A view if one will do. Undefined if there are too many, or if they do not lie in one device's
+// memory.
+at::Tensor bytes_of(const std::vector<at::Tensor>& tensors, std::int64_t most_bytes) {
   const c10::Device device = tensors[0].device();
   if (!DeviceValues::can_read(device) || at::areAnyTensorSubclassLike(tensors)) return {};
   const Unobserved unobserved;
@@ -48,7 +49,15 @@ at::Tensor copy_of_bytes(const std::vector<at::Tensor>& tensors, std::int64_t mo
     if (most_bytes < 0 || own.device() != device) return {};
     parts.push_back(own.resolve_neg().contiguous().as_strided({own.numel()}, {1}).view(at::kByte));
   }
-  return at::cat(parts);
+  return parts.size() == 1 ? parts[0] : at::cat(parts);
+}
+
+// In words, the flags take an eighth of the memory traffic.
+at::Tensor any_difference(const at::Tensor& bytes, const at::Tensor& copy) {
+  const bool has_words = bytes.numel() % 8 == 0 && bytes.storage_offset() % 8 == 0 &&
+                         reinterpret_cast<std::uintptr_t>(bytes.const_data_ptr()) % 8 == 0;
+  const at::ScalarType unit = has_words ? at::kLong : at::kByte;
+  return bytes.view(unit).ne(copy.view(unit)).any();
 }
 
 }  // namespace
@@ -58,8 +67,8 @@ MaskState MaskState::of_contents(const std::vector<at::Tensor>& tensors,
                                  std::int64_t most_bytes) {
   MaskState state(tensors, std::move(numbers), std::move(text));
   if (!state.can_match_ || tensors.empty()) return state;
-  if (shares_by_contents) state.contents_ = copy_of_bytes(tensors, most_bytes);
-  state.can_match_ = state.contents_.defined();
+  if (shares_by_contents) state.contents_ = bytes_of(tensors, most_bytes);
+  state.can_match_ = state.is_live_ = state.contents_.defined();
   // Another stream might compare the copy before it is written.
   if (tensors[0].is_cuda()) state.numbers_.push_back(current_stream(tensors[0].device()).id());
   return state;
@@ -79,6 +88,13 @@ MaskState::MaskState(const std::vector<at::Tensor>& tensors, std::vector<std::in
   }
   // A graph must count for itself, at each replay.
   if (!tensors.empty()) numbers_.push_back(is_capturing(tensors[0].device()) ? 1 : 0);
+}
+
+MaskState MaskState::frozen() const {
+  MaskState state = *this;
+  const Unobserved unobserved;
+  if (std::exchange(state.is_live_, false)) state.contents_ = contents_.clone();
+  return state;
 }
 
 void MaskState::add_call(c10::Device device, const std::vector<std::int64_t>& numbers,
@@ -104,13 +120,14 @@ DeviceValues MaskState::find() const {
   if (!contents_.defined() || contents_.is_same(earlier)) return count;
   const Unobserved unobserved;
   if (contents_.is_cpu()) return contents_.equal(earlier) ? count : DeviceValues();
-  return count.followed_by(DeviceValues::of({contents_.ne(earlier).any().to(at::kInt)}));
+  return count.followed_by(DeviceValues::of({any_difference(contents_, earlier)}));
 }
 
 void MaskState::keep(const DeviceValues& count) const {
   if (!can_match_ || !count) return;
+  MaskState state = frozen();
   const std::scoped_lock lock(state_mutex);
-  known_counts().emplace_front(*this, count);
+  known_counts().emplace_front(std::move(state), count);
   if (known_counts().size() > kMostMasks) known_counts().pop_back();
   std::size_t bytes = 0;
   std::erase_if(known_counts(), [&](const auto& known) {

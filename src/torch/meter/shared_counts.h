@@ -21,20 +21,23 @@ namespace tilewave::binding::meter {
 // For the values of a count that has arrived.
 inline bool is_stale(const Integers& count) { return count.size() > 1 && count[1][0] != 0; }
 
-// A larger dense mask is counted at each call, since a comparison would read twice as much.
+// A larger dense mask is counted at each call, which spares the memory of its copy.
 inline constexpr std::int64_t kMostBytesToCompare = 16 << 20;
 
 // All that a count depends on.
 class MaskState {
  public:
-  // With a copy of what the tensors hold. If that would pass `most_bytes`, it matches no state.
+  // With what the tensors hold. If that passes `most_bytes`, it matches no state.
   static MaskState of_contents(const std::vector<at::Tensor>& tensors,
                                std::vector<std::int64_t> numbers, std::string text = {},
                                std::int64_t most_bytes = kMostBytesToCompare);
 
-  // Without one, for tensors that a call has saved for its backward pass.
+  // Without that, for tensors that a call has saved for its backward pass.
   MaskState(const std::vector<at::Tensor>& tensors, std::vector<std::int64_t> numbers,
             std::string text = {});
+
+  // The same with a copy of its contents, which later writes leave alone.
+  MaskState frozen() const;
 
   // For a state that was taken before the call, and perhaps before a capture began.
   void add_call(c10::Device device, const std::vector<std::int64_t>& numbers,
@@ -56,6 +59,7 @@ class MaskState {
   std::vector<std::int64_t> numbers_;
   std::string text_;
   at::Tensor contents_;
+  bool is_live_ = false;  // `contents_` may be a view of the mask.
   bool can_match_ = true;
 };
 

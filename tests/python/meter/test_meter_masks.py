@@ -200,6 +200,16 @@ def test_a_write_that_changes_no_version_is_noticed(device, is_compiled, way):
 
 
 @either_device
+@pytest.mark.parametrize(("length", "offset"), [(63, 0), (64, 1), (64, 8)])
+def test_such_a_write_is_noticed_in_a_mask_of_any_size_and_alignment(device, length, offset):
+    masks = [torch.rand(length, length, device=device) < share for share in (0.3, 0.5, 0.8)]
+    mask = masks[0].new_zeros(offset + length**2)[offset:].view(length, length)
+    attend = partial(sdpa, *inputs(length, length, device, needs_grad=False), mask)
+    with tilewave.enable():
+        check_unseen_writes(attend, lambda index: mask.data.copy_(masks[index]), masks, device)
+
+
+@either_device
 def test_such_a_write_to_what_flex_attention_captured_is_noticed(device):
     ids, masks = zip(*(documents(128, mean, device) for mean in (10, 30, 60)), strict=True)
     captured, tensors = ids[0].clone(), inputs(128, 128, device, needs_grad=False)
