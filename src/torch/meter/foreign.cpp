@@ -15,9 +15,6 @@
 namespace tilewave::binding::meter {
 namespace {
 
-// To count a block mask costs far more than to compare its tensors.
-constexpr std::int64_t kMostBlockMaskBytes = 256 << 20;
-
 std::string_view lasting(const std::string& name) {
   static auto* const names = new std::unordered_set<std::string>;
   const std::scoped_lock lock(state_mutex);
@@ -43,7 +40,7 @@ BlockMaskPairs::BlockMaskPairs(const std::vector<at::Tensor>& tensors, std::stri
                                const at::Tensor& q, bool is_backward) {
   if (!is_backward) states_ = take_named_mask(q.device(), {}, text);
   if (!tensors.empty()) {
-    states_.push_back(MaskState::of_contents(tensors, {}, std::move(text), kMostBlockMaskBytes));
+    states_.push_back(MaskState::of_contents(tensors, {}, std::move(text)));
   }
   count_ = find_count(states_);
 }

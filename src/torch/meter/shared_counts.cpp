@@ -20,7 +20,7 @@ namespace tilewave::binding::meter {
 namespace {
 
 constexpr std::size_t kMostMasks = 256;  // Compiled code has one for each layer's backward.
-constexpr std::size_t kMostCopiedBytes = 64 << 20;
+constexpr std::size_t kMostCopiedBytes = 256 << 20;  // Of all masks together.
 
 std::atomic<bool> has_run_backward = false;
 std::atomic<bool> shares_by_contents = true;
@@ -38,15 +38,16 @@ std::deque<KnownCount>& known_counts() {
 
 // A view if one will do. Undefined if there are too many, or if they do not lie in one device's
 // memory.
-at::Tensor bytes_of(const std::vector<at::Tensor>& tensors, std::int64_t most_bytes) {
+at::Tensor bytes_of(const std::vector<at::Tensor>& tensors) {
   const c10::Device device = tensors[0].device();
   if (!DeviceValues::can_read(device) || at::areAnyTensorSubclassLike(tensors)) return {};
   const Unobserved unobserved;
   std::vector<at::Tensor> parts;
+  std::size_t bytes = 0;
   for (const at::Tensor& tensor : tensors) {
     const at::Tensor own = unexpanded(tensor, tensor.dim());
-    most_bytes -= own.numel() * own.element_size();
-    if (most_bytes < 0 || own.device() != device) return {};
+    bytes += own.nbytes();
+    if (bytes > kMostCopiedBytes || own.device() != device) return {};
     parts.push_back(own.resolve_neg().contiguous().as_strided({own.numel()}, {1}).view(at::kByte));
   }
   return parts.size() == 1 ? parts[0] : at::cat(parts);
@@ -63,11 +64,10 @@ at::Tensor any_difference(const at::Tensor& bytes, const at::Tensor& copy) {
 }  // namespace
 
 MaskState MaskState::of_contents(const std::vector<at::Tensor>& tensors,
-                                 std::vector<std::int64_t> numbers, std::string text,
-                                 std::int64_t most_bytes) {
+                                 std::vector<std::int64_t> numbers, std::string text) {
   MaskState state(tensors, std::move(numbers), std::move(text));
   if (!state.can_match_ || tensors.empty()) return state;
-  if (shares_by_contents) state.contents_ = bytes_of(tensors, most_bytes);
+  if (shares_by_contents) state.contents_ = bytes_of(tensors);
   state.can_match_ = state.is_live_ = state.contents_.defined();
   // Another stream might compare the copy before it is written.
   if (tensors[0].is_cuda()) state.numbers_.push_back(current_stream(tensors[0].device()).id());
@@ -132,7 +132,9 @@ void MaskState::keep(const DeviceValues& count) const {
   std::size_t bytes = 0;
   std::erase_if(known_counts(), [&](const auto& known) {
     const at::Tensor& copy = known.state.contents_;
-    return copy.defined() && std::exchange(bytes, bytes + copy.nbytes()) > kMostCopiedBytes;
+    if (!copy.defined()) return false;
+    bytes += copy.nbytes();
+    return bytes > kMostCopiedBytes;
   });
 }
 

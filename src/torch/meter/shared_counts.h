@@ -21,16 +21,12 @@ namespace tilewave::binding::meter {
 // For the values of a count that has arrived.
 inline bool is_stale(const Integers& count) { return count.size() > 1 && count[1][0] != 0; }
 
-// A larger dense mask is counted at each call, which spares the memory of its copy.
-inline constexpr std::int64_t kMostBytesToCompare = 16 << 20;
-
 // All that a count depends on.
 class MaskState {
  public:
-  // With what the tensors hold. If that passes `most_bytes`, it matches no state.
+  // With what the tensors hold. If that is too much to keep a copy of, it matches no state.
   static MaskState of_contents(const std::vector<at::Tensor>& tensors,
-                               std::vector<std::int64_t> numbers, std::string text = {},
-                               std::int64_t most_bytes = kMostBytesToCompare);
+                               std::vector<std::int64_t> numbers, std::string text = {});
 
   // Without that, for tensors that a call has saved for its backward pass.
   MaskState(const std::vector<at::Tensor>& tensors, std::vector<std::int64_t> numbers,

@@ -221,15 +221,21 @@ def test_such_a_write_to_what_flex_attention_captured_is_noticed(device):
     check_unseen_writes(attend, lambda index: captured.data.copy_(ids[index]), masks, device)
 
 
-@either_device
-def test_a_mask_too_large_to_compare_is_counted_at_each_call(device):
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    q, mask = (torch.zeros(1, 1, 3000, n, device=device, dtype=dtype) for n in (8, 3000))
-    with FlopMeter() as meter:
-        sdpa(q, q, q, mask)
+@pytest.mark.parametrize(("length", "counts"), [(3000, 2), (8200, 2 * 3)])
+def test_only_a_mask_too_large_to_copy_is_counted_at_each_call(length, counts):
+    """The larger is past 256 MiB, and each of its counts has two parts."""
+    q, mask = (torch.zeros(1, 1, length, n) for n in (8, length))
+
+    def attend():
+        for _ in range(2):
+            sdpa(q, q, q, mask)
         mask.data[..., 1000:] = -torch.inf
         sdpa(q, q, q, mask)
-    assert (meter.total(), meter.to_dict()["total_bounds"]) == (4 * 8 * 3000 * 4000, {})
+
+    with FlopMeter() as meter:
+        assert times_counted(attend) == counts
+    assert meter.total() == 4 * 8 * length * (2 * length + 1000)
+    assert not meter.to_dict()["total_bounds"]
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
