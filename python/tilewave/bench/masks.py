@@ -11,8 +11,13 @@ Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 _DOCUMENT_ENDS_PERCENT = (5, 17, 20, 45, 52, 70, 93, 100)
 
 
+def row_lengths(batch: int, length: int) -> Tensor:
+    """The tokens in each row of a padded batch: from a quarter of its length to all."""
+    return torch.linspace(length / 4, length, batch).int()
+
+
 def _causal_and_padding(batch: int, length: int, device: torch.device) -> Rule:
-    lengths = torch.linspace(length / 4, length, batch).int().to(device)
+    lengths = row_lengths(batch, length).to(device)
     return lambda entry, _head, query, key: (key <= query) & (key < lengths[entry])
 
 

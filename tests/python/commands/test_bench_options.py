@@ -23,9 +23,10 @@ def test_the_flag_alone_times_no_plain_workload():
 
 
 def test_packed_workloads_are_as_documented():
-    (mixed,), (skewed,), *_ = options.comparisons()
+    (mixed,), (skewed,), (unpadded,), *_ = options.comparisons()
     assert (len(mixed.lengths), min(mixed.lengths), max(mixed.lengths)) == (13, 64, 4096)
     assert mixed.q_len == sum(mixed.lengths) == skewed.q_len == sum(skewed.lengths) == 16384
+    assert (len(unpadded.lengths), min(unpadded.lengths), max(unpadded.lengths)) == (8, 512, 2048)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +120,7 @@ def test_what_was_measured_before_a_fault_is_reported(monkeypatch, capsys):
     monkeypatch.setattr(options, "TILEWAVE_OPTIONS", replace(OURS, bind=bind))
     rows, _ = run_command(capsys, 1)
     statuses = [row["results"]["tilewave"]["status"] for row in rows.values()]
-    assert statuses == ["ok"] * 4 + ["fault"] * 8
+    assert statuses == ["ok"] * 5 + ["fault"] * 8
 
 
 @pytest.mark.gpu

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from tilewave.bench.contenders import TILEWAVE_OPTIONS, TILEWAVE_VARLEN, Contender
-from tilewave.bench.workloads import Workload
+from tilewave.bench.masks import row_lengths
+from tilewave.bench.workloads import Workload, feature_workloads
 
 # One workload, or a baseline and the same call with one more option.
 Comparison = tuple[Workload, ...]
@@ -31,8 +32,13 @@ def _causal(name: str, tokens: int, **changes: Any) -> Workload:
     return Workload(name=name, batch=1, q_len=tokens, kv_len=tokens, causal=True, **shape)
 
 
-def _packed(name: str, lengths: tuple[int, ...]) -> Comparison:
-    return (_causal(name, sum(lengths), lengths=lengths),)
+def _packed(name: str, lengths: tuple[int, ...], **changes: Any) -> Comparison:
+    return (_causal(name, sum(lengths), lengths=lengths, **changes),)
+
+
+def _padding_free(padded: Workload) -> Comparison:
+    lengths = tuple(row_lengths(padded.batch, padded.q_len).tolist())
+    return _packed("padding-free", lengths, heads=padded.heads, kv_heads=padded.kv_heads)
 
 
 def _adding(baseline: Workload, name: str, **option: Any) -> Comparison:
@@ -46,6 +52,7 @@ def comparisons() -> list[Comparison]:
     return [
         _packed("packed-mixed", mixed_lengths(16384, 64, 4096)),
         _packed("packed-skewed", (4096, *[64] * 192)),
+        _padding_free(feature_workloads()["padded-mask"]),
         _adding(_causal("causal-16k", 16384), "window-1024", window=1024),
         _adding(_causal("causal-8k-d128", 8192), "softcap-d128", softcap=_SOFTCAP),
         _adding(gemma_2, "softcap-d256", softcap=_SOFTCAP),
