@@ -96,8 +96,7 @@ def enable() -> _Setting:
     It takes effect at once and for all threads. `with tilewave.enable():` restores the previous
     setting when the block ends, and `@tilewave.enable()` makes each call of a function such a
     block. Of blocks that overlap in several threads, the newest one still open applies. A forward
-    that tilewave served gets tilewave's backward even after its block. Fused AdamW on 16-bit state
-    is served too.
+    that tilewave served gets tilewave's backward even after its block. Fused AdamW is served too.
 
     In a build without the kernels every call is handed back, and the first `enable()` warns of it.
     """

@@ -42,7 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
     """The parsed arguments have the chosen command's `run`."""
     parser = _Parser(
         prog="tilewave",
-        description="Attention, overlapped GEMMs and a FLOP meter for PyTorch on Hopper GPUs.",
+        description="Attention, fused layers, overlapped GEMMs and a FLOP meter for Hopper GPUs.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", required=True)

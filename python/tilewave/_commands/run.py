@@ -21,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Make `parser` that of `tilewave run`."""
     parser.usage = "%(prog)s [-h] [--meter] [--profile] (SCRIPT | -m MODULE) [ARGS ...]"
     parser.description = (
-        "Run a Python script with tilewave enabled, in the processes that it starts too, and print "
-        "a line about their attention calls at exit."
+        "Run a Python script with tilewave's attention and fused layers, in the processes that it "
+        "starts too, and print what tilewave served at exit."
     )
     parser.add_argument(
         "--meter",

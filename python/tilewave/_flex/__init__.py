@@ -1,1 +1,1 @@
-"""FlexAttention under `enable()`. docs/flex.md explains how calls get here."""
+"""FlexAttention under `enable()`. docs/architecture.md explains how calls get here."""

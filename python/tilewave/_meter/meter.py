@@ -78,7 +78,8 @@ class FlopMeter:
                 meter.step()
         print(meter.report())
 
-    It changes no result and no kernel. Meters can nest, and one that is entered again goes on
+    Without `model` it changes no kernel. With one, `fuse` runs whole MLPs and LoRA module by
+    module, so that each has its count. Meters can nest, and one that is entered again goes on
     counting.
 
     Args:
