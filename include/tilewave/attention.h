@@ -141,9 +141,11 @@ struct AttentionBackward {
   bool borrows_grad_q = false;
 
   // Optional: as a 16-bit forward pass left them. They stand in for `lse`, which may then be null
-  // unless `grad_sinks` is wanted, so leave them out if `lse` is merged. Without them, rows whose
-  // `lse` passes 4,096 (512 in kFloat16) in magnitude are summed again, which is far slower.
+  // unless `grad_sinks` is wanted. Without them, rows whose `lse` passes 4,096 (512 in kFloat16)
+  // in magnitude are summed again, which is far slower.
   const std::uint64_t* lse_parts = nullptr;
+  // Set this if `lse` may be merged. It is then needed, and parts count only if they add up to it.
+  bool checks_lse_parts = false;
 };
 
 // Whether there are kernels for this head_dim or value_dim: a multiple of 8, from 8 to 512, or to
@@ -155,8 +157,8 @@ void summarise_mask(const TensorView& mask, const MaskSummary& summary, cudaStre
 void expand_mask(const MaskSummary& summary, const TensorView& mask, cudaStream_t stream);
 
 // The workspace that a call needs. It depends on the options and on sizes, strides and dtypes,
-// never on addresses, and asks nothing of the device. Only the inputs, with `lse_parts`,
-// and `grad_mask` need to be set, and with `borrows_grad_q`, also `grad_q`.
+// never on addresses, and asks nothing of the device. Only the inputs, with `lse_parts` and
+// `checks_lse_parts`, and `grad_mask` need to be set, and with `borrows_grad_q`, also `grad_q`.
 std::size_t workspace_bytes(const AttentionForward& call);
 std::size_t workspace_bytes(const AttentionBackward& call);
 

@@ -38,6 +38,7 @@ set(attention_sources
   override/adamw.cpp
   override/backend_restriction.cpp
   override/fused_ops.cpp
+  override/lse_room.cpp
   override/overrides.cpp
   override/switch.cpp
   override/varlen_ops.cpp)

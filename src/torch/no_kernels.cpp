@@ -30,12 +30,12 @@ Problem why_kernels_refuse(const Call& /*call*/) { return kNoKernels; }
 
 Problem why_gemm_refuses(const at::Tensor& /*a*/) { return kNoKernels; }
 
-void launch_forward(const Call& /*operands*/, const Saved& /*results*/) {
+void launch_forward(const Call& /*operands*/, const Saved& /*results*/, std::uint64_t* /*room*/) {
   refuse_launch("attention");
 }
 
 void launch_backward(const Call& /*operands*/, const Saved& /*saved*/, const Upstream& /*upstream*/,
-                     const Inputs& /*results*/) {
+                     const Inputs& /*results*/, const std::uint64_t* /*room*/) {
   refuse_launch("attention");
 }
 

@@ -1,7 +1,7 @@
 """FlexAttention's two passes, on the kernels. Its log-sum-exp is in base 2.
 
-A mask's summary lives as long as the log-sum-exp does. A backward pass that finds none, as after
-PyTorch's forward pass or an offload, evaluates the mask again.
+A mask's summary and the kernels' state live as long as the log-sum-exp does. A backward pass that
+finds neither, as after PyTorch's forward pass or an offload, evaluates the mask again.
 """
 
 import math
@@ -15,7 +15,9 @@ from tilewave._internals.flex import inductor_has_cuda_graphs
 from tilewave._library import ops
 
 _LN_2 = math.log(2)
-_summaries: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
+_kept: WeakKeyDictionary[torch.UntypedStorage, tuple[Tensor | None, Tensor | None]] = (
+    WeakKeyDictionary()
+)
 
 
 def _arguments(
@@ -30,10 +32,10 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, mask: BlockMask | None, scale: float, cap: float
 ) -> tuple[Tensor, Tensor]:
     summary = None if mask is None else mask.summary(q, k)
-    out, lse, _ = ops.attention.default(*_arguments(q, k, v, summary, scale, cap))
+    out, lse, state = ops.attention.default(*_arguments(q, k, v, summary, scale, cap))
     # Nothing but outputs may stay in the memory pool of Inductor's graphs.
-    if summary is not None and not inductor_has_cuda_graphs(q.device):
-        _summaries[lse.untyped_storage()] = summary
+    if not inductor_has_cuda_graphs(q.device):
+        _kept[lse.untyped_storage()] = summary, state
     return out, lse.div_(_LN_2)
 
 
@@ -49,15 +51,15 @@ def backward(
     scale: float,
     cap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    summary = None if mask is None else _summaries.pop(lse.untyped_storage(), None)
+    summary, state = _kept.get(lse.untyped_storage(), (None, None))
     if mask is not None and summary is None:
         summary = mask.summary(q, k)
     grad_q, grad_k, grad_v, _, _ = ops.attention_backward.default(
         torch.zeros_like(out) if grad_out is None else grad_out,
         None if grad_lse is None else grad_lse / _LN_2,
         out,
-        lse * _LN_2,
-        None,
+        lse * _LN_2 if state is None else None,
+        state,
         False,
         *_arguments(q, k, v, summary, scale, cap),
     )

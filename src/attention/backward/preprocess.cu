@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "attention/backward/checked_parts.cuh"
 #include "attention/backward/score_squares.cuh"
 #include "attention/backward/silent_strips.cuh"
 #include "attention/common/dispatch.cuh"
@@ -28,7 +29,8 @@ struct Params {
   const float* lse;
   float* delta;  // Null if the main kernel computes it.
   RowShift* shifts;
-  bool has_shifts;  // Then `lse` may be null.
+  bool has_shifts;        // Then `lse` may be null.
+  const RowShift* parts;  // The call's, which may be null.
   ScoreSquares<T> squares;
   int strips;
   float4* zeros;
@@ -96,9 +98,10 @@ __device__ __forceinline__ void write_delta(const Params<T>& params, TileOrigin 
   }
 }
 
-// The slow path, for a strip with a huge lse.
+// The slow path, for the rows of a strip whose bits are set.
 template <class T>
-__device__ __forceinline__ void sum_again(const Params<T>& params, TileOrigin strip) {
+__device__ __forceinline__ void sum_again(const Params<T>& params, TileOrigin strip,
+                                          unsigned rows) {
   // Another forward pass may have summed the same scores in another order.
   constexpr float kSlack = 0x1p-18F;
   const OnlineSoftmax softmax = params.squares.totals_of(strip);
@@ -106,7 +109,7 @@ __device__ __forceinline__ void sum_again(const Params<T>& params, TileOrigin st
   for (int half = 0; half < 2; ++half) {
     const RowTotal total = softmax.total(half);
     const TileOrigin row{strip.batch, strip.head, strip.row + fragment_row(lane_index(), half)};
-    if (row.row >= params.out.length) continue;
+    if (row.row >= params.out.length || ((rows >> (row.row - strip.row)) & 1) == 0) continue;
     const RowEnd end = total.end(sink_of(params.sinks, row.head))
                            .within(__ldcg(params.lse + params.out.flat_index(row)), kSlack);
     params.shifts[params.out.flat_index(row)] =
@@ -120,11 +123,18 @@ __device__ __forceinline__ void write_shifts(const Params<T>& params, TileOrigin
   row.row = smaller(strip.row + (lane_index() % 16), params.out.length - 1);
   const std::int64_t index = params.out.flat_index(row);
   const float lse = __ldcg(params.lse + index);
-  if (__any_sync(kAllLanes, RowShift::is_huge<T>(lse)) != 0) {
-    sum_again(params, strip);
-  } else {
-    params.shifts[index] = RowShift::ordinary(lse);
+  const bool is_huge = RowShift::is_huge<T>(lse);
+  bool is_known = !is_huge;
+  RowShift shift = RowShift::ordinary(lse);
+  if (params.parts != nullptr && __any_sync(kAllLanes, is_huge) != 0) {
+    if (is_huge) shift = RowShift::read(params.parts + index);
+    const std::int64_t head = index - row.row;
+    const CheckedParts<T> parts{params.squares, params.lse + head, params.parts + head};
+    is_known |= parts.serve(strip, row.row);
   }
+  if (is_known) params.shifts[index] = shift;
+  const unsigned unknown = __ballot_sync(kAllLanes, !is_known);
+  if (unknown != 0) sum_again(params, strip, unknown);
 }
 
 template <class T>
@@ -153,7 +163,7 @@ void launch_backward_preprocess(const Launch& job, const AttentionBackward& call
   with_element_type(call.q.dtype, [&]<class T>() {
     constexpr int kMostZerosPerBlock = 64 * kThreads;
     const bool writes_delta = kBackwardTunings.at(plan.tuning).dq_mode != DqMode::kWhole;
-    const bool has_shifts = call.lse_parts != nullptr;
+    const bool has_shifts = job.request.has_lse_parts;
     const int strips = writes_delta || !has_shifts ? strip_count(call.out) : 0;
     const auto zero_count = static_cast<std::int64_t>(plan.zeroed_bytes / sizeof(float4));
     const int blocks = std::max(ceil_div(strips, kWarps),
@@ -166,6 +176,7 @@ void launch_backward_preprocess(const Launch& job, const AttentionBackward& call
                      .delta = writes_delta ? job.at<float>(plan.delta) : nullptr,
                      .shifts = shifts_of(job, call, plan),
                      .has_shifts = has_shifts,
+                     .parts = reinterpret_cast<const RowShift*>(call.lse_parts),
                      .squares = ScoreSquares<T>::of(job, call, plan),
                      .strips = strips,
                      .zeros = reinterpret_cast<float4*>(job.workspace),

@@ -220,7 +220,7 @@ Request checked_request(const AttentionForward& call) { return checked_inputs(ca
 Request checked_request(const AttentionBackward& call) {
   Request request = checked_inputs(call);
   request.grad_lse = call.grad_lse != nullptr;
-  request.has_lse_parts = call.lse_parts != nullptr;
+  request.has_lse_parts = call.lse_parts != nullptr && !call.checks_lse_parts;
   if (call.borrows_grad_q && call.grad_q.sizes == call.q.sizes && call.grad_q.dtype == call.q.dtype)
     request.grad_q_bytes = bytes_if_dense(call.grad_q);
   if (call.grad_mask) {

@@ -66,7 +66,8 @@ void check_packed_memory(const Call& call, const PackedSequences& packed) {
 
 bool needs_lse(const AttentionForward& /*call*/) { return true; }
 bool needs_lse(const AttentionBackward& call) {
-  return call.lse_parts == nullptr || call.q.dtype == DType::kFloat32 || call.grad_sinks != nullptr;
+  return call.lse_parts == nullptr || call.checks_lse_parts || call.q.dtype == DType::kFloat32 ||
+         call.grad_sinks != nullptr;
 }
 
 // Returns the sizes of `out`.

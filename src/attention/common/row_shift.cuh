@@ -9,6 +9,7 @@
 #include <cfloat>
 #include <cmath>
 #include <cstdint>
+#include <numbers>
 #include <type_traits>
 
 #include "attention/common/rows.cuh"
@@ -19,8 +20,10 @@ namespace tilewave::attention {
 
 // Rounding a huge logit changes its weight, so the backward pass must subtract as the forward pass
 // did: the largest score from the scores, or if those were scaled first, the largest logit from the
-// logits. The rows of an aligned tile of 128 queries all do the same.
+// logits. The rows of an aligned tile of kTileQueries all do the same.
 struct alignas(8) RowShift {
+  static constexpr int kTileQueries = 128;
+
   float largest;          // In an ordinary row, its lse.
   float signed_sum_log2;  // Its sign is set if `largest` is a logit. NaN in an ordinary row.
 
@@ -52,6 +55,13 @@ struct alignas(8) RowShift {
     return has_parts() && signbit(signed_sum_log2);
   }
 
+  // Whether it has the parts of this lse, to within a few roundings.
+  __device__ __forceinline__ bool adds_up_to(float lse, float scale) const {
+    const float logit = is_of_logits() ? largest : largest * scale;
+    const float gap = fmaf(fabsf(signed_sum_log2), std::numbers::ln2_v<float>, logit - lse);
+    return fabsf(gap) <= 0x1p-22F * fabsf(lse);
+  }
+
   // P is exp2((score or logit - shift()) * its factor - offset_log2()).
   __device__ __forceinline__ float shift() const { return has_parts() ? largest : 0; }
   __device__ __forceinline__ float offset_log2() const {
@@ -65,9 +75,9 @@ static_assert(sizeof(RowShift) == sizeof(*AttentionForward::lse_parts));  // Whi
 // The forward pass's, or else those that preprocess makes.
 inline RowShift* shifts_of(const Launch& job, const AttentionBackward& call,
                            const BackwardPlan& plan) {
-  return call.lse_parts == nullptr
-             ? job.at<RowShift>(plan.shifts)
-             : reinterpret_cast<RowShift*>(const_cast<std::uint64_t*>(call.lse_parts));
+  return job.request.has_lse_parts
+             ? reinterpret_cast<RowShift*>(const_cast<std::uint64_t*>(call.lse_parts))
+             : job.at<RowShift>(plan.shifts);
 }
 
 // A warp stores the `lse` and the shifts of its 16 rows up to `end_row`. Of a row's four lanes,

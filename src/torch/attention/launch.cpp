@@ -133,7 +133,7 @@ Problem why_kernels_refuse(const Call& call) {
   return std::nullopt;
 }
 
-void launch_forward(const Call& call, const Saved& results) {
+void launch_forward(const Call& call, const Saved& results, std::uint64_t* room) {
   AttentionLaunch launch(call.q);
   AttentionForward core{.q = launch.input("q", call.q),
                         .k = launch.input("k", call.k),
@@ -141,7 +141,7 @@ void launch_forward(const Call& call, const Saved& results) {
                         .options = launch.options(call),
                         .out = launch.result(results.out),
                         .lse = results.lse.mutable_data_ptr<float>(),
-                        .lse_parts = launch.lse_parts(call, results)};
+                        .lse_parts = room != nullptr ? room : launch.lse_parts(call, results)};
   if (call.dropout_p != 0) {
     core.options.dropout = draw_dropout(call.dropout_p, call.q.device());
     core.dropout_state = static_cast<std::uint64_t*>(results.state.mutable_data_ptr());
@@ -150,7 +150,7 @@ void launch_forward(const Call& call, const Saved& results) {
 }
 
 void launch_backward(const Call& call, const Saved& saved, const Upstream& upstream,
-                     const Inputs& results) {
+                     const Inputs& results, const std::uint64_t* room) {
   AttentionLaunch launch(call.q);
   const c10::IntArrayRef rows = call.q.sizes().slice(0, 3);
   AttentionBackward core{.q = launch.input("q", call.q),
@@ -165,7 +165,8 @@ void launch_backward(const Call& call, const Saved& saved, const Upstream& upstr
                          .grad_v = launch.result(results.v),
                          .grad_mask = launch.mask_gradient(results.mask)};
   core.borrows_grad_q = true;
-  core.lse_parts = launch.lse_parts(call, saved);
+  core.checks_lse_parts = room != nullptr;
+  core.lse_parts = core.checks_lse_parts ? room : launch.lse_parts(call, saved);
   core.grad_lse = launch.array<float>("grad_lse", upstream.lse, rows);
   if (results.sinks.defined()) core.grad_sinks = results.sinks.mutable_data_ptr<float>();
   if (call.dropout_p != 0) {

@@ -14,9 +14,10 @@ namespace tilewave::binding {
 // For a valid call on dense CUDA tensors: the reason for handing it back, or nothing.
 Problem why_kernels_refuse(const Call& call);
 
-void launch_forward(const Call& call, const Saved& results);
+// `room` holds the parts of `lse` for an operator that has no `state`: see override/lse_room.h.
+void launch_forward(const Call& call, const Saved& results, std::uint64_t* room = nullptr);
 void launch_backward(const Call& call, const Saved& saved, const Upstream& upstream,
-                     const Inputs& results);
+                     const Inputs& results, const std::uint64_t* room = nullptr);
 
 // From a boolean mask to its summary (see masks.h), and back. These count nothing.
 void launch_summary(const at::Tensor& mask, const at::Tensor& summary);

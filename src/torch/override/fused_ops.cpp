@@ -2,7 +2,6 @@
 // strides of PyTorch's meta functions, which compiled code asserts. Without dropout a backward
 // needs only `out` and `lse`, so either half may be ours and the other PyTorch's.
 #include <ATen/core/stack.h>
-#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_permuted.h>
@@ -20,6 +19,7 @@
 #include "attention/launch.h"
 #include "common/boxed_arguments.h"
 #include "common/stats.h"
+#include "override/lse_room.h"
 #include "override/override_op.h"
 #include "override/overrides.h"
 
@@ -94,10 +94,23 @@ class FusedCall {
     return at::empty(sizes, bias.options()).slice(-1, 0, bias.size(-1));
   }
 
+  // The efficient operators keep rows of `lse` padded to a multiple of 32.
   Saved attend() const {
-    Saved saved{.out = empty_result(call_.q, call_.v.size(3)), .lse = empty_lse(call_.q)};
-    launch_forward(kernel_call(), saved);
-    return saved;
+    const std::int64_t length = call_.q.size(2);
+    const std::int64_t padded = backend_ == Backend::kEfficient ? (length + 31) / 32 * 32 : length;
+    const at::Tensor out = empty_result(call_.q, call_.v.size(3));
+    const at::Tensor lse = empty_lse_with_room({call_.q.size(0), call_.q.size(1), padded}, call_);
+    const at::Tensor written = padded == length ? lse : empty_lse(call_.q);
+    launch_forward(kernel_call(), {out, written}, room_behind(lse, call_));
+    if (padded != length && is_lse_wanted()) {
+      copies_made.add();
+      lse.fill_(std::numeric_limits<double>::infinity()).slice(2, 0, length).copy_(written);
+    }
+    return {out, lse};
+  }
+
+  bool is_lse_wanted() const {
+    return pass_ == Pass::kBackward || arguments_.flag("compute_log_sumexp");
   }
 
   // For the random state and the debug mask, which nothing reads when there is no dropout.
@@ -105,27 +118,18 @@ class FusedCall {
     return at::empty(sizes, call_.q.options().dtype(dtype));
   }
 
-  // The efficient operators keep rows of `lse` padded to a multiple of 32.
-  at::Tensor padded(const at::Tensor& lse) const {
-    if (!arguments_.flag("compute_log_sumexp")) {
-      return placeholder({call_.q.size(0), call_.q.size(1), 0}, at::kFloat);
-    }
-    const std::int64_t padding = (32 - (call_.q.size(2) % 32)) % 32;
-    if (padding == 0) return lse;
-    copies_made.add();
-    return at::constant_pad_nd(lse, {0, padding}, std::numeric_limits<double>::infinity());
-  }
-
   Stack forward() const {
     const auto [out, lse, state] = attend();
-    if (call_.mask.defined() && arguments_.flag("compute_log_sumexp")) {
+    if (call_.mask.defined() && is_lse_wanted()) {
       // PyTorch writes 0 for a row with no key: its backward would make NaN of minus infinity.
       lse.nan_to_num_(/*nan=*/std::numeric_limits<double>::quiet_NaN(),
                       /*posinf=*/std::numeric_limits<double>::infinity(), /*neginf=*/0);
     }
 
     if (backend_ == Backend::kEfficient) {
-      return {out, padded(lse), placeholder({}, at::kLong), placeholder({}, at::kLong)};
+      const at::Tensor kept =
+          is_lse_wanted() ? lse : placeholder({call_.q.size(0), call_.q.size(1), 0}, at::kFloat);
+      return {out, kept, placeholder({}, at::kLong), placeholder({}, at::kLong)};
     }
     const at::Tensor none;
     const bool is_cudnn = backend_ == Backend::kCudnn;
@@ -154,7 +158,9 @@ class FusedCall {
         grad_bias = empty_bias_gradient(call_.mask);
         grads.mask = grad_bias.view(call.mask.sizes());
       }
-      launch_backward(call, saved(), {grad_out}, grads);
+      const auto [out, lse, state] = saved();
+      const at::Tensor rows = is_efficient ? lse.slice(2, 0, call_.q.size(2)) : lse;
+      launch_backward(call, {out, rows}, {grad_out}, grads, room_behind(lse, call_));
     }
     Stack results{grads.q, grads.k, grads.v};
     if (is_efficient) results.emplace_back(grad_bias);
@@ -164,11 +170,8 @@ class FusedCall {
   Saved saved() const {
     at::Tensor lse = arguments_.tensor("logsumexp");
     if (lse.dim() == 4) lse = lse.squeeze(3);
-    if (backend_ == Backend::kEfficient) {
-      // PyTorch does not ask the forward for `lse` if only the bias needs a gradient.
-      if (lse.size(2) < call_.q.size(2)) return attend();
-      lse = lse.slice(2, 0, call_.q.size(2));
-    }
+    // PyTorch does not ask the forward for `lse` if only the bias needs a gradient.
+    if (backend_ == Backend::kEfficient && lse.size(2) < call_.q.size(2)) return attend();
     return {.out = arguments_.tensor("out"), .lse = lse};
   }
 

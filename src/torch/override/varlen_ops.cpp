@@ -13,6 +13,7 @@
 #include "attention/launch.h"
 #include "attention/lengths.h"
 #include "common/boxed_arguments.h"
+#include "override/lse_room.h"
 #include "override/override_op.h"
 #include "override/overrides.h"
 
@@ -107,12 +108,17 @@ class VarlenCall {
     sizes.back() = v_.size(-1);
     const at::Tensor out =
         v_.size(-1) == q_.size(-1) ? at::empty_like(q_) : empty(sizes, q_.scalar_type());
-    const at::Tensor lse =
-        empty(call.q.sizes().slice(is_packed_ ? 1 : 0, is_packed_ ? 2 : 3), at::kFloat);
-    launch_forward(call, {.out = heads_first(out), .lse = batched(lse)});
+    const c10::IntArrayRef rows = call.q.sizes().slice(is_packed_ ? 1 : 0, is_packed_ ? 2 : 3);
+    const bool is_transposed = is_cudnn_ && kHasTokensFirstInLse;
+    const at::Tensor lse = is_transposed ? empty_lse_with_room({rows[1], rows[0], 1}, call)
+                                         : empty_lse_with_room(rows, call);
+    const at::Tensor written = is_transposed ? empty(rows, at::kFloat) : lse;
+    launch_forward(call, {.out = heads_first(out), .lse = batched(written)},
+                   room_behind(lse, call));
+    if (is_transposed) lse.copy_(written.t().unsqueeze(2));
     if (is_cudnn_) {
       return {out,
-              kHasTokensFirstInLse ? lse.t().unsqueeze(2).contiguous() : lse,
+              lse,
               call.q_starts,
               call.kv_starts,
               *arguments_.find("max_q"),
@@ -135,7 +141,8 @@ class VarlenCall {
         call, saved,
         {heads_first(arguments_.tensor("grad_out")),
          grad_lse.defined() ? batched(grad_lse) : grad_lse},
-        {.q = heads_first(q), .k = heads_first(k), .v = heads_first(v), .mask = {}, .sinks = {}});
+        {.q = heads_first(q), .k = heads_first(k), .v = heads_first(v), .mask = {}, .sinks = {}},
+        room_behind(lse, call));
     return {q, k, v};
   }
 

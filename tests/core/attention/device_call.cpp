@@ -124,9 +124,9 @@ DeviceCall::DeviceCall(const Problem& problem, const Inputs& inputs, std::size_t
       kv_starts_(q_starts_.bytes()),
       dropout_source_(problem.seed_on_device ? sizeof(kOnDevice) : 0),
       dropout_state_(dropout_source_.bytes()),
-      forward_workspace_(workspace_offset + workspace_bytes(forward(true))),
-      backward_workspace_(workspace_offset + std::max(workspace_bytes(backward(true)),
-                                                      workspace_bytes(backward(false)))) {
+      forward_workspace_(workspace_offset + workspace_bytes(forward(LseParts::kGiven))),
+      backward_workspace_(workspace_offset + std::max(workspace_bytes(backward(LseParts::kGiven)),
+                                                      workspace_bytes(backward(LseParts::kNone)))) {
   if (problem.seed_on_device) {
     check(cudaMemcpy(dropout_source_.data(), kOnDevice.data(), sizeof(kOnDevice),
                      cudaMemcpyHostToDevice));
@@ -191,7 +191,7 @@ AttentionOptions DeviceCall::options() const {
   return options;
 }
 
-AttentionForward DeviceCall::forward(bool has_lse_parts) const {
+AttentionForward DeviceCall::forward(LseParts parts) const {
   return {.q = q_.view(),
           .k = k_.view(),
           .v = v_.view(),
@@ -199,11 +199,12 @@ AttentionForward DeviceCall::forward(bool has_lse_parts) const {
           .out = out_.view(),
           .lse = floats_of(lse_),
           .dropout_state = static_cast<std::uint64_t*>(dropout_state_.data()),
-          .lse_parts = has_lse_parts ? static_cast<std::uint64_t*>(lse_parts_.data()) : nullptr};
+          .lse_parts =
+              parts != LseParts::kNone ? static_cast<std::uint64_t*>(lse_parts_.data()) : nullptr};
 }
 
-AttentionBackward DeviceCall::backward(bool has_lse_parts) const {
-  const AttentionForward first = forward(has_lse_parts);
+AttentionBackward DeviceCall::backward(LseParts parts) const {
+  const AttentionForward first = forward(parts);
   AttentionBackward call{.q = first.q,
                          .k = first.k,
                          .v = first.v,
@@ -216,7 +217,8 @@ AttentionBackward DeviceCall::backward(bool has_lse_parts) const {
                          .grad_v = grad_v_.view(),
                          .grad_sinks = floats_of(grad_sinks_),
                          .grad_lse = floats_of(grad_lse_),
-                         .lse_parts = first.lse_parts};
+                         .lse_parts = first.lse_parts,
+                         .checks_lse_parts = parts == LseParts::kChecked};
   if (problem_.grad_mask) call.grad_mask = grad_mask_.view();
   if (first.dropout_state != nullptr) {
     call.options.dropout = {.probability = problem_.dropout,
@@ -226,13 +228,13 @@ AttentionBackward DeviceCall::backward(bool has_lse_parts) const {
   return call;
 }
 
-void DeviceCall::launch(cudaStream_t stream, bool has_lse_parts) const {
+void DeviceCall::launch(cudaStream_t stream, LseParts parts) const {
   const auto workspace = [this](const DeviceMemory& memory) -> Workspace {
     return {static_cast<std::byte*>(memory.data()) + workspace_offset_,
             memory.bytes() - workspace_offset_};
   };
-  attention_forward(forward(has_lse_parts), workspace(forward_workspace_), stream);
-  attention_backward(backward(has_lse_parts), workspace(backward_workspace_), stream);
+  attention_forward(forward(parts), workspace(forward_workspace_), stream);
+  attention_backward(backward(parts), workspace(backward_workspace_), stream);
 }
 
 Results DeviceCall::take_results() const {

@@ -8,6 +8,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 
 #include "attention/inputs.h"
@@ -51,6 +52,9 @@ class DeviceArray {
   DeviceMemory memory_;
 };
 
+// What the backward pass gets of `lse_parts`.
+enum class LseParts : std::uint8_t { kNone, kGiven, kChecked };
+
 class DeviceCall {
  public:
   // The workspaces start `workspace_offset` bytes into their allocations.
@@ -60,7 +64,7 @@ class DeviceCall {
   void set_starts(const Starts& starts) const;
 
   // Queues the forward pass, then the backward pass.
-  void launch(cudaStream_t stream, bool has_lse_parts = true) const;
+  void launch(cudaStream_t stream, LseParts parts = LseParts::kGiven) const;
 
   // Waits for the device, and leaves results and workspaces as they started.
   Results take_results() const;
@@ -69,8 +73,8 @@ class DeviceCall {
   void reset_results() const;
   TensorView mask_view(const MaskKind& kind) const;
   AttentionOptions options() const;
-  AttentionForward forward(bool has_lse_parts) const;
-  AttentionBackward backward(bool has_lse_parts) const;
+  AttentionForward forward(LseParts parts) const;
+  AttentionBackward backward(LseParts parts) const;
 
   Problem problem_;
   std::size_t workspace_offset_;

@@ -104,8 +104,10 @@ TEST_P(GpuKernels, AgreeWithThePlainLoop) {
     const Results expected = solve(problem, inputs);
     expect_close(results, expected, problem);
     if (problem.logit_offset != 0 || (problem.mask && problem.mask->pattern == Pattern::kLowest)) {
-      call.launch(nullptr, /*has_lse_parts=*/false);
-      expect_close(call.take_results(), expected, problem);
+      for (const LseParts parts : {LseParts::kNone, LseParts::kChecked}) {
+        call.launch(nullptr, parts);
+        expect_close(call.take_results(), expected, problem);
+      }
     }
     if (!problem.deterministic) continue;
     call.launch(nullptr);

@@ -1,0 +1,115 @@
+"""Through PyTorch's operators, a huge lse keeps its parts for as long as they belong to it."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import tilewave
+from calls import deterministic, forward_and_backward
+from cases import Case
+from checks import every_half_dtype
+from fused_ops import backward, forward
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.usefixtures("fresh_compiler"),
+    pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile"),
+]
+
+LENGTH = 400
+HEAD_DIM = 128  # Its scale is no power of two, so a logit is rounded.
+
+
+def with_close_scores(dtype):
+    """Summing a row again rounds each logit, which shows in the gradients."""
+    case = Case(batch=1, q_len=LENGTH, kv_len=LENGTH, head_dim=HEAD_DIM, dtype=dtype)
+    q, k, v, grad_out = (tensor.contiguous() for tensor in case.tensors())
+    q[..., 0], k[..., 0] = 2048, 1024
+    return q, k, v, grad_out
+
+
+def same_bits(first, second):
+    return all(torch.equal(a, b) for a, b in zip(first, second, strict=True))
+
+
+def selective(*inputs):
+    names = (f"_scaled_dot_product_{word}_attention" for word in ("cudnn", "flash", "efficient"))
+    saved = [getattr(torch.ops.aten, name).default for name in names]
+    context = partial(create_selective_checkpoint_contexts, saved)
+    return checkpoint(pytorch_attention, *inputs, use_reentrant=False, context_fn=context)
+
+
+def packed(function, *inputs):
+    """The second sequence starts inside a strip of 16 rows."""
+    starts = torch.tensor([0, 137, LENGTH], dtype=torch.int32, device="cuda")
+    return function(*(t[0].transpose(0, 1) for t in inputs), starts).transpose(0, 1)[None]
+
+
+ROUTES = {
+    "compiled": lambda: torch.compile(lambda *inputs: pytorch_attention(*inputs), fullgraph=True),
+    "selective": lambda: selective,
+    "flex": lambda: flex_attention,
+    "compiled flex": lambda: torch.compile(flex_attention, fullgraph=True),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_route_gives_the_bits_of_the_direct_function(route):
+    tensors = with_close_scores(torch.bfloat16)
+    with deterministic(), tilewave.enable():
+        expected = forward_and_backward(tilewave.scaled_dot_product_attention, *tensors)
+        assert same_bits(forward_and_backward(ROUTES[route](), *tensors), expected)
+
+
+def test_so_does_varlen_attn():
+    def ours(q, k, v, starts):
+        return tilewave.attention(q, k, v, cu_seqlens_q=starts)
+
+    def pytorchs(q, k, v, starts):
+        return varlen_attn(q, k, v, starts, starts, LENGTH, LENGTH)
+
+    tensors = with_close_scores(torch.bfloat16)
+    with deterministic(), tilewave.enable():
+        expected = forward_and_backward(partial(packed, ours), *tensors)
+        assert same_bits(forward_and_backward(partial(packed, pytorchs), *tensors), expected)
+
+
+@every_half_dtype
+@pytest.mark.parametrize("backend", ["cudnn", "flash", "efficient"])
+def test_a_copy_of_lse_is_summed_again(backend, dtype):
+    q, k, v, grad_out = with_close_scores(dtype)
+    with deterministic(), tilewave.enable():
+        _, *expected = forward_and_backward(pytorch_attention, q, k, v, grad_out)
+        out, lse, *rest = forward(backend, q, k, v, is_causal=False)
+        own, copied = (
+            backward(backend, grad_out, q, k, v, (out, each, *rest), is_causal=False)
+            for each in (lse, lse.clone())
+        )
+    assert same_bits(own, expected)
+    assert not same_bits(copied, expected)
+
+
+@every_half_dtype
+@pytest.mark.parametrize("changed", [slice(0, 0), slice(3, 5), slice(120, 300)], ids=str)
+@pytest.mark.parametrize("biased", [slice(0, 0), slice(70, 72)], ids=str)
+def test_an_lse_that_is_merged_in_place_is_honoured(dtype, changed, biased):
+    """In the changed rows the call holds a quarter of the weight. A bias makes it another block."""
+    q, k, v, grad_out = with_close_scores(dtype)
+    q[..., 0] /= 16
+    bias = q.new_zeros(1, 4, LENGTH, LENGTH)
+    with tilewave.enable():
+        saved = forward("cudnn", q, k, v, bias)
+        saved[1][:, :, changed] += math.log(4)
+        bias[:, :, biased, 200:] = -1000
+        results = backward("cudnn", grad_out, q, k, v, saved, bias)
+    whole = (q.double() @ k.double().mT / math.sqrt(HEAD_DIM)).softmax(dim=-1)
+    whole[:, :, changed] /= 4
+    whole[:, :, biased, 200:] = 0
+    expected = whole.mT @ grad_out.double()
+    assert (results[2] - expected).norm() <= 0.01 * expected.norm()
