@@ -51,14 +51,14 @@ def backward(
     scale: float,
     cap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    summary, state = _kept.get(lse.untyped_storage(), (None, None))
+    summary, state = _kept.pop(lse.untyped_storage(), (None, None))
     if mask is not None and summary is None:
         summary = mask.summary(q, k)
     grad_q, grad_k, grad_v, _, _ = ops.attention_backward.default(
         torch.zeros_like(out) if grad_out is None else grad_out,
         None if grad_lse is None else grad_lse / _LN_2,
         out,
-        lse * _LN_2 if state is None else None,
+        lse * _LN_2,
         state,
         False,
         *_arguments(q, k, v, summary, scale, cap),

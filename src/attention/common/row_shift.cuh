@@ -55,11 +55,12 @@ struct alignas(8) RowShift {
     return has_parts() && signbit(signed_sum_log2);
   }
 
-  // Whether it has the parts of this lse, to within a few roundings.
+  // Whether it has the parts of this lse, to within a few roundings. The cap keeps the logits of
+  // other keys, which a merged lse may cover, from overflowing P.
   __device__ __forceinline__ bool adds_up_to(float lse, float scale) const {
-    const float logit = is_of_logits() ? largest : largest * scale;
-    const float gap = fmaf(fabsf(signed_sum_log2), std::numbers::ln2_v<float>, logit - lse);
-    return fabsf(gap) <= 0x1p-22F * fabsf(lse);
+    const float logit = is_of_logits() ? largest : __fmul_rn(largest, scale);
+    const float own = fmaf(fabsf(signed_sum_log2), std::numbers::ln2_v<float>, logit);
+    return fabsf(own - lse) <= fminf(0x1p-21F * fabsf(lse), 0.25F);
   }
 
   // P is exp2((score or logit - shift()) * its factor - offset_log2()).

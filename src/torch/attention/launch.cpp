@@ -165,8 +165,9 @@ void launch_backward(const Call& call, const Saved& saved, const Upstream& upstr
                          .grad_v = launch.result(results.v),
                          .grad_mask = launch.mask_gradient(results.mask)};
   core.borrows_grad_q = true;
-  core.checks_lse_parts = room != nullptr;
-  core.lse_parts = core.checks_lse_parts ? room : launch.lse_parts(call, saved);
+  core.lse_parts = room != nullptr ? room : launch.lse_parts(call, saved);
+  // Our autograd node keeps `lse` only for the sinks. Any other caller's may be merged.
+  core.checks_lse_parts = saved.lse.defined() && !call.sinks.defined();
   core.grad_lse = launch.array<float>("grad_lse", upstream.lse, rows);
   if (results.sinks.defined()) core.grad_sinks = results.sinks.mutable_data_ptr<float>();
   if (call.dropout_p != 0) {

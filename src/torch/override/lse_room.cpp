@@ -26,7 +26,7 @@ at::Tensor empty_lse_with_room(c10::IntArrayRef sizes, const Call& call) {
 
 std::uint64_t* room_behind(const at::Tensor& lse, const Call& call) {
   const Room room(lse.numel(), call);
-  const bool has_room = has_lse_parts(call) && lse.device() == call.q.device() &&
+  const bool has_room = has_lse_parts(call) && lse.numel() > 0 && lse.device() == call.q.device() &&
                         lse.storage_offset() == 0 &&
                         lse.storage().nbytes() == room.end * sizeof(std::uint64_t);
   if (!has_room) return nullptr;

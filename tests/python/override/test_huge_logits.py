@@ -15,6 +15,7 @@ from calls import deterministic, forward_and_backward
 from cases import Case
 from checks import every_half_dtype
 from fused_ops import backward, forward
+from tilewave._flex import passes
 
 pytestmark = [
     pytest.mark.gpu,
@@ -67,6 +68,21 @@ def test_a_route_gives_the_bits_of_the_direct_function(route):
         assert same_bits(forward_and_backward(ROUTES[route](), *tensors), expected)
 
 
+@pytest.mark.parametrize("route", ["compiled", "selective"])
+@pytest.mark.parametrize("hidden", [-math.inf, torch.finfo(torch.bfloat16).min])
+def test_so_does_a_left_padded_call(route, hidden):
+    tensors = with_close_scores(torch.bfloat16)
+    is_seen = torch.ones(LENGTH, LENGTH, dtype=torch.bool, device="cuda").tril()
+    is_seen[:, :70] = False
+    mask = torch.zeros_like(is_seen, dtype=torch.bfloat16).masked_fill(~is_seen, hidden)
+    functions = ROUTES[route](), tilewave.scaled_dot_product_attention
+    with deterministic(), tilewave.enable():
+        results = [
+            forward_and_backward(lambda *inputs, f=f: f(*inputs, mask), *tensors) for f in functions
+        ]
+    assert same_bits(*results)
+
+
 def test_so_does_varlen_attn():
     def ours(q, k, v, starts):
         return tilewave.attention(q, k, v, cu_seqlens_q=starts)
@@ -113,3 +129,28 @@ def test_an_lse_that_is_merged_in_place_is_honoured(dtype, changed, biased):
     whole[:, :, biased, 200:] = 0
     expected = whole.mT @ grad_out.double()
     assert (results[2] - expected).norm() <= 0.01 * expected.norm()
+
+
+def test_a_larger_logit_among_other_keys_does_not_overflow():
+    """Near -5e8 floats are 32 apart, so the two blocks' lse differ by only a few roundings."""
+    q, k, v, grad_out = with_close_scores(torch.bfloat16)
+    q.zero_()[..., 0] = 1
+    bias, other = q.new_full((1, 4, LENGTH, LENGTH), -5e8), k.clone()
+    k[..., 0], other[..., 0] = 0, 96 * math.sqrt(HEAD_DIM)
+    with tilewave.enable():
+        saved = forward("cudnn", q, k, v, bias)
+        saved[1].copy_(forward("cudnn", q, other, v, bias)[1])
+        grad_v = backward("cudnn", grad_out, q, other, v, saved, bias)[2]
+    expected = grad_out.double().mean(dim=2, keepdim=True).expand_as(grad_v)
+    assert (grad_v - expected).norm() <= 0.01 * expected.norm()
+
+
+def test_flex_attentions_backward_honours_the_lse_that_it_is_given():
+    q, k, v, grad_out = Case(batch=1, head_dim=HEAD_DIM).tensors()
+
+    def grad_v(added):
+        out, lse = passes.forward(q, k, v, None, 0.1, 0.0)
+        return passes.backward(q, k, v, out, lse.add_(added), grad_out, None, None, 0.1, 0.0)[2]
+
+    whole = grad_v(0).double()
+    assert (4 * grad_v(2) - whole).norm() <= 0.01 * whole.norm()
