@@ -164,10 +164,10 @@ class Narrow {
     Accumulator<64> p;
     Accumulator<64> ds;
     // A read of shared memory between two products holds up the second: by 2 to 5% of the pass.
-    if (part == 0) {
-      shared_.q_pipe.wait(stage.q);
-      step = receive_step(shared_, stage.q);
-    }
+    // Head dim 96 is the exception, and gains 7% if the step is read after its first products.
+    constexpr bool kReceivesFirst = C::kHeadDim != 96;
+    if (part == 0) shared_.q_pipe.wait(stage.q);
+    if (part == 0 && kReceivesFirst) step = receive_step(shared_, stage.q);
     const Values values(shared_, stage.q.index, query);
     if constexpr (C::kKInRegisters) {
       multiply(p, k_, rows_of(q, query));
@@ -185,6 +185,7 @@ class Narrow {
       multiply(ds, rows_of(shared_.v[0], first_key), rows_of(grad_out, query));
     }
 
+    if (part == 0 && !kReceivesFirst) step = receive_step(shared_, stage.q);
     Step own = step;
     if (kSlabs == 2 && key_of(part) + 16 <= step.key_limit) own.flags &= ~Step::kCut;
     const Scores<C, Down::kKeys, 64> scores(params_, dropout_, own, item, query, key_of(part));
