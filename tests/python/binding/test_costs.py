@@ -195,7 +195,7 @@ def test_new_length_costs_what_a_repeated_one_does():
     longest = Case(kv_heads=32, q_len=5000, kv_len=5000, head_dim=128).tensors()
     seconds(longest)
     ratios = []
-    for length in range(4901, 3000, -97):
+    for length in range(4901, 3000, -19):
         tensors = [t[:, :, :length] for t in longest]
         ratios.append(seconds(tensors) / seconds(tensors))
     assert statistics.median(ratios) <= 1.05, ratios
