@@ -1,7 +1,7 @@
 """FlexAttention's two passes, on the kernels. Its log-sum-exp is in base 2.
 
-A mask's summary and the kernels' state live as long as the log-sum-exp does. A backward pass that
-finds neither, as after PyTorch's forward pass or an offload, evaluates the mask again.
+A mask's summary and the kernels' state are kept with the log-sum-exp, until the first backward pass.
+One that finds neither, as after PyTorch's forward pass or an offload, evaluates the mask again.
 """
 
 import math
