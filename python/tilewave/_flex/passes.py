@@ -1,7 +1,7 @@
 """FlexAttention's two passes, on the kernels. Its log-sum-exp is in base 2.
 
-A mask's summary and the kernels' state are kept with the log-sum-exp, until the first backward pass.
-One that finds neither, as after PyTorch's forward pass or an offload, evaluates the mask again.
+A mask's summary and the kernels' state are kept with the log-sum-exp, until a backward pass takes
+them. One that finds neither, as after PyTorch's forward pass or an offload, evaluates the mask.
 """
 
 import math
