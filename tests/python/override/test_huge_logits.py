@@ -154,3 +154,16 @@ def test_flex_attentions_backward_honours_the_lse_that_it_is_given():
 
     whole = grad_v(0).double()
     assert (4 * grad_v(2) - whole).norm() <= 0.01 * whole.norm()
+
+
+@every_half_dtype
+def test_a_block_with_nearly_all_the_weight_gets_no_more(dtype):
+    q, k, v, grad_out = with_close_scores(dtype)
+    q[..., 0] = 320  # Logits near 29,000.
+    with tilewave.enable():
+        out, lse, *rest = forward("cudnn", q, k, v, is_causal=False)
+        saved = out, lse - math.log(0.92), *rest
+        grad_v = backward("cudnn", grad_out, q, k, v, saved, is_causal=False)[2]
+    weights = 0.92 * (q.double() @ k.double().mT / math.sqrt(HEAD_DIM)).softmax(dim=-1)
+    expected = weights.mT @ grad_out.double()
+    assert (grad_v - expected).norm() <= 0.01 * expected.norm()
