@@ -116,7 +116,7 @@ class Scores {
       } else if (!C::kCutsFirst || is_shifted) {
         subtract_largest();
       }
-      if constexpr (C::kCutsFirst) cut(p, params_.hidden_score);
+      if (C::kCutsFirst && is_cut) cut(p, params_.hidden_score);
     }
     if constexpr (kReadsLseLate<C>) lse_log2 = values.lse_log2();
 #pragma unroll
