@@ -108,11 +108,10 @@ __device__ __forceinline__ void sum_again(const Params<T>& params, TileOrigin st
     const RowTotal total = softmax.total(half);
     const TileOrigin row{strip.batch, strip.head, strip.row + fragment_row(lane_index(), half)};
     if (row.row >= params.out.length || ((rows >> (row.row - strip.row)) & 1) == 0) continue;
-    // Another forward pass may have summed the same scores in another order, so a gap of a few
-    // roundings is ignored. A real gap of that size makes P too large. The slack is therefore wider
-    // only where float32 logits are 2 or more apart, and one rounding too many would erase a row.
+    // Another forward pass may have summed the same scores in another order. Where float32 logits
+    // are 2 or more apart, one rounding too many would erase a row, so the slack is wider.
     const float lse = __ldcg(params.lse + params.out.flat_index(row));
-    const float slack = fabsf(lse) < 0x1p24F ? 0x1p-22F : 0x1p-18F;
+    const float slack = fabsf(lse) < 0x1p24F ? RowShift::kLseSlack : 0x1p-18F;
     const RowEnd end = total.end(sink_of(params.sinks, row.head)).within(lse, slack);
     params.shifts[params.out.flat_index(row)] =
         RowShift::of<T>(total.largest, /*is_logit=*/true, end);

@@ -167,3 +167,17 @@ def test_a_block_with_nearly_all_the_weight_gets_no_more(dtype):
     weights = 0.92 * (q.double() @ k.double().mT / math.sqrt(HEAD_DIM)).softmax(dim=-1)
     expected = weights.mT @ grad_out.double()
     assert (grad_v - expected).norm() <= 0.01 * expected.norm()
+
+
+@every_half_dtype
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_three_units_in_the_last_place_of_lse_count(dtype, is_in_place):
+    q, k, v, grad_out = with_close_scores(dtype)
+    q[..., 0], gap = 320, 3 * 2**-9
+    with tilewave.enable():
+        out, lse, *rest = forward("cudnn", q, k, v, is_causal=False)
+        whole = backward("cudnn", grad_out, q, k, v, (out, lse, *rest), is_causal=False)[2].double()
+        saved = out, lse.add_(gap) if is_in_place else lse + gap, *rest
+        part = backward("cudnn", grad_out, q, k, v, saved, is_causal=False)[2].double()
+    share = (part * whole).sum() / whole.square().sum()
+    assert share.item() == pytest.approx(math.exp(-gap), abs=0.001)
