@@ -1,7 +1,8 @@
 """FlexAttention's two passes, on the kernels. Its log-sum-exp is in base 2.
 
 A mask's summary and the kernels' state are kept with the log-sum-exp, until a backward pass takes
-them. One that finds neither, as after PyTorch's forward pass or an offload, evaluates the mask.
+them. One that finds neither, as after PyTorch's forward pass or an offload, evaluates the mask. So
+does one of ring attention, which merges log-sum-exps and has a mask for each block of keys.
 """
 
 import math
@@ -11,11 +12,12 @@ import torch
 from torch import Tensor
 
 from tilewave._flex.mask import BlockMask
+from tilewave._internals.attention import version_of
 from tilewave._internals.flex import inductor_has_cuda_graphs
 from tilewave._library import ops
 
 _LN_2 = math.log(2)
-_kept: WeakKeyDictionary[torch.UntypedStorage, tuple[Tensor | None, Tensor | None]] = (
+_kept: WeakKeyDictionary[torch.UntypedStorage, tuple[object, Tensor | None, Tensor | None]] = (
     WeakKeyDictionary()
 )
 
@@ -28,15 +30,21 @@ def _arguments(
     return q, k, v, summary, 0.0, False, scale, None, None, False, cap
 
 
+def _identity(k: Tensor, lse: Tensor, mask: BlockMask | None) -> object:
+    """What a backward call shares with its own forward call."""
+    return version_of(lse), k.size(2), mask and [each.counts.data_ptr() for each in mask.lists]
+
+
 def forward(
     q: Tensor, k: Tensor, v: Tensor, mask: BlockMask | None, scale: float, cap: float
 ) -> tuple[Tensor, Tensor]:
     summary = None if mask is None else mask.summary(q, k)
     out, lse, state = ops.attention.default(*_arguments(q, k, v, summary, scale, cap))
+    lse.div_(_LN_2)
     # Nothing but outputs may stay in the memory pool of Inductor's graphs.
     if not inductor_has_cuda_graphs(q.device):
-        _kept[lse.untyped_storage()] = summary, state
-    return out, lse.div_(_LN_2)
+        _kept[lse.untyped_storage()] = _identity(k, lse, mask), summary, state
+    return out, lse
 
 
 def backward(
@@ -51,9 +59,9 @@ def backward(
     scale: float,
     cap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    summary, state = _kept.pop(lse.untyped_storage(), (None, None))
-    if mask is not None and summary is None:
-        summary = mask.summary(q, k)
+    identity, summary, state = _kept.pop(lse.untyped_storage(), (None, None, None))
+    if identity != _identity(k, lse, mask):
+        summary = None if mask is None else mask.summary(q, k)
     grad_q, grad_k, grad_v, _, _ = ops.attention_backward.default(
         torch.zeros_like(out) if grad_out is None else grad_out,
         None if grad_lse is None else grad_lse / _LN_2,

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,8 @@ from cases import OptionCase
 from checks import assert_served, check_all, every_dtype
 from fusing import relative_error
 from memory import peak_bytes
-from tilewave._flex.mask import BlockList
+from tilewave._flex import passes
+from tilewave._flex.mask import BlockList, BlockMask
 from tilewave._flex.score import scale_and_cap
 from tilewave._flex.source import function_of
 from waits import while_the_gpu_sleeps
@@ -328,6 +330,38 @@ def test_a_rule_is_not_lost_in_a_mask_with_the_default_block():
     with tilewave.enable():
         flex.flex_attention(q, q, q, block_mask=block_mask)
     assert tilewave.stats()["reasons"] == {"flex mask_mod": 1}
+
+
+@gpu
+def test_both_passes_share_one_evaluation_of_the_mask(attend):
+    block_mask = flex.create_block_mask(lambda b, h, q, k: q >= k, None, None, 256, 256, "cuda")
+    q = torch.randn(1, 2, 256, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    with mock.patch.object(
+        BlockMask, "summary", autospec=True, side_effect=BlockMask.summary
+    ) as spy:
+        attend(q, q, q, block_mask=block_mask).sum().backward()
+    assert spy.call_count == 1
+
+
+@gpu
+@pytest.mark.parametrize("shares_lists", [False, True])
+def test_a_backward_call_on_a_merged_lse_follows_its_own_mask(shares_lists):
+    """As ring attention calls it. `.data` stands for a kernel that merges unseen by PyTorch."""
+    q, k, v, grad_out = torch.randn(4, 1, 2, 128, 64, device="cuda", dtype=torch.bfloat16)
+    one = torch.ones(1, 1, 1, device="cuda", dtype=torch.int32)
+    lower, upper = (
+        BlockMask(BlockList(counts, one[None] - 1), None, (128, 128), rule, (False, False))
+        for counts, rule in (
+            (one, lambda b, h, q, k: q >= k),
+            (one if shares_lists else one.clone(), lambda b, h, q, k: q < k),
+        )
+    )
+    out, whole = passes.forward(q, k, v, None, 0.125, 0.0)
+    _, lse = passes.forward(q, k, v, lower, 0.125, 0.0)
+    (lse if shares_lists else lse.data).copy_(whole)
+    grad_v = passes.backward(q, k, v, out, lse, grad_out, None, upper, 0.125, 0.0)[2]
+    weights = (q.double() @ k.double().mT / 8).softmax(dim=-1).triu(1)
+    assert relative_error(grad_v, weights.mT @ grad_out.double()) < 0.01
 
 
 SCORE_MODS = {
