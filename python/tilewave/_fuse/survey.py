@@ -18,10 +18,12 @@ from tilewave._fuse.namespaces import Substitute, substituting
 from tilewave._fuse.patching import Route, Site, add_route, site_of, unwrapped
 from tilewave._fuse.plans import Plan, planner_of
 from tilewave._fuse.tensors import NOT_EAGER, Signature
-from tilewave._internals.fuse import is_plain_eager
+from tilewave._internals.fuse import is_compiled, is_plain_eager
 
 # Guesses, for the survey alone. Each real call is traced with its own.
 _DEVICE, _WIDTH = torch.device("meta"), 64
+_COMPILED = "it is compiled, so its layers are fused only where they run outside compiled code"
+_REPLACED = "another library has replaced its `forward`"
 _NOT_COPIED = "its `forward` sets globals, defines functions, uses `is` or has an opaque decorator"
 
 
@@ -51,7 +53,7 @@ def _survey(module: nn.Module, is_complete: bool) -> Findings:
     findings, name = Findings(), type(module).__name__
     forward = unwrapped(type(module).forward)
     if "forward" in vars(module):
-        findings.left.append((name, "another library has replaced its `forward`"))
+        findings.left.append((name, _COMPILED if is_compiled(module) else _REPLACED))
     elif type(forward) is FunctionType and experts.is_from_the_interface(forward):
         if is_complete:
             _survey_experts(module, _experts_route(forward), findings)

@@ -106,6 +106,11 @@ def is_bare(module: nn.Module) -> bool:
     )
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether it came from `torch.compile(module)`: test_fuse_changes.py"""
+    return "_orig_mod" in module._modules
+
+
 def has_children(module: nn.Module) -> bool:
     return bool(module._modules)
 

@@ -465,6 +465,11 @@ def test_a_compiled_model_has_the_graph_that_it_had(cpu, fresh_compiler):
     assert first == second
 
 
+def test_the_result_says_that_compiled_code_is_not_fused(cpu):
+    with tilewave.fuse(torch.compile(block(cpu))) as fusion:
+        assert "OptimizedModule: it is compiled" in str(fusion)
+
+
 def test_the_meters_count_the_same(device, small_heads):
     model = nn.Sequential(block(device), nn.Linear(WIDTH, 4099)).to(device, torch.bfloat16)
     x = rows(device, 20, WIDTH)
