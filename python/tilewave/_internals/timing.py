@@ -21,3 +21,8 @@ without_donated_buffers = partial(_configured, donated_buffer=False)
 without_autograd_cache = partial(_configured, enable_autograd_cache=False)
 PART.declare("torch._functorch.config:donated_buffer")
 PART.declare("torch._functorch.config:enable_autograd_cache")
+_REPLAY = "skip_fwd_side_effects_in_bwd_under_checkpoint"
+allowing_side_effects_in_checkpoints = partial(
+    PART.declare("torch._dynamo.config:patch"), _REPLAY, True
+)
+PART.declare(f"torch._dynamo.config:{_REPLAY}")

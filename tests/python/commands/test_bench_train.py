@@ -1,6 +1,7 @@
 """`tilewave bench train`: its jobs, in their tiny sizes, and whole runs."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
+from transformers import DataCollatorWithFlattening
 
 import tilewave
 from scripted_gpu import CPU, bench, raising
@@ -106,7 +108,7 @@ def test_every_job_runs_and_the_cpu_gets_no_speed_up(no_gpu, tmp_path, capsys, m
         assert (row["served_every_call"], row["speed_up"]) == (False, {})
         assert results["cuDNN"]["status"] == "refused"
         assert ("efficient" in results) == (
-            row["name"] in ("lora", "gemma3", "llama-fp32", "vision")
+            row["name"] in ("lora", "lora-packed", "gemma3", "llama-fp32", "vision")
         )
         assert (row["fused"]["kernels_ran"], row["fused"]["over_stock"]) == (False, None)
         assert results["fused"]["gradient_distance"] < 0.02
@@ -145,6 +147,33 @@ def test_each_length_is_new_to_cudnn_and_to_the_default(monkeypatch, attention_c
         assert step["repeat_ms"]
 
 
+@pytest.mark.parametrize("shorter_by", [0, 16])
+def test_a_packed_batch_is_the_collator_s_and_has_the_padded_one_s_loss(shorter_by):
+    job = replace(tiny("lora"), dtype=torch.float32)
+    model = build_model(job, CPU)
+    padded, packed = (
+        make_batch(each, model.config, 55, CPU).shortened(shorter_by)
+        for each in (job, tiny("lora-packed"))
+    )
+    rows = zip(padded.text["input_ids"].tolist(), padded.row_lengths, strict=True)
+    collate = DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    collated = collate([{"input_ids": row[:length]} for row, length in rows])
+    torch.testing.assert_close(packed.arguments(), collated)
+    torch.testing.assert_close(model(**packed.arguments()).loss, model(**padded.arguments()).loss)
+
+
+@pytest.mark.parametrize("name", ["lora", "lora-packed"])
+def test_start_up_meets_every_alignment_that_is_timed(name):
+    job, config = JOBS[name], build_model(tiny(name), CPU).config
+
+    def alignments(lengths):
+        batches = (make_batch(job, config, length, CPU) for length in lengths)
+        return {math.gcd(batch.arguments()["input_ids"].shape[1], 8) for batch in batches}
+
+    assert alignments(job.start_up_lengths) == alignments(job.lengths)
+    assert max(job.start_up_lengths) < min(job.lengths)
+
+
 def test_no_two_full_lengths_meet():
     job = JOBS["lora"]
     shorter = [length - by for length in job.lengths for by in measure._SHORTER_BY.values()]
@@ -172,6 +201,12 @@ def test_each_contender_compiles_one_graph_of_its_own(name):
     results = measured(replace(tiny(name), layers=JOBS[name].layers), PYTORCH_DEFAULT, MATH)
     assert counters["stats"]["unique_graphs"] == before + 2
     assert [each["profile"]["backends"] for each in results.values()] == [["FA2"], []]
+
+
+@pytest.mark.parametrize("name", ["lora", "lora-packed"])
+def test_checkpointed_blocks_compile(name):
+    results = measure.measure_job(tiny(name), CPU, [names.COMPILED], lambda _stage: None)
+    assert results[names.COMPILED]["gradient_distance"] < 0.02
 
 
 def test_a_failed_compilation_gives_its_cause(monkeypatch):

@@ -94,3 +94,10 @@ def test_the_plot_s_labels_keep_three_digits(rate, label):
     outcomes = {"PyTorch": refused(""), "tilewave": outcome([1e5 / rate])}
     plot._draw_panel(axes, job_row(JOBS["llama"], outcomes, 0))
     assert [text.get_text() for text in axes.texts] == ["refused", label]
+
+
+def test_the_plot_s_title_has_the_ratio_of_its_bars():
+    axes = pytest.importorskip("matplotlib.figure").Figure().add_subplot()
+    plot._draw_panel(axes, row := job_row(JOBS["lora"], stacks(), 0))
+    bars = dict(zip(row["results"], (bar.get_width() for bar in axes.patches), strict=True))
+    assert axes.get_title() == f"lora: fused is {bars['fused'] / bars['compiled']:.2f}x compiled"

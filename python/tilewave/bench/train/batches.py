@@ -1,7 +1,7 @@
 """Random batches for a job, on the device."""
 
-import random
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -9,27 +9,47 @@ import torch
 from tilewave.bench.train.jobs import Job
 
 _IGNORED_LABEL = -100
-_SHORTER_SHARES = (0.25, 0.75)
 _IMAGE_SHAPES = ([2, 2], [1, 2])  # In tiles. The second image is padded to the first's four.
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A model's arguments, by whether they run along the tokens, and its rows' lengths."""
+    """A model's inputs, by whether they run along the tokens, and its rows' lengths."""
 
     text: dict[str, torch.Tensor]
     images: dict[str, torch.Tensor]
     row_lengths: tuple[int, ...]
+    packed: bool
 
     @property
     def length(self) -> int:
-        """With padding."""
+        """Of the longest row."""
         return max(self.row_lengths)
 
     @property
     def tokens(self) -> int:
         """Without padding."""
         return sum(self.row_lengths)
+
+    def arguments(self) -> dict[str, Any]:
+        """Packed rows come as from `DataCollatorWithFlattening(return_flash_attn_kwargs=True)`."""
+        if not self.packed:
+            return self.text | self.images
+        rows = zip(self.text["input_ids"], self.row_lengths, strict=True)
+        tokens = torch.cat([row[:length] for row, length in rows])[None]
+        positions = torch.cat([torch.arange(length) for length in self.row_lengths]).to(tokens)[
+            None
+        ]
+        starts = tokens.new_tensor([0, *accumulate(self.row_lengths)], dtype=torch.int32)
+        return {
+            "input_ids": tokens,
+            "labels": tokens.where(positions > 0, _IGNORED_LABEL),
+            "position_ids": positions,
+            "cu_seq_lens_q": starts,
+            "cu_seq_lens_k": starts,
+            "max_length_q": self.length,
+            "max_length_k": self.length,
+        }
 
     def shortened(self, tokens: int) -> "Batch":
         """The same batch, cut to be shorter by so much."""
@@ -42,12 +62,8 @@ class Batch:
 
 
 def make_batch(job: Job, config: Any, length: int, device: torch.device) -> Batch:
-    """The same for the same length. In a padded job, every row but the first ends early."""
-    rng = random.Random(length)
-    row_lengths = tuple(
-        round(length * rng.uniform(*_SHORTER_SHARES)) if job.padded and row else length
-        for row in range(job.batch)
-    )
+    """The same for the same length."""
+    row_lengths = job.row_lengths(length)
     generator = torch.Generator().manual_seed(length)
     vocab_size = config.get_text_config().vocab_size
     tokens = torch.randint(vocab_size, (job.batch, length), generator=generator)
@@ -67,7 +83,7 @@ def make_batch(job: Job, config: Any, length: int, device: torch.device) -> Batc
     def on_device(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {name: tensor.to(device) for name, tensor in tensors.items()}
 
-    return Batch(on_device(text), on_device(images), row_lengths)
+    return Batch(on_device(text), on_device(images), row_lengths, job.packed)
 
 
 def _images(config: Any, dtype: torch.dtype, generator: torch.Generator) -> dict[str, torch.Tensor]:

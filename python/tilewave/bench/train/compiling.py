@@ -11,7 +11,11 @@ from typing import Any
 import torch
 
 from tilewave._commands.blocks import blocks_of
-from tilewave._internals.timing import lookup_backend, without_autograd_cache
+from tilewave._internals.timing import (
+    allowing_side_effects_in_checkpoints,
+    lookup_backend,
+    without_autograd_cache,
+)
 from tilewave.bench.train.patches import restoring, unwrapped
 from tilewave.bench.train.training import Training
 
@@ -33,7 +37,8 @@ def compiled_scope(training: Training, *, loss: bool) -> Callable[[], AbstractCo
 
     @contextmanager
     def scope() -> Iterator[None]:
-        with restoring(owner for owner, _, _ in patches):
+        # Newer `transformers` checkpoint inside `forward`, where `kernels` sets a context variable.
+        with restoring(owner for owner, _, _ in patches), allowing_side_effects_in_checkpoints():
             for patch in patches:
                 setattr(*patch)
             yield

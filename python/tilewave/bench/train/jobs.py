@@ -1,11 +1,14 @@
 """What is trained: each job's model, batches and number of steps."""
 
 import math
+import random
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Literal
 
 import torch
 
+_SHORTER_SHARES = (0.25, 0.75)
 _TINY_LAYERS = 2
 _TINY_ROUNDS = 2
 _TINY_LENGTH = 64
@@ -37,6 +40,7 @@ class Job:
     dtype: torch.dtype = torch.bfloat16  # Of the weights and the optimizer's state.
     autocast: bool = False  # To bfloat16.
     padded: bool = False
+    packed: bool = False  # The same rows as if padded, joined into one.
     lora: bool = False  # With activation checkpointing.
     compiled: bool = False
     tiny: bool = False
@@ -46,10 +50,19 @@ class Job:
         """Of each round's batch."""
         return self.new_lengths or (self.length,) * self.rounds
 
+    def row_lengths(self, length: int) -> tuple[int, ...]:
+        """Of a batch whose first row is so long. If padded or packed, the others end early."""
+        rng = random.Random(length)
+        is_uneven = self.padded or self.packed
+        return tuple(
+            round(length * rng.uniform(*_SHORTER_SHARES)) if is_uneven and row else length
+            for row in range(self.batch)
+        )
+
     @property
     def needs_mask(self) -> bool:
-        """Whether PyTorch's attention is given one, for padding or for a sliding window."""
-        return self.padded or self.model == "Gemma-3-1B"
+        """Whether PyTorch's attention is given one, for uneven rows or for a sliding window."""
+        return self.padded or self.packed or self.model == "Gemma-3-1B"
 
     @property
     def checked_length(self) -> int:
@@ -63,8 +76,14 @@ class Job:
         cuDNN takes seconds, once in a process, when it first meets an alignment. The default shares
         that with it, so in a timed step whichever of the two came first would pay.
         """
-        alignments = {math.gcd(length, 8) for length in self.new_lengths}
-        return [self.checked_length + alignment for alignment in sorted(alignments)]
+
+        def alignment(length: int) -> int:
+            return math.gcd(sum(self.row_lengths(length)) if self.packed else length, 8)
+
+        return [
+            next(length for length in count(self.checked_length + 1) if alignment(length) == wanted)
+            for wanted in sorted(set(map(alignment, self.new_lengths)))
+        ]
 
     @property
     def description(self) -> str:
@@ -74,6 +93,7 @@ class Job:
         options = {
             "bfloat16 autocast": self.autocast,
             "padded": self.padded,
+            "padding-free": self.packed,
             "LoRA, checkpointed": self.lora,
         }
         return ", ".join(
@@ -103,6 +123,17 @@ class Job:
 # Unaligned and mostly short, as real ones are. The first is also profiled.
 _RAGGED_LENGTHS = (3901, 1214, 8191, 1547, 2603, 1990)
 
+_LORA = Job(
+    name="lora",
+    model="Llama-3.1-8B",
+    layers=32,
+    batch=2,
+    length=8192,
+    rounds=len(_RAGGED_LENGTHS),
+    new_lengths=_RAGGED_LENGTHS,
+    padded=True,
+    lora=True,
+)
 _EAGER_LLAMA = Job(name="llama", model="Llama-3-8B", layers=14, batch=1, length=8192, rounds=10)
 _QWEN3 = Job(name="qwen3", model="Qwen3-1.7B", layers=28, batch=4, length=2048, rounds=10)
 _EAGER_GPT2 = (
@@ -114,17 +145,8 @@ _EAGER_GPT2 = (
 JOBS = {
     job.name: job
     for job in (
-        Job(
-            name="lora",
-            model="Llama-3.1-8B",
-            layers=32,
-            batch=2,
-            length=8192,
-            rounds=len(_RAGGED_LENGTHS),
-            new_lengths=_RAGGED_LENGTHS,
-            padded=True,
-            lora=True,
-        ),
+        _LORA,
+        replace(_LORA, name="lora-packed", padded=False, packed=True),
         _EAGER_LLAMA,
         _QWEN3,
         replace(_QWEN3, name="qwen3-autocast", batch=2, dtype=torch.float32, autocast=True),

@@ -26,8 +26,8 @@ def plot_jobs(report: Json, path: Path) -> None:
 
 def _draw_panel(axes: Any, row: Json) -> None:
     title = row["name"]
-    if (fused := row["fused"]) and fused["best_stack"]:
-        title += f": fused is {fused['over_best_stack']:.2f}x {fused['best_stack']}"
+    if (fused := row["fused"]) and (stack := fused["best_stack"]):
+        title += f": fused is {fused['speed_up'][stack]:.2f}x {stack}"
     elif (speed_up := row["speed_up"].get(row["best_peer"])) is not None:
         title += f": {names.ENABLED} is {speed_up:.2f}x {row['best_peer']}"
     axes.set_title(title, fontsize="medium")

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -54,10 +55,11 @@ class Training:
 
     def step(self, batch: Batch) -> float:
         """Train on a batch. Returns the seconds from an idle device to an idle device."""
+        arguments = batch.arguments()
 
         def train() -> None:
             try:
-                self._differentiate(batch)
+                self._differentiate(arguments)
                 self._optimizer.step()
             finally:
                 self._optimizer.zero_grad()
@@ -70,7 +72,7 @@ class Training:
         The optimizer then sits out, since it would spoil the weights for everyone.
         """
         try:
-            self._differentiate(batch)
+            self._differentiate(batch.arguments())
             gradients = [each.grad for each in self.model.parameters() if each.grad is not None]
             if not torch.nn.utils.get_total_norm(gradients).isfinite():
                 raise WrongResultError("its gradients are not finite")
@@ -91,12 +93,12 @@ class Training:
         try:
             with sdpa_kernel(_NEUTRAL_BACKENDS):
                 for batch in batches:
-                    self._differentiate(batch)
+                    self._differentiate(batch.arguments())
         finally:
             self.model.config.num_hidden_layers = self.job.layers
             self._optimizer.zero_grad()
 
-    def _differentiate(self, batch: Batch) -> None:
+    def _differentiate(self, arguments: dict[str, Any]) -> None:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.job.autocast):
-            loss = self.model(**batch.text, **batch.images).loss  # The logits are let go here.
+            loss = self.model(**arguments).loss  # The logits are let go here.
         loss.backward()
