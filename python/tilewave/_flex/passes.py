@@ -32,7 +32,8 @@ def _arguments(
 
 def _identity(k: Tensor, lse: Tensor, mask: BlockMask | None) -> object:
     """What a backward call shares with its own forward call."""
-    return version_of(lse), k.size(2), mask and [each.counts.data_ptr() for each in mask.lists]
+    counts = [] if mask is None else [each.counts for each in mask.lists]
+    return version_of(lse), k.size(2), [(each.data_ptr(), version_of(each)) for each in counts]
 
 
 def forward(

@@ -108,10 +108,10 @@ __device__ __forceinline__ void sum_again(const Params<T>& params, TileOrigin st
     const RowTotal total = softmax.total(half);
     const TileOrigin row{strip.batch, strip.head, strip.row + fragment_row(lane_index(), half)};
     if (row.row >= params.out.length || ((rows >> (row.row - strip.row)) & 1) == 0) continue;
-    // Another forward pass may have summed the same scores in another order. Where float32 logits
-    // are 2 or more apart, one rounding too many would erase a row, so the slack is wider.
+    // The forward pass rounded in its own way, so a gap of up to two ulps is ignored. Where float32
+    // logits are 2 or more apart, one rounding too many would erase a row, so the slack is wider.
     const float lse = __ldcg(params.lse + params.out.flat_index(row));
-    const float slack = fabsf(lse) < 0x1p24F ? RowShift::kLseSlack : 0x1p-18F;
+    const float slack = fabsf(lse) < 0x1p24F ? 0x1.8p-23F : 0x1p-18F;
     const RowEnd end = total.end(sink_of(params.sinks, row.head)).within(lse, slack);
     params.shifts[params.out.flat_index(row)] =
         RowShift::of<T>(total.largest, /*is_logit=*/true, end);

@@ -23,9 +23,6 @@ namespace tilewave::attention {
 // logits. The rows of an aligned tile of kTileQueries all do the same.
 struct alignas(8) RowShift {
   static constexpr int kTileQueries = 128;
-  // An lse within this share of a row's own is taken to be it, rounded: once by the forward pass,
-  // and again on FlexAttention's way to base 2 and back. A real gap of that size makes P too large.
-  static constexpr float kLseSlack = 0x1.2p-23F;
 
   float largest;          // In an ordinary row, its lse.
   float signed_sum_log2;  // Its sign is set if `largest` is a logit. NaN in an ordinary row.
@@ -58,12 +55,13 @@ struct alignas(8) RowShift {
     return has_parts() && signbit(signed_sum_log2);
   }
 
-  // Whether it has the parts of this lse. The cap keeps the logits of other keys, which a merged
+  // Whether it has the parts of this lse, which was rounded by the forward pass, and perhaps on
+  // FlexAttention's way to base 2 and back. The cap keeps the logits of other keys, which a merged
   // lse may cover, from overflowing P.
   __device__ __forceinline__ bool adds_up_to(float lse, float scale) const {
     const float logit = is_of_logits() ? largest : __fmul_rn(largest, scale);
     const float log_of_sum = fabsf(signed_sum_log2) * std::numbers::ln2_v<float>;
-    return fabsf(logit - lse + log_of_sum) <= kLseSlack * fabsf(lse) &&
+    return fabsf(logit - lse + log_of_sum) <= 0x1.2p-23F * fabsf(lse) &&
            fabsf(logit + log_of_sum - lse) <= 0.25F;
   }
 

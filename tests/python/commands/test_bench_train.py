@@ -139,7 +139,7 @@ def test_each_length_is_new_to_cudnn_and_to_the_default(monkeypatch, attention_c
     results = measured(job, watched(PYTORCH_DEFAULT), watched(CUDNN), MATH)
 
     # The check, an odd length, one step for the allocator, the timed steps and the profile.
-    assert lengths == {"PyTorch": [8, 9, 64, 29, 55, 29], "cuDNN": [8, 9, 21, 47, 21]}
+    assert lengths == {"PyTorch": [8, 9, 64, 43, 55, 43], "cuDNN": [8, 9, 35, 47, 35]}
     tokens = {name: [step["tokens"] for step in each["steps"]] for name, each in results.items()}
     assert tokens["PyTorch"] == tokens["math"] == [count + 8 for count in tokens["cuDNN"]]
     for step in results["math"]["steps"]:

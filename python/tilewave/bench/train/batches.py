@@ -37,9 +37,8 @@ class Batch:
             return self.text | self.images
         rows = zip(self.text["input_ids"], self.row_lengths, strict=True)
         tokens = torch.cat([row[:length] for row, length in rows])[None]
-        positions = torch.cat([torch.arange(length) for length in self.row_lengths]).to(tokens)[
-            None
-        ]
+        places = [torch.arange(length) for length in self.row_lengths]
+        positions = torch.cat(places).to(tokens)[None]
         starts = tokens.new_tensor([0, *accumulate(self.row_lengths)], dtype=torch.int32)
         return {
             "input_ids": tokens,

@@ -12,7 +12,7 @@ _SHORTER_SHARES = (0.25, 0.75)
 _TINY_LAYERS = 2
 _TINY_ROUNDS = 2
 _TINY_LENGTH = 64
-_TINY_NEW_LENGTHS = (29, 55)
+_TINY_NEW_LENGTHS = (43, 55)
 
 
 @dataclass(frozen=True, kw_only=True)
