@@ -52,7 +52,9 @@ def _mask_and_options(
     def rule(*places: Tensor) -> Any:
         return function_of(mask_source)(*places, *values[for_score:])
 
-    return BlockMask(BlockList(*lists[:2]), full, block, rule, reads, is_lasting), scale, cap
+    origin = mask_source, *values[for_score:]
+    mask = BlockMask(BlockList(*lists[:2]), full, block, rule, reads, is_lasting, origin)
+    return mask, scale, cap
 
 
 _LAST_ARGUMENTS = (

@@ -33,7 +33,8 @@ def _mask_of(call: Call) -> BlockMask | None:
         return mapped(*(each.long() for each in places))  # PyTorch's are int32 only in Inductor.
 
     full = None if lists[2] is None else BlockList(*lists[2:])
-    return BlockMask(BlockList(*lists[:2]), full, call.block, rule, places_read(mask_mod))
+    reads, origin = places_read(mask_mod), (mask_mod, *call.mask_values)
+    return BlockMask(BlockList(*lists[:2]), full, call.block, rule, reads, origin=origin)
 
 
 def _options(call: Call, inputs: tuple[Tensor, ...], is_backward: bool) -> Any:

@@ -58,10 +58,21 @@ class BlockMask:
     reads: Sequence[bool]  # Whether that reads the batch, and the head.
     # False for lists that compiled code has just made, whose memory it may fill again unseen.
     is_lasting: bool = True
+    origin: Sequence[object] = ()  # The code that `rule` runs, and the values that it captured.
 
     @property
     def lists(self) -> list[BlockList]:
         return [self.partial] if self.full is None else [self.partial, self.full]
+
+    def identity(self) -> list[object]:
+        """It is equal only for masks that are made of the same memory, unchanged."""
+        tensors = [t for each in self.lists for t in (each.counts, each.columns)]
+        return [
+            (each.data_ptr(), version_of(each), each.shape, each.stride())
+            if isinstance(each, Tensor)
+            else each
+            for each in (*tensors, *self.block, *(self.origin or [self.rule]))
+        ]
 
     def leading_sizes(self, q: Tensor) -> list[int]:
         """The batch and the heads, or 1 where the mask is the same for all."""

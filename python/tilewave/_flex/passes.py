@@ -6,6 +6,7 @@ does one of ring attention, which merges log-sum-exps and has a mask for each bl
 """
 
 import math
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,9 +18,16 @@ from tilewave._internals.flex import inductor_has_cuda_graphs
 from tilewave._library import ops
 
 _LN_2 = math.log(2)
-_kept: WeakKeyDictionary[torch.UntypedStorage, tuple[object, Tensor | None, Tensor | None]] = (
-    WeakKeyDictionary()
-)
+
+
+class _Kept(NamedTuple):
+    identity: object = None
+    mask: BlockMask | None = None  # So that no other mask gets the addresses in `identity`.
+    summary: Tensor | None = None
+    state: Tensor | None = None
+
+
+_kept: WeakKeyDictionary[torch.UntypedStorage, _Kept] = WeakKeyDictionary()
 
 
 def _arguments(
@@ -32,8 +40,7 @@ def _arguments(
 
 def _identity(k: Tensor, lse: Tensor, mask: BlockMask | None) -> object:
     """What a backward call shares with its own forward call."""
-    counts = [] if mask is None else [each.counts for each in mask.lists]
-    return version_of(lse), k.size(2), [(each.data_ptr(), version_of(each)) for each in counts]
+    return version_of(lse), k.size(2), mask and mask.identity()
 
 
 def forward(
@@ -44,7 +51,7 @@ def forward(
     lse.div_(_LN_2)
     # Nothing but outputs may stay in the memory pool of Inductor's graphs.
     if not inductor_has_cuda_graphs(q.device):
-        _kept[lse.untyped_storage()] = _identity(k, lse, mask), summary, state
+        _kept[lse.untyped_storage()] = _Kept(_identity(k, lse, mask), mask, summary, state)
     return out, lse
 
 
@@ -60,7 +67,7 @@ def backward(
     scale: float,
     cap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    identity, summary, state = _kept.pop(lse.untyped_storage(), (None, None, None))
+    identity, _, summary, state = _kept.pop(lse.untyped_storage(), _Kept())
     if identity != _identity(k, lse, mask):
         summary = None if mask is None else mask.summary(q, k)
     grad_q, grad_k, grad_v, _, _ = ops.attention_backward.default(

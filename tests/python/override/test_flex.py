@@ -333,8 +333,14 @@ def test_a_rule_is_not_lost_in_a_mask_with_the_default_block():
 
 
 @gpu
-def test_both_passes_share_one_evaluation_of_the_mask(attend):
-    block_mask = flex.create_block_mask(lambda b, h, q, k: q >= k, None, None, 256, 256, "cuda")
+@pytest.mark.parametrize("captures", [False, True])
+def test_both_passes_share_one_evaluation_of_the_mask(attend, captures):
+    ids = torch.arange(256, device="cuda") // 100
+
+    def rule(b, h, q, k):
+        return (q >= k) & (ids[q] == ids[k]) if captures else q >= k
+
+    block_mask = flex.create_block_mask(rule, None, None, 256, 256, "cuda")
     q = torch.randn(1, 2, 256, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     with mock.patch.object(
         BlockMask, "summary", autospec=True, side_effect=BlockMask.summary
@@ -344,23 +350,41 @@ def test_both_passes_share_one_evaluation_of_the_mask(attend):
 
 
 @gpu
-@pytest.mark.parametrize("shares_lists", [False, True])
-def test_a_backward_call_on_a_merged_lse_follows_its_own_mask(shares_lists):
+@pytest.mark.parametrize("other", ["rule", "captured tensor", "captured number", "columns"])
+def test_a_backward_call_on_a_merged_lse_follows_its_own_mask(other):
     """As ring attention calls it. `.data` stands for a kernel that merges unseen by PyTorch."""
     q, k, v, grad_out = torch.randn(4, 1, 2, 128, 64, device="cuda", dtype=torch.bfloat16)
-    one = torch.ones(1, 1, 1, device="cuda", dtype=torch.int32)
-    lower, upper = (
-        BlockMask(BlockList(counts, one[None] - 1), None, (128, 128), rule, (False, False))
-        for counts, rule in (
-            (one, lambda b, h, q, k: q >= k),
-            (one if shares_lists else one.clone(), lambda b, h, q, k: q < k),
-        )
-    )
+    counts = torch.ones(1, 1, 1, device="cuda", dtype=torch.int32)
+    columns = counts[None] - 1
+
+    def before(q, k, shift):
+        return k <= q + shift
+
+    def after(q, k, shift):
+        return k > q + shift
+
+    def mask(code=before, shift=0, columns=columns):
+        def rule(b, h, q, k):
+            return code(q, k, shift)
+
+        lists = BlockList(counts, columns)
+        return BlockMask(lists, None, (128, 64), rule, (False, False), origin=(code, shift))
+
+    def visible(code=before, shift=0, columns=columns):
+        places = torch.arange(128, device="cuda")
+        return code(places[:, None], places, shift) & (places // 64 == columns)
+
+    first, second = {
+        "rule": ({}, {"code": after}),
+        "captured tensor": ({"shift": counts[0, 0] * 0}, {"shift": counts[0, 0] * 40}),
+        "captured number": ({}, {"shift": 40}),
+        "columns": ({}, {"columns": columns + 1}),
+    }[other]
     out, whole = passes.forward(q, k, v, None, 0.125, 0.0)
-    _, lse = passes.forward(q, k, v, lower, 0.125, 0.0)
-    (lse if shares_lists else lse.data).copy_(whole)
-    grad_v = passes.backward(q, k, v, out, lse, grad_out, None, upper, 0.125, 0.0)[2]
-    weights = (q.double() @ k.double().mT / 8).softmax(dim=-1).triu(1)
+    _, lse = passes.forward(q, k, v, mask(**first), 0.125, 0.0)
+    lse.data.copy_(whole)
+    grad_v = passes.backward(q, k, v, out, lse, grad_out, None, mask(**second), 0.125, 0.0)[2]
+    weights = (q.double() @ k.double().mT / 8).softmax(dim=-1) * visible(**second)
     assert relative_error(grad_v, weights.mT @ grad_out.double()) < 0.01
 
 
