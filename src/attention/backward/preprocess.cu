@@ -109,9 +109,10 @@ __device__ __forceinline__ void sum_again(const Params<T>& params, TileOrigin st
     const TileOrigin row{strip.batch, strip.head, strip.row + fragment_row(lane_index(), half)};
     if (row.row >= params.out.length || ((rows >> (row.row - strip.row)) & 1) == 0) continue;
     // The forward pass rounded in its own way, so a gap of up to two ulps is ignored. Where float32
-    // logits are 2 or more apart, one rounding too many would erase a row, so the slack is wider.
+    // logits are 2 or more apart, one rounding too many would erase a row, so the slack is the most
+    // that eight roundings can add up to.
     const float lse = __ldcg(params.lse + params.out.flat_index(row));
-    const float slack = fabsf(lse) < 0x1p24F ? 0x1.8p-23F : 0x1p-18F;
+    const float slack = fabsf(lse) < 0x1p24F ? 0x1.8p-23F : 0x1p-21F;
     const RowEnd end = total.end(sink_of(params.sinks, row.head)).within(lse, slack);
     params.shifts[params.out.flat_index(row)] =
         RowShift::of<T>(total.largest, /*is_logit=*/true, end);

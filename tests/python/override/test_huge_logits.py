@@ -181,3 +181,35 @@ def test_three_units_in_the_last_place_of_lse_count(dtype, is_in_place):
         part = backward("cudnn", grad_out, q, k, v, saved, is_causal=False)[2].double()
     share = (part * whole).sum() / whole.square().sum()
     assert share.item() == pytest.approx(math.exp(-gap), abs=0.001)
+
+
+def with_one_winner(size):
+    """Each row gives all its weight to one key, whose logit is near `size`."""
+    q, k, v, grad_out = Case(batch=1, q_len=LENGTH, kv_len=LENGTH, head_dim=HEAD_DIM).tensors()
+    q, k = (k * size / math.sqrt(HEAD_DIM)).contiguous(), k.contiguous()
+    return q, k, v.contiguous(), grad_out.contiguous()
+
+
+@pytest.mark.parametrize("size", [3e7, 1e9, 1e20])
+@pytest.mark.parametrize("backend", ["cudnn", "flash", "efficient"])
+def test_pytorchs_rounding_of_a_vast_lse_erases_no_row(backend, size):
+    q, k, v, grad_out = with_one_winner(size)
+    out, lse, *rest = forward(backend, q, k, v, is_causal=False)
+    # Its kernels lose the sum of some such rows. Those are left out.
+    logits = (q.double() * k.double()).sum(dim=-1) / math.sqrt(HEAD_DIM)
+    is_sound = (lse.flatten(2)[..., :LENGTH] - logits).abs() < 1e-5 * logits
+    with tilewave.enable():
+        grad_v = backward(backend, grad_out, q, k, v, (out, lse, *rest), is_causal=False)[2]
+    assert is_sound.any()
+    torch.testing.assert_close(grad_v[is_sound], grad_out[is_sound])
+
+
+@pytest.mark.parametrize("size", [3e7, 1e9, 1e20])
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_a_block_that_loses_by_a_millionth_of_a_vast_lse_gets_nothing(size, is_in_place):
+    q, k, v, grad_out = with_one_winner(size)
+    with tilewave.enable():
+        out, lse, *rest = forward("cudnn", q, k, v, is_causal=False)
+        saved = out, lse.mul_(1 + 1e-6) if is_in_place else lse * (1 + 1e-6), *rest
+        grad_v = backward("cudnn", grad_out, q, k, v, saved, is_causal=False)[2]
+    assert grad_v.abs().max() < 1e-5
