@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <ranges>
 #include <tuple>
 
 #include "attention/plan/tuning.h"
@@ -23,11 +24,12 @@ Features features_of(const Request& request) {
 // The index of the leanest tuning that has the `needed` features and for which `fits` holds.
 template <class Table, class Fits>
 int leanest_of(const Table& table, Features needed, Fits fits) {
-  const auto leanest = std::ranges::min_element(table, {}, [&](const auto& tuning) {
-    const bool serves = covers(tuning.features, needed) && fits(tuning);
-    return std::tuple(!serves, tuning.head_dim, std::popcount(tuning.features));
+  auto serving = std::views::filter(
+      table, [&](const auto& tuning) { return covers(tuning.features, needed) && fits(tuning); });
+  const auto leanest = std::ranges::min_element(serving, {}, [](const auto& tuning) {
+    return std::tuple(tuning.head_dim, std::popcount(tuning.features));
   });
-  return static_cast<int>(leanest - table.begin());
+  return static_cast<int>(leanest.base() - table.begin());
 }
 
 // An estimate, in steps with 128 queries.

@@ -53,7 +53,7 @@ Saved forward_op(Engine engine, const Call& call, const at::Tensor& seed) {
   std::optional<at::Tensor> tag;
   if (call.dropout_p != 0 && is_traced(call.q)) tag = at::empty({0}, call.q.options());
   auto [out, lse, state] = Kernels::spread(op, std::tuple(), call, tag);
-  return {std::move(out), std::move(lse), state.value_or(at::Tensor())};
+  return {std::move(out), std::move(lse), std::move(state).value_or(at::Tensor())};
 }
 
 Inputs backward_op(Engine engine, const Call& call, const Saved& saved, const Upstream& upstream,

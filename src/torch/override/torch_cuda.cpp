@@ -1,9 +1,12 @@
 #include "override/torch_cuda.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/cuda/EmptyTensor.h>
 #include <ATen/native/transformers/cuda/sdp_utils.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAFunctions.h>
 
 #include <cstdint>
 
@@ -11,7 +14,13 @@ namespace tilewave::binding {
 
 at::Tensor empty_unfilled(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                           const at::TensorOptions& options) {
-  return at::detail::empty_strided_cuda(sizes, strides, options);
+  // PyTorch's function asks CUDA for the device three times, which takes a quarter of its time.
+  if (options.device_index() != c10::cuda::current_device()) {
+    return at::detail::empty_strided_cuda(sizes, strides, options);
+  }
+  return at::detail::empty_strided_generic(sizes, strides, c10::cuda::CUDACachingAllocator::get(),
+                                           c10::DispatchKeySet(c10::DispatchKey::CUDA),
+                                           options.dtype().toScalarType());
 }
 
 bool fused_backends_refuse(const Call& call) {

@@ -26,11 +26,13 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// Visits what a node keeps of a forward pass, always in the same order. Only a node of the backward
-// pass has an `upstream`.
+// Visits what a node keeps of a forward pass, always in the same order: first what the usual call
+// has. Only a node of the backward pass has an `upstream`.
 void visit_record(auto& call, auto& saved, auto& upstream, const auto& on_tensor,
                   const auto& on_number) {
-  for (auto* tensor : {&call.q, &call.k, &call.v, &saved.out, &saved.lse}) on_tensor(*tensor);
+  for (auto* tensor : {&call.q, &call.k, &call.v, &saved.out, &saved.state, &saved.lse}) {
+    on_tensor(*tensor);
+  }
   for_each_option([&]<typename Value>(const Option<Value>& option) {
     if constexpr (std::is_same_v<Value, at::Tensor>) {
       on_tensor(call.*option.member);
@@ -38,7 +40,7 @@ void visit_record(auto& call, auto& saved, auto& upstream, const auto& on_tensor
       on_number(option.name, call.*option.member);
     }
   });
-  for (auto* tensor : {&saved.state, &upstream.out, &upstream.lse}) on_tensor(*tensor);
+  for (auto* tensor : {&upstream.out, &upstream.lse}) on_tensor(*tensor);
 }
 
 // Each entry costs host time, so this leaves out the options that are off.
