@@ -64,14 +64,18 @@ class BlockMask:
     def lists(self) -> list[BlockList]:
         return [self.partial] if self.full is None else [self.partial, self.full]
 
+    @property
+    def parts(self) -> list[object]:
+        tensors = [t for each in self.lists for t in (each.counts, each.columns)]
+        return [*tensors, *self.block, *(self.origin or [self.rule])]
+
     def identity(self) -> list[object]:
         """It is equal only for masks that are made of the same memory, unchanged."""
-        tensors = [t for each in self.lists for t in (each.counts, each.columns)]
         return [
             (each.data_ptr(), version_of(each), each.shape, each.stride())
             if isinstance(each, Tensor)
             else each
-            for each in (*tensors, *self.block, *(self.origin or [self.rule]))
+            for each in self.parts
         ]
 
     def leading_sizes(self, q: Tensor) -> list[int]:

@@ -6,7 +6,7 @@ does one of ring attention, which merges log-sum-exps and has a mask for each bl
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -21,7 +21,7 @@ _LN_2 = math.log(2)
 
 
 class _Kept(NamedTuple):
-    identity: object = None
+    identity: tuple[Any, ...] = (None, None, None)
     mask: BlockMask | None = None  # So that no other mask gets the addresses in `identity`.
     summary: Tensor | None = None
     state: Tensor | None = None
@@ -38,9 +38,24 @@ def _arguments(
     return q, k, v, summary, 0.0, False, scale, None, None, False, cap
 
 
-def _identity(k: Tensor, lse: Tensor, mask: BlockMask | None) -> object:
+def _identity(k: Tensor, lse: Tensor, mask: BlockMask | None) -> tuple[Any, ...]:
     """What a backward call shares with its own forward call."""
     return version_of(lse), k.size(2), mask and mask.identity()
+
+
+def _refuse_a_refilled_mask(kept: _Kept, lse: Tensor, mask: BlockMask) -> None:
+    """Autograd does so itself, except under saved-tensor hooks."""
+    lse_version, _, before = kept.identity
+    if kept.mask is None or lse_version != version_of(lse):
+        return
+    read = {each.data_ptr() for each in mask.parts if isinstance(each, Tensor)}
+    for part, then, now in zip(kept.mask.parts, before, kept.mask.identity(), strict=True):
+        if isinstance(part, Tensor) and then != now and part.data_ptr() in read:
+            raise RuntimeError(
+                f"flex_attention: a tensor of shape {list(part.shape)} that the mask is made of "
+                "has been modified by an inplace operation since the forward pass. Change it "
+                "after the backward pass, or give each call a tensor of its own"
+            )
 
 
 def forward(
@@ -67,15 +82,18 @@ def backward(
     scale: float,
     cap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    identity, _, summary, state = _kept.pop(lse.untyped_storage(), _Kept())
-    if identity != _identity(k, lse, mask):
-        summary = None if mask is None else mask.summary(q, k)
+    kept = _kept.get(lse.untyped_storage(), _Kept())
+    summary = None if mask is None else kept.summary
+    if mask is not None and kept.identity != _identity(k, lse, mask):
+        _refuse_a_refilled_mask(kept, lse, mask)
+        summary = mask.summary(q, k)
+    _kept.pop(lse.untyped_storage(), None)
     grad_q, grad_k, grad_v, _, _ = ops.attention_backward.default(
         torch.zeros_like(out) if grad_out is None else grad_out,
         None if grad_lse is None else grad_lse / _LN_2,
         out,
         lse * _LN_2,
-        state,
+        kept.state,
         False,
         *_arguments(q, k, v, summary, scale, cap),
     )

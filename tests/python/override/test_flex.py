@@ -388,6 +388,32 @@ def test_a_backward_call_on_a_merged_lse_follows_its_own_mask(other):
     assert relative_error(grad_v, weights.mT @ grad_out.double()) < 0.01
 
 
+@gpu
+@pytest.mark.parametrize("is_early", [False, True])
+def test_under_hooks_a_captured_tensor_is_refilled_only_after_the_backward_pass(attend, is_early):
+    places = torch.arange(256, device="cuda")
+    ids = places // 100
+
+    def rule(b, h, q, k):
+        return ids[q] == ids[k]
+
+    block_mask = flex.create_block_mask(rule, None, None, 256, 256, "cuda", 256)
+    q, k, v = torch.randn(3, 1, 2, 256, 64, device="cuda", dtype=torch.bfloat16)
+    v = v.clone().requires_grad_()
+    for length in (70, 40):
+        ids.copy_(places // length)
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept):
+            out = attend(q, k, v, block_mask=block_mask)
+        if is_early:
+            ids.zero_()
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                out.sum().backward()
+            return
+        logits = (q.double() @ k.double().mT / 8).masked_fill(ids[:, None] != ids, -math.inf)
+        expected = logits.softmax(dim=-1).sum(dim=2).unsqueeze(3).expand_as(v)
+        assert relative_error(torch.autograd.grad(out.sum(), v)[0], expected) < 0.01
+
+
 SCORE_MODS = {
     "nothing": (lambda s, q: s, (0.5, 0)),
     "a factor": (lambda s, q: 3 * s / 2, (0.75, 0)),

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -183,25 +184,37 @@ def test_three_units_in_the_last_place_of_lse_count(dtype, is_in_place):
     assert share.item() == pytest.approx(math.exp(-gap), abs=0.001)
 
 
-def with_one_winner(size):
+def with_one_winner(size, head_dim=HEAD_DIM):
     """Each row gives all its weight to one key, whose logit is near `size`."""
-    q, k, v, grad_out = Case(batch=1, q_len=LENGTH, kv_len=LENGTH, head_dim=HEAD_DIM).tensors()
-    q, k = (k * size / math.sqrt(HEAD_DIM)).contiguous(), k.contiguous()
+    q, k, v, grad_out = Case(batch=1, q_len=LENGTH, kv_len=LENGTH, head_dim=head_dim).tensors()
+    q, k = (k * size / math.sqrt(head_dim)).contiguous(), k.contiguous()
     return q, k, v.contiguous(), grad_out.contiguous()
 
 
 @pytest.mark.parametrize("size", [3e7, 1e9, 1e20])
-@pytest.mark.parametrize("backend", ["cudnn", "flash", "efficient"])
-def test_pytorchs_rounding_of_a_vast_lse_erases_no_row(backend, size):
-    q, k, v, grad_out = with_one_winner(size)
+@pytest.mark.parametrize(
+    ("backend", "head_dim"),
+    [*product(["cudnn", "flash", "efficient"], [96, 128, 256]), ("efficient", 512)],
+)
+def test_pytorchs_rounding_of_a_vast_lse_erases_no_row(backend, head_dim, size):
+    q, k, v, grad_out = with_one_winner(size, head_dim)
     out, lse, *rest = forward(backend, q, k, v, is_causal=False)
     # Its kernels lose the sum of some such rows. Those are left out.
-    logits = (q.double() * k.double()).sum(dim=-1) / math.sqrt(HEAD_DIM)
+    logits = (q.double() * k.double()).sum(dim=-1) / math.sqrt(head_dim)
     is_sound = (lse.flatten(2)[..., :LENGTH] - logits).abs() < 1e-5 * logits
     with tilewave.enable():
         grad_v = backward(backend, grad_out, q, k, v, (out, lse, *rest), is_causal=False)[2]
     assert is_sound.any()
     torch.testing.assert_close(grad_v[is_sound], grad_out[is_sound])
+
+
+@pytest.mark.parametrize("size", [3e7, 1e9, 1e20])
+@pytest.mark.parametrize("head_dim", [96, 128, 256, 512])
+def test_nor_does_an_offload_of_flexs_lse_in_base_2(size, head_dim):
+    q, k, v, grad_out = with_one_winner(size, head_dim)
+    with tilewave.enable(), torch.autograd.graph.save_on_cpu():
+        grad_v = forward_and_backward(flex_attention, q, k, v, grad_out)[3]
+    torch.testing.assert_close(grad_v, grad_out)
 
 
 @pytest.mark.parametrize("size", [3e7, 1e9, 1e20])
