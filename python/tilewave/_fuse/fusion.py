@@ -80,6 +80,8 @@ def fuse(model: nn.Module, *, logits: bool = True) -> Fusion:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fuse: model must be a torch.nn.Module, got {type(model).__name__}")
+    if not isinstance(logits, bool):
+        raise TypeError(f"fuse: logits must be True or False, got {logits!r}")
     PART.check()
     if lack := build.lack():
         return Fusion([Findings(left=[(type(model).__name__, lack)])])

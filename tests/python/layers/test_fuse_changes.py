@@ -82,6 +82,11 @@ def test_it_takes_effect_at_once_and_a_block_undoes_it(device):
     assert fused_calls(model, x) == 2
 
 
+def test_logits_is_true_or_false():
+    with pytest.raises(TypeError, match="fuse: logits must be True or False, got None"):
+        tilewave.fuse(torch.nn.Linear(2, 2), logits=None)
+
+
 def test_only_a_module_can_be_fused():
     with pytest.raises(TypeError, match=r"fuse: model must be a torch\.nn\.Module, got str"):
         tilewave.fuse("model")
