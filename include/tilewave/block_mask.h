@@ -16,13 +16,10 @@
 #include <cstdint>
 
 #include "tilewave/flops.h"
+#include "tilewave/slots.h"
 #include "tilewave/tensor.h"
 
 namespace tilewave {
-
-// A summary with `slots` needs this many words for each block, and this many more for each slot.
-inline constexpr std::int64_t kSparseWordsPerBlock = 2;
-inline constexpr std::int64_t kWordsPerSlot = 256;
 
 // Contiguous arrays in device memory. A batch or heads that are fewer than the mask's repeat.
 struct BlockList {
@@ -40,13 +37,6 @@ struct BlockMask {
       full;  // May be empty. Unless both sides are multiples of 64, its blocks take slots too.
 };
 
-// The scores of one slot. Queries and keys past the end repeat the last. An unused slot is all 0.
-struct SlotScores {
-  std::array<std::int32_t, MaskSummary::kBlockSide> queries, keys;
-  std::int32_t batch, head;
-  std::int32_t block;  // The library's own.
-};
-
 // `scores` has `count` + 1 entries in device memory, of which the last is scratch. `count` is at
 // most the summary's slots. If the mask needs more, the kernel ends with a failed assertion.
 void assign_slots(const BlockMask& mask, const MaskSummary& summary, SlotScores* scores,
@@ -59,8 +49,7 @@ void summarise_slots(const TensorView& visible, std::int64_t first, const SlotSc
 // In one step, the summary of a mask that keeps each row's sequences apart, for a caller who does
 // not know how many there are. `ids` is contiguous [batch, length] in device memory, never falls
 // along a row, and has the same value for the tokens of a sequence. The mask is [batch, 1, length,
-// length], and its summary needs this many slots for each row of blocks.
-inline constexpr std::int64_t kSlotsPerRowOfSequences = 5;
+// length], and its summary needs kSlotsPerRowOfSequences slots for each row of blocks.
 void summarise_sequences(const std::int64_t* ids, std::int64_t batch, std::int64_t length,
                          const MaskSummary& summary, cudaStream_t stream);
 

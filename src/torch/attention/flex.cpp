@@ -9,7 +9,7 @@
 
 #include "attention/check.h"
 #include "attention/launch.h"
-#include "tilewave/block_mask.h"
+#include "tilewave/slots.h"
 
 namespace tilewave::binding {
 namespace {

@@ -10,7 +10,7 @@
 
 #include "attention/launch.h"
 #include "common/find_op.h"
-#include "tilewave/block_mask.h"
+#include "tilewave/slots.h"
 
 namespace tilewave::binding {
 namespace {
