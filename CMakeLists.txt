@@ -3,6 +3,10 @@ cmake_minimum_required(VERSION 3.25)
 file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9]+(\\.[0-9]+)*" version "${version_line}")
 project(tilewave VERSION ${version} LANGUAGES CXX)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+  message(FATAL_ERROR "${CMAKE_CXX_COMPILER} is GCC ${CMAKE_CXX_COMPILER_VERSION}, but tilewave "
+                      "needs GCC 11 or later. Install one, and set CXX to its g++.")
+endif()
 
 option(TILEWAVE_BUILD_TORCH "Build the PyTorch binding" OFF)
 option(TILEWAVE_BUILD_TESTS "Build the C++ tests, if GoogleTest is found" OFF)

@@ -9,7 +9,16 @@ if(toolkit MATCHES "/nvidia/cu([0-9]+)$")
        SYMBOLIC)
   list(PREPEND CMAKE_LIBRARY_PATH "${libraries}")
   link_directories("${libraries}" "${toolkit}/lib")
-  string(APPEND CMAKE_CUDA_FLAGS " \"-L${libraries}\" \"-L${toolkit}/lib\"")
+  # For CMake's trial programs. A flag would need quotes, which CMake before 3.27 passes on to nvcc.
+  string(JOIN ":" search_path "${libraries}" "${toolkit}/lib" $ENV{LIBRARY_PATH})
+  set(ENV{LIBRARY_PATH} "${search_path}")
+endif()
+
+# nvcc would take the GCC on PATH, which may be too old where CXX names another. It accepts only a
+# program's path, so not CXX="ccache g++". CUDAHOSTCXX overrides this.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT CMAKE_CXX_COMPILER_ARG1
+   AND NOT CMAKE_CUDA_HOST_COMPILER)
+  set(CMAKE_CUDA_HOST_COMPILER "${CMAKE_CXX_COMPILER}")
 endif()
 
 # The kernels choose their architecture, sm_90a, themselves: see src/CMakeLists.txt.
