@@ -6,12 +6,13 @@ checkout, and run `tilewave demo` there. The environment borrows this Python's t
   wheel     the wheel in dist/
   sdist     an sdist of the working tree
   git       the last commit, from a git+file URL
-  meter     the working tree, with TILEWAVE_KERNELS=0
+  meter     the working tree, with TILEWAVE_KERNELS=0 and CUDA's headers out of sight
 
 These run only if named:
 
+  editable  the same as meter, by `pip install -e`
   release   the wheel in dist/release, with no compiler on PATH
-  no-nvcc   an sdist, with nvcc out of sight. It fetches one
+  no-nvcc   an sdist, with the toolkit out of sight. It fetches one
   uv        an sdist, by `uv pip install`
   no-torch  an sdist, where there is no torch yet. It fetches one
 """
@@ -76,6 +77,19 @@ class Trial:
                     (borrowed / name).symlink_to(str(package.locate_file(name)))
         packages = next(self.programs.parent.glob("lib/python*/site-packages"))
         (packages / "borrowed.pth").write_text(f"{borrowed}\n")
+
+    def hide_local_libraries(self) -> None:
+        """From the compiler: some machines link all of CUDA into /usr/local/include and lib."""
+        root = self.folder / "sysroot"
+        (root / "usr").mkdir(parents=True)
+        for name in ("lib", "lib64", "usr/include", "usr/lib", "usr/lib64"):
+            (root / name).symlink_to(Path("/", name))
+        compiler = self.folder / "g++"
+        compiler.write_text(f'#!/bin/sh\nexec g++ --sysroot={shlex.quote(str(root))} "$@"\n')
+        compiler.chmod(0o755)
+        self.variables["CXX"] = str(compiler)
+        for name in ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH"):
+            self.variables.pop(name, None)
 
     def run(self, program: str, *arguments: str, must_succeed: bool = True) -> str:
         line = shlex.join([program, *arguments])
@@ -142,17 +156,23 @@ def from_git(trial: Trial) -> None:
     trial.install("git+" + ROOT.as_uri().replace("file://", "file://localhost", 1))
 
 
-def meter_alone(trial: Trial) -> None:
+def meter_alone(trial: Trial, *options: str) -> None:
+    trial.hide_local_libraries()
     trial.variables |= {
         "TILEWAVE_KERNELS": "0",
         "CCACHE_BASEDIR": str(ROOT),
         "SKBUILD_BUILD_DIR": "build/meter",
     }
     shutil.rmtree(ROOT / "build" / "meter", ignore_errors=True)
-    trial.install(ROOT.as_uri())
+    trial.run("pip", "install", *options, f"{ROOT}[demo]")
+
+
+def editable(trial: Trial) -> None:
+    meter_alone(trial, "--editable")
 
 
 def without_nvcc(trial: Trial) -> None:
+    trial.hide_local_libraries()
     folders = [folder for folder in os.get_exec_path() if not shutil.which("nvcc", path=folder)]
     trial.variables |= dict.fromkeys(("CUDACXX", "CUDA_HOME", "CUDA_PATH"), str(trial.folder))
     trial.variables["PATH"] = os.pathsep.join(folders)
@@ -174,6 +194,7 @@ ROUTES: dict[str, Callable[[Trial], None]] = {
     "sdist": from_sdist,
     "git": from_git,
     "meter": meter_alone,
+    "editable": editable,
     "release": from_release,
     "no-nvcc": without_nvcc,
     "uv": with_uv,
@@ -195,7 +216,7 @@ def main() -> None:
             if route != "no-torch":
                 trial.borrow_torch()
             ROUTES[route](trial)
-            trial.check(has_kernels=kernels and route != "meter")
+            trial.check(has_kernels=kernels and route not in ("meter", "editable"))
         print(f"  It works ({time.monotonic() - start:.0f} s).", flush=True)
 
 

@@ -1,5 +1,6 @@
 """Loads the compiled library, which registers the operators in `ops`."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -7,15 +8,16 @@ import torch
 
 from tilewave._build import Build, choose
 
-# The core, and a folder for each release of torch that has a binding.
-_FOLDER = Path(__file__).with_name("lib")
+# The core, and a folder for each release of torch that has a binding. After `pip install -e`, the
+# package has two folders, and these are not in the sources' one.
+_FOLDERS = [Path(folder, "lib") for folder in sys.modules["tilewave"].__path__]
 
 
 def _load() -> Build:
-    bindings = {Build.read(folder): folder for folder in _FOLDER.glob("torch-*")}
+    bindings = {Build.read(folder): folder for lib in _FOLDERS for folder in lib.glob("torch-*")}
     if not bindings:
         raise ImportError(
-            f"tilewave in {_FOLDER.parent} is not built: install it with pip or make."
+            f"tilewave in {Path(__file__).parent} is not built: install it with pip or make."
         )
     built = choose(bindings, torch.__version__, torch.version.cuda)
     library = bindings[built] / "libtilewave_torch.so"
