@@ -39,6 +39,7 @@ _OPTIONAL = {
 _ATTENTION = Workload(
     name="doctor", batch=2, heads=4, kv_heads=2, q_len=333, kv_len=333, head_dim=128, causal=True
 )
+_OLDEST_CUDA = 12
 _PRODUCT = (264, 520, 136)
 _CUDA = torch.device("cuda")
 _REBUILD = "Build and install tilewave again, and report this output if that does not help."
@@ -216,7 +217,11 @@ def _driver() -> Finding:
         )
     text = f"{driver.version}, for CUDA up to {driver.cuda[0]}.{driver.cuda[1]}"
     # NVIDIA's compatibility package lets an older driver work.
-    return Finding(text, f"{install}." if driver.cuda[0] < needed and not works else None)
+    if works or driver.cuda[0] >= needed:
+        return Finding(text)
+    if driver.cuda[0] >= _OLDEST_CUDA:
+        install += f", or a torch for CUDA {driver.cuda[0]} and then tilewave again, from source"
+    return Finding(text, f"{install}.")
 
 
 def _gpu() -> Finding:

@@ -63,7 +63,8 @@ def test_a_machine_that_works(driver, machine, good_kernels, capsys):
     ("driver", "capability", "advice"),
     [
         (None, None, {"Driver": "--gpus all", "GPU": "H100"}),
-        (OLD, None, {"Driver": "driver for CUDA 13", "GPU": "H100"}),
+        (OLD, None, {"Driver": "driver for CUDA 13, or a torch for CUDA 12", "GPU": "H100"}),
+        (Driver("470.57", (11, 4)), None, {"Driver": "driver for CUDA 13.", "GPU": "H100"}),
         (NEW, None, {"GPU": "CUDA_VISIBLE_DEVICES"}),
         (NEW, (8, 0), {"GPU": "H100"}),
     ],
