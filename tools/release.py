@@ -80,7 +80,7 @@ def merge(wheels: dict[str, Path]) -> Path:
     major, minor = list(wheels)[-1].split(".")
     metadata = next(merged.glob("*.dist-info/METADATA"))
     text = metadata.read_text().replace(f"torch=={oldest}.*", f"torch<{major}.{int(minor) + 1}")
-    metadata.write_text(text.replace(f"torch>={RELEASES[0]}", f"torch>={oldest}"))
+    metadata.write_text(text.replace(f"torch>={RELEASES[0]}.dev0", f"torch>={oldest}"))
     return merged
 
 

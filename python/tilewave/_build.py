@@ -1,5 +1,6 @@
 """What each binding was built for, as the build recorded it beside the binding."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +8,10 @@ from typing import NamedTuple
 
 def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, version.split(".")[:2]))
+
+
+def _is_pre_release(version: str) -> bool:
+    return re.match(r"[\d.]+(a|b|rc|dev)", version) is not None
 
 
 class Build(NamedTuple):
@@ -23,8 +28,10 @@ class Build(NamedTuple):
         return cls(versions, None, *texts) if texts else cls(*versions.split())
 
     def fits(self, version: str, cuda: str | None) -> bool:
-        """torch's C++ interface changes with every minor release."""
+        """torch's C++ interface changes with every minor release, and daily before one."""
         same_cuda = self.cuda in (None, cuda and cuda.split(".")[0])
+        if _is_pre_release(self.torch) or _is_pre_release(version):
+            return same_cuda and self.torch == version
         return same_cuda and _release(self.torch) == _release(version)
 
     def target(self) -> str:

@@ -73,10 +73,24 @@ def test_another_torch_is_refused_in_one_sentence(version, cuda):
 def test_of_several_bindings_the_one_that_fits_is_chosen():
     builds = [Build(f"2.{minor}.0+cu130", "13") for minor in (12, 100, 11)]
     assert choose(builds, "2.12.1+cu132", "13.2") is builds[0]
-    assert choose(builds, "2.11.0a0+git1234", "13.0") is builds[2]
+    assert choose(builds, "2.11.0.post1", "13.0") is builds[2]
     sentence = r"torch 2\.11 to 2\.100 with CUDA 13, but this is torch 3\.0\.0 .*from source\.$"
     with pytest.raises(ImportError, match=sentence):
         choose(builds, "3.0.0", "13.0")
+
+
+@pytest.mark.parametrize("version", ["2.11.0a0+eb65b36.nv26.2", "2.11.0.dev20260101", "2.11.0rc1"])
+def test_a_pre_release_of_torch_takes_only_a_binding_of_its_own(version):
+    assert Build(version, "13").fits(version, "13.0")
+    assert not Build(version, "13").fits("2.11.0", "13.0")
+    assert not Build(version, "13").fits("2.11.0a0+git1234", "13.0")
+    assert not Build("2.11.0+cu130", "13").fits(version, "13.0")
+
+
+def test_a_build_from_source_keeps_a_pre_release_of_the_oldest_torch():
+    project = (Path(__file__).parents[3] / "pyproject.toml").read_text()
+    need = Requirement(re.search(r'^dependencies = \["(torch.*?)"', project, re.MULTILINE)[1])
+    assert need.specifier.contains("2.11.0a0+eb65b36.nv26.2", prereleases=True)
 
 
 def test_a_build_without_kernels_fits_any_torch_of_its_release():
@@ -138,7 +152,7 @@ def test_another_program_can_catch_the_error(run_with_another_torch, tmp_path):
 def test_a_library_that_does_not_load_says_why_and_what_to_do(monkeypatch, tmp_path):
     copy = shutil.copytree(BINDING.parent, tmp_path / BINDING.parent.name)
     (copy / BINDING.name).write_text("cut short")
-    monkeypatch.setattr(_library, "_FOLDER", tmp_path)
+    monkeypatch.setattr(_library, "_FOLDERS", [tmp_path / "sources", tmp_path])
     with pytest.raises(ImportError, match=r"did not load \(.*too short\): build and install"):
         _library._load()
 
