@@ -5,7 +5,8 @@ string(REGEX MATCH "[0-9]+(\\.[0-9]+)*" version "${version_line}")
 project(tilewave VERSION ${version} LANGUAGES CXX)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
   message(FATAL_ERROR "${CMAKE_CXX_COMPILER} is GCC ${CMAKE_CXX_COMPILER_VERSION}, but tilewave "
-                      "needs GCC 11 or later. Install one, and set CXX to its g++.")
+                      "needs GCC 11 or later. Install one, set CXX to its g++, and delete "
+                      "${CMAKE_BINARY_DIR} if it is still there.")
 endif()
 
 option(TILEWAVE_BUILD_TORCH "Build the PyTorch binding" OFF)

@@ -61,4 +61,6 @@ def choose(builds: Collection[Build], version: str, cuda: str | None) -> Build:
         releases = ("{}.{}".format(*_release(build.torch)) for build in (older[0], newest))
         newest = newest._replace(torch=" to ".join(releases))
         remedy = "install one of those, or build tilewave from source"
+    if _is_pre_release(version):
+        remedy = "a pre-release needs its own build, so install from source, with --no-cache-dir"
     raise ImportError(f"tilewave was built for {newest.target()}, but this is {found}: {remedy}.")

@@ -84,7 +84,8 @@ def test_a_pre_release_of_torch_takes_only_a_binding_of_its_own(version):
     assert Build(version, "13").fits(version, "13.0")
     assert not Build(version, "13").fits("2.11.0", "13.0")
     assert not Build(version, "13").fits("2.11.0a0+git1234", "13.0")
-    assert not Build("2.11.0+cu130", "13").fits(version, "13.0")
+    with pytest.raises(ImportError, match="a pre-release needs its own build"):
+        choose([Build("2.11.0+cu130", "13"), Build("2.12.0+cu130", "13")], version, "13.0")
 
 
 def test_a_build_from_source_keeps_a_pre_release_of_the_oldest_torch():
