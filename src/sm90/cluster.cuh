@@ -49,13 +49,15 @@ __device__ __forceinline__ void arrive_if_below(int lanes, int block, Barrier& b
 
 }  // namespace detail
 
-// A converged warp arrives once on this barrier in one block.
+// A converged warp arrives once on this barrier in one block, when its reads of shared memory are
+// done. Without the fence, the arrival can overtake them.
 __device__ __forceinline__ void arrive_in_block(int block, Barrier& barrier) {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
   __syncwarp();
   detail::arrive_if_below(kArrivalsPerWarp, block, barrier);
 }
 
-// The same in each block.
+// A converged warp arrives in each block, for a stage that its wgmma have read.
 template <int kBlocks>
 __device__ __forceinline__ void arrive_in_every_block(Barrier& barrier) {
   if constexpr (kArrivalsPerWarp > 1) {

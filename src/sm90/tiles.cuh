@@ -203,4 +203,10 @@ __device__ __forceinline__ void publish_shared_writes() {
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 }
 
+// A consumer's release of a stage can overtake its own read_rows(), unless a finished wgmma has
+// used the rows. The producer then calls this between its claim and TMA's next load of that stage.
+__device__ __forceinline__ void wait_for_shared_reads() {
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+}
+
 }  // namespace tilewave::sm90

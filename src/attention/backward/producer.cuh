@@ -81,6 +81,11 @@ __device__ __forceinline__ void produce(const Params<C>& params, Shared<C, Scrat
               own_columns<C::kBlocks>(within(params.k, item.span.k)), item.keys,
               [&](int index) { shared.item[index] = item; });
     if constexpr (C::kHasAllKeys) prefetch_tile<C::kHeadDim>(params.v, item.keys);
+    if constexpr (C::kVInRegisters) {
+      // In load_v(), this would also wait for the first step's LaneValues.
+      shared.v_pipe.claim(stage.v);
+      wait_for_shared_reads();
+    }
 
     bool is_v_pending = true;  // V is loaded late, since its stage is the last to come free.
     const auto load_v = [&] {

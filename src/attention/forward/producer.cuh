@@ -94,7 +94,8 @@ __device__ __forceinline__ void produce(const Params<C>& params, Shared<C>& shar
       if constexpr (C::kBiasStages > 0) {
         if (loads_bias) {
           load_next(bias_tiles(shared), shared.bias_pipe, bias_stage,
-                    ColumnsFrom<TensorMap>{params.bias, keys.row}, origin);
+                    ColumnsFrom<TensorMap>{params.bias, keys.row}, origin,
+                    [](int /*index*/) { wait_for_shared_reads(); });
         }
       }
     });
