@@ -22,7 +22,7 @@ print("running", flush=True)
 while os.getppid() == parent:
     x.sin_()
 """
-RUNS = 400
+RUNS = 1000
 # Without groups of heads, only the gradient of q is summed in any order.
 REPEATABLE = ("out", "grad_k", "grad_v")
 BASE = Case(batch=2, kv_heads=16, q_len=512, kv_len=1024)

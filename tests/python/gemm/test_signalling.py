@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import tilewave
+from memory import peak_bytes
 from tilewave.bench.products.host_link import HostLink
 from tilewave.distributed._call import Call
 from tilewave.distributed._group import group_named
@@ -89,13 +90,15 @@ def test_calls_from_several_streams_take_turns(link):
 def test_staging_is_one_product_and_is_reused(link):
     call, plan = fresh_call(2048, 4096, 256), Plan(4, (512, 2048))
     link.signalled(call, plan)
-    torch.cuda.reset_peak_memory_stats()
-    held, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-    for _ in range(20):
-        link.signalled(call, plan)
-    torch.cuda.synchronize()
-    assert torch.cuda.max_memory_allocated() - held == 2048 * 4096 * 2
-    assert torch.cuda.memory_reserved() == reserved
+
+    def run():
+        reserved = torch.cuda.memory_reserved()
+        for _ in range(20):
+            link.signalled(call, plan)
+        torch.cuda.synchronize()
+        assert torch.cuda.memory_reserved() == reserved
+
+    assert peak_bytes(run) == 2048 * 4096 * 2
 
 
 def test_a_call_does_not_wait_for_the_device(link):
