@@ -9,6 +9,7 @@ from types import MethodType
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewave
 from families import VOCABULARY, batch, causal_families, in_bfloat16, step, tiny_model
@@ -19,6 +20,14 @@ pytestmark = pytest.mark.kernels
 
 WHOLLY_FUSED = ["llama", "mistral", "qwen3", "gemma3_text", "olmo2", "phi3", "cohere", "glm"]
 OTHERS = ["gpt2", "gpt_oss", "gpt_neox", "gemma2", "nanochat"]
+
+
+@pytest.fixture(autouse=True)
+def _without_cudnn():
+    """cuDNN is no reference here. PyTorch reuses its backward plan whatever the strides of the
+    output's gradient, so one family with other strides, such as diffllama, spoils the next ones."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield
 
 
 def assert_as_accurate(reference, autocast=False):
