@@ -1,6 +1,7 @@
 // What the blocks of a cluster do to each other's shared memory.
 //
-// A block must not end while another may still write to it.
+// A block must not end while another may still write to it, or arrive on one of its mbarriers. So
+// it waits on those mbarriers. A relaxed barrier.cluster does not order arrivals in flight.
 #pragma once
 
 #include <cstdint>
@@ -30,11 +31,6 @@ __device__ __forceinline__ void publish_barriers_to_cluster() {
   __syncthreads();
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
                    : "memory");
-}
-
-// Returns once all threads of the cluster have called this or ended.
-__device__ __forceinline__ void wait_for_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 namespace detail {

@@ -13,7 +13,8 @@
 namespace tilewave::attention::backward {
 
 // A `Consumer` is one warpgroup, as seen by one of its threads. It releases V by an item's last
-// step. With `kDelaysDq` it also releases K, in the step after that or in flush().
+// step. With `kDelaysDq` it also releases K, in the step after that or in flush(). In a pair of
+// blocks it has close_mailboxes(): see block_pair.cuh.
 template <class C, class Consumer>
 __device__ __forceinline__ void consume(const Params<C>& params,
                                         Shared<C, typename Consumer::Scratch>& shared, int warp) {
@@ -51,6 +52,7 @@ __device__ __forceinline__ void consume(const Params<C>& params,
     consumer.epilogue({item.keys, span}, C::kDropout ? params.dropout.kept_scale : 1);
     __syncwarp();
   }
+  if constexpr (C::kBlocks > 1) consumer.close_mailboxes();
 }
 
 template <class C, class Consumer>
@@ -93,7 +95,6 @@ __global__ void __launch_bounds__(kThreads, 1)
     grow_registers<232>();
     consume<C, Consumer>(params, shared, warp - 4);
   }
-  end_together<C::kBlocks>();
 }
 
 template <class C, class Consumer>

@@ -122,6 +122,7 @@ __device__ __forceinline__ void produce(const Params<C>& params, Shared<C, Scrat
     shared.item[stage.k.index].keys.row = -1;
     k_filled.arrive();
   }
+  if constexpr (C::kBlocks > 1) shared.mail.tickets.close(ticket_stage);
 }
 
 // Two warps compute delta, each for the 32 rows of O and dO from `first_row` on, a row to a lane.

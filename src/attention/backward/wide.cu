@@ -29,6 +29,10 @@ struct PairedProducts {
   __device__ __forceinline__ void wait_for_dp(Accumulator<kColumns>& dp) const {
     mailboxes[1].add_received(dp, lap);
   }
+  __device__ __forceinline__ void close() const {
+    mailboxes[0].close(lap);
+    mailboxes[1].close(lap);
+  }
 };
 
 // Each step ends before the next begins.
@@ -82,6 +86,8 @@ class InTurn : public WideConsumer<C> {
     if constexpr (C::kOrderedDq) release_strip();
     Base::epilogue(item, grad_v_factor);
   }
+
+  __device__ __forceinline__ void close_mailboxes() const { products().close(); }
 
  private:
   __device__ __forceinline__ auto products() const {

@@ -2,6 +2,9 @@
 // every tensor. S and dP are sums over all columns, so each warp trades its partial sums with the
 // same warp of the other block. Both then hold the same bits, and take the same softmax.
 //
+// The receiver acknowledges each message by arriving on a barrier in the sender's block, which must
+// not have ended by then. So a sender calls close() last, which waits for any such arrival.
+//
 // With `kBlocks` of 1, all of this does nothing.
 #pragma once
 
@@ -33,12 +36,6 @@ __device__ __forceinline__ void start_together() {
   kBlocks == 1 ? sm90::publish_barriers() : sm90::publish_barriers_to_cluster();
 }
 
-// Every warp calls this last.
-template <int kBlocks>
-__device__ __forceinline__ void end_together() {
-  if constexpr (kBlocks > 1) sm90::wait_for_cluster();
-}
-
 // The first block draws the tickets, and passes each to the second.
 class TicketMailbox {
  public:
@@ -58,6 +55,10 @@ class TicketMailbox {
     }
     stage.advance();
     return drawn;
+  }
+
+  __device__ __forceinline__ void close(sm90::Stage<1> stage) {
+    if (sm90::block_in_cluster() == 0) pipe_.claim(stage);
   }
 
  private:
@@ -93,6 +94,8 @@ class SumMailbox {
     }
     sm90::arrive_in_block(other(), pipe_.drained[0]);
   }
+
+  __device__ __forceinline__ void close(unsigned lap) { pipe_.claim({0, lap}); }
 
  private:
   static __device__ __forceinline__ int other() { return sm90::block_in_cluster() ^ 1; }

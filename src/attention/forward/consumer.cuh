@@ -52,6 +52,7 @@ class Consumer {
     } else if (item.steps > 0) {
       work_from(item);
     }
+    if constexpr (kIsPaired) mailbox().close(mail_lap());
   }
 
  private:
@@ -117,6 +118,18 @@ class Consumer {
       shared_.k_pipe.skip(k_stage_);
       shared_.v_pipe.skip(v_stage_);
     }
+  }
+
+  // The parity of the trades so far: there is one for each tile of K, unless sit_out() skips some.
+  __device__ __forceinline__ unsigned mail_lap() const {
+    static_assert(!kIsPaired || (C::kKvStages == 2 && !C::kTrims));
+    return k_stage_.index;
+  }
+
+  __device__ __forceinline__ auto& mailbox() const {
+    int warp = first_row_ / 16;
+    pin_register(warp);  // Or the addresses would hold registers all through the loop.
+    return shared_.mail.sums[warp];
   }
 
   __device__ __forceinline__ bool has_rows(const Item& item) const {
@@ -210,19 +223,16 @@ class Consumer {
       }
     }
     wait_for_products<kStillRunning>(scores);
-    static_assert(!kIsPaired || C::kKvStages == 2);
-    const unsigned lap = k_stage_.index;  // The parity of the steps so far.
+    const unsigned lap = mail_lap();
     shared_.k_pipe.release(k_stage_);
     k_stage_.advance();
     const bool has_done_with_q = left == (C::kQInRegisters ? item.steps - 1 : 0);
     shared_.q_pipe.release(q_stage_, has_done_with_q);
     if (has_done_with_q) q_stage_.advance();
     if constexpr (kIsPaired) {
-      int warp = first_row_ / 16;
-      pin_register(warp);  // Or the addresses would hold registers all through the loop.
-      auto& mailbox = shared_.mail.sums[warp];
-      mailbox.send(scores, lap);
-      mailbox.add_received(scores, lap);
+      auto& own = mailbox();
+      own.send(scores, lap);
+      own.add_received(scores, lap);
     }
 
     if (C::kSoftcap && (C::kAlwaysCaps || params_.softcap.is_on)) params_.softcap.squash(scores);

@@ -51,7 +51,6 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     grow_registers<C::kConsumerRegisters>();
     Consumer<C>(params, shared, warp - 4).run();
   }
-  end_together<C::kBlocks>();
 }
 
 }  // namespace

@@ -107,6 +107,7 @@ __device__ __forceinline__ void produce(const Params<C>& params, Shared<C>& shar
     shared.item[q_stage.index].steps = 0;
     filled.arrive();
   }
+  if constexpr (C::kBlocks > 1) shared.mail.tickets.close(ticket_stage);
 }
 
 }  // namespace tilewave::attention::forward

@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 
-from cases import Case
+from cases import Case, OptionCase
 from checks import assert_served
 
 # It ends by itself if the test's process is killed.
@@ -29,6 +29,7 @@ BASE = Case(batch=2, kv_heads=16, q_len=512, kv_len=1024)
 CASES = (
     BASE.but(head_dim=512, batch=4),
     BASE.but(head_dim=512, mask="bool"),
+    OptionCase(head_dim=512, group=1, q_len=(5, *[0] * 200)),  # Most clusters end with no item.
     BASE.but(head_dim=256),
     BASE.but(head_dim=128, mask="bias"),
     BASE.but(head_dim=64, mask="bias"),
