@@ -11,6 +11,7 @@ from calls import forward_and_backward, sdpa_call
 from cases import MIXED, Case, OptionCase
 from checks import accuracy_checks, check_all
 from inputs import HEAD_DIMS
+from overflow import overflowing
 from random_cases import random_dense_case, random_packed_case
 
 pytestmark = pytest.mark.gpu
@@ -23,29 +24,6 @@ def test_two_keys_with_opposite_values(attention):
     assert grad_q[0, 0, :, 1].tolist() == [5792, 5792]
     assert grad_k[0, 0, :, 0].tolist() == [11584, -11584]
     assert (grad_q.count_nonzero(), grad_k.count_nonzero()) == (2, 2)
-
-
-class Rescaled(torch.autograd.Function):
-    """Multiplies a tensor by one power of two, and its gradient by another."""
-
-    @staticmethod
-    def forward(ctx, tensor, factor, grad_factor):
-        ctx.grad_factor = grad_factor
-        return tensor * factor
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * ctx.grad_factor, None, None
-
-
-def overflowing(q, k, v, scale=None, sinks=None, **options):
-    """`tilewave.attention`, with the gradient of each score 2^18 times as large inside."""
-    scale = (q.size(-1) ** -0.5 if scale is None else scale) / 2**14
-    q, k = (Rescaled.apply(t, 2**7, 2**-11) for t in (q, k))
-    sinks = None if sinks is None else Rescaled.apply(sinks.float(), 1, 2**-18)
-    v = Rescaled.apply(v, 2**9, 2**-9)
-    out, lse = tilewave.attention(q, k, v, scale=scale, sinks=sinks, **options)
-    return Rescaled.apply(out, 2**-9, 2**9), Rescaled.apply(lse, 1, 2**18)
 
 
 @pytest.mark.parametrize("head_dim", HEAD_DIMS)

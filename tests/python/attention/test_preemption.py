@@ -12,6 +12,7 @@ import torch
 
 from cases import Case, OptionCase
 from checks import assert_served
+from overflow import overflowing
 
 # It ends by itself if the test's process is killed.
 RIVAL = """
@@ -63,3 +64,15 @@ def test_every_run_gives_the_same_bits():
     assert counts == dict.fromkeys(CASES, 0)
     calls = len(CASES) * (RUNS + 1)
     assert_served(calls, calls, copies=None)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("rival")
+def test_no_block_ends_before_its_partners_last_arrival():
+    """That fails the launch, with "CTA Not Present". It is too rare to see unless dS overflows."""
+    call = OptionCase(dtype=torch.float16, head_dim=512, batch=40, causal=True, magnitude=2).call()
+    runs = 200
+    for _ in range(runs):
+        results = call.run(overflowing)
+    assert all(result.isfinite().all() for result in results.values())
+    assert_served(runs, runs, copies=None)
